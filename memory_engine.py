@@ -1,0 +1,1730 @@
+"""Decide what an agent keeps in its context. One file, standard library only: copy it.
+
+Every policy has one interface. `register` what the agent learns, `recall` what it uses, and
+`step` once a turn. Time is your turn counter, so a pause forgets nothing.
+
+    >>> memory = recommended_engine(token_budget=40)
+    >>> memory.register("rule", "We only use Python 3.11.", 1)
+    True
+    >>> for turn in range(2, 200):
+    ...     _ = memory.register(f"log{turn}", f"DEBUG worker {turn} polled the queue", turn)
+    ...     _ = memory.step(turn)
+    >>> memory.is_present("rule")
+    True
+
+    recommended_engine        admission, decay and a budget together; start here
+    EbbinghausMemoryEngine    items fade with time, and more slowly after each recall
+    RecencyOnlyBaseline       a sliding window over turns
+    PalimpsestMemoryEngine    each write fades the layers under it
+    WeightedAdmissionEngine   five features decide what gets in; nothing expires
+
+For a policy of your own, subclass `MemoryEngine` and override its five hooks.
+"""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import inspect
+import json
+import math
+import operator
+import os
+import re
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from datetime import datetime, timezone
+from functools import lru_cache
+from heapq import heappop, heappush
+from itertools import islice
+from typing import Any, Protocol
+
+__all__ = [
+    "ConfidenceExtractor",
+    "ConversationTurn",
+    "EbbinghausMemoryEngine",
+    "Layer",
+    "MemoryAdmissionScorer",
+    "MemoryCandidate",
+    "MemoryEngine",
+    "MemoryItem",
+    "NoveltyExtractor",
+    "PalimpsestMemoryEngine",
+    "RecencyExtractor",
+    "RecencyOnlyBaseline",
+    "ScoringError",
+    "TypePriorExtractor",
+    "UtilityExtractor",
+    "WeightedAdmissionEngine",
+    "estimate_tokens",
+    "recommended_engine",
+]
+
+_FORMAT_VERSION = 1
+_MAX_STABILITY = 1e15  # longer than any run, and small enough for exact deadlines
+
+# ---- Tokens and argument checks ----------------------------------------------------------------
+
+_TOKEN = re.compile(
+    r"'?(?:[A-Z]?[a-z]{1,9}|[A-Z]{1,2})"  # word pieces
+    r"|\d{1,3}| (?=\d)"  # digit triples, which never absorb the space before them
+    r"|[!-/:-@\[-`{-~]{1,3}\n*"  # punctuation runs
+    r"|\s{2,32}|\n|[\x00-\x08\x0e-\x1f]",
+    re.ASCII,
+)
+
+
+def estimate_tokens(text: str) -> int:
+    """Estimate a model's token count without a vocabulary, erring a little high.
+
+    >>> estimate_tokens("We only use Python 3.11.")
+    9
+    """
+    _text("text", text)
+    extra_bytes = len(text.encode("utf-8", "surrogatepass")) - len(text)
+    return len(_TOKEN.findall(text)) + math.ceil(0.4 * extra_bytes)
+
+
+def _text(name: str, value: Any) -> None:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not {type(value).__name__}")
+
+
+def _integer(name: str, value: Any, least: float = -math.inf) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return operator.index(value)
+
+
+_ANY = "(-inf, inf)"
+
+
+def _number(name: str, value: Any, within: str = _ANY) -> float:
+    """Return `value` as a float, if it lies in an interval written like "(0, 1]"."""
+    if isinstance(value, bool) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if within == _ANY and math.isfinite(value):
+        return float(value)
+    low, high = map(float, within[1:-1].split(","))
+    closed_ends = [low] * (within[0] == "[") + [high] * (within[-1] == "]")
+    if not (low < value < high or value in closed_ends):
+        raise ValueError(f"{name} must be a finite number in {within}, not {value!r}")
+    return float(value)
+
+
+def _function(name: str, value: Any) -> Any:
+    if value is not None and not callable(value):
+        raise TypeError(f"{name} must be callable, not {type(value).__name__}")
+    return value
+
+
+def _json_copy(name: str, value: Any) -> dict[str, Any]:
+    """Copy a dict, refusing one that would not come back the same from storage."""
+    if not isinstance(value, dict):
+        raise TypeError(f"{name} must be a dict, not {type(value).__name__}")
+    try:
+        twin: dict[str, Any] = json.loads(json.dumps(value, allow_nan=False, ensure_ascii=False))
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name} must be strict JSON: {error}") from None
+    if twin != value:
+        raise TypeError(f"{name} must be strict JSON: use string keys, and lists for tuples")
+    return twin
+
+
+# ---- The item and the base class ---------------------------------------------------------------
+
+
+@dataclass
+class MemoryItem:
+    """One memory. Engines hand out copies, so changing one changes nothing."""
+
+    mem_id: str
+    content: str
+    registered_turn: int
+    last_turn: int  # of the last registration, correction or recall
+    _born: int = field(default=0, repr=False)  # the write that created it
+    _written: int = field(default=0, repr=False)  # the write count at its last touch
+    _touch: int = field(default=0, repr=False)  # orders touches, and breaks every tie
+    pinned: bool = False
+    metadata: dict[str, Any] | None = None
+    recalls: int = 0
+    stability: float = 1.0  # the policy's to set: the strength that the item has earned
+    score: float = 1.0  # the policy's to set: what admission made of it
+    _recalled_turn: int | None = field(default=None, repr=False)
+    _deadline: int | None = field(default=None, repr=False)
+    _priority: float | None = field(default=None, repr=False)
+    _faded: bool = field(default=False, repr=False)
+    _tokens: int | None = field(default=None, repr=False, compare=False)  # never stored
+
+
+class _NewItem(MemoryItem):
+    """Skips the costly `__init__`: `register` sets what differs from the class's defaults."""
+
+    __init__ = object.__init__
+
+
+_STORED = [f.name for f in fields(MemoryItem) if f.compare]
+_COLUMNS = [name.lstrip("_") for name in _STORED]
+_row_of = operator.attrgetter(*_STORED)
+_all_fields = operator.attrgetter(*_STORED, "_tokens")
+_by_touch = operator.attrgetter("_touch")
+_INT, _REAL, _NONE = {int}, {int, float}, {type(None)}
+_COLUMN_TYPES: list[set[Any]] = [
+    *({str}, {str}, _INT, _INT, _INT, _INT, _INT, {bool}, {dict} | _NONE, _INT, _REAL, _REAL),
+    *(_INT | _NONE, _INT | _NONE, _REAL | _NONE, {bool}),
+]
+
+
+def _copy_of(item: MemoryItem) -> MemoryItem:
+    twin = MemoryItem(*_all_fields(item))
+    if item.metadata is not None:
+        twin.metadata = copy.deepcopy(item.metadata)
+    return twin
+
+
+def _items_from(rows: Sequence[Sequence[Any]]) -> list[MemoryItem]:
+    """Build items from stored rows, checking a column at a time because that is fast."""
+    if any(len(row) != len(_COLUMNS) for row in rows):
+        raise ValueError("state is damaged: an item has the wrong number of fields")
+    for name, kinds, column in zip(_COLUMNS, _COLUMN_TYPES, zip(*rows)):
+        if not set(map(type, column)) <= kinds:
+            raise ValueError(f"state is damaged: an item's {name} has the wrong type")
+        if float in kinds and not all(map(math.isfinite, filter(None, column))):
+            raise ValueError(f"state is damaged: an item's {name} is not finite")
+        if name in ("mem_id", "born") and len(set(column)) < len(column):
+            raise ValueError(f"state is damaged: two items have the same {name}")
+    items = [MemoryItem(*row) for row in rows]
+    for item in items:
+        if item.metadata is not None:
+            item.metadata = _json_copy("metadata", item.metadata)
+    return items
+
+
+class _Queue:
+    """Items, lowest key first. Removal leaves a stale heap entry, swept when they pile up."""
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self._heap: list[tuple[float, int, str]] = []
+        self._live: dict[str, tuple[float, int, str]] = {}
+
+    def add(self, item: MemoryItem, key: float) -> None:
+        entry = self._live[item.mem_id] = (key, item._touch, item.mem_id)
+        heappush(self._heap, entry)
+        self.tokens += item._tokens or 0
+
+    def remove(self, item: MemoryItem) -> None:
+        del self._live[item.mem_id]
+        self.tokens -= item._tokens or 0
+        if len(self._heap) > 2 * len(self._live) + 32:
+            self._heap = sorted(self._live.values())
+
+    def first(self) -> tuple[float, str] | None:
+        heap = self._heap
+        while heap and self._live.get(heap[0][2]) is not heap[0]:
+            heappop(heap)
+        return (heap[0][0], heap[0][2]) if heap else None
+
+
+class _Journal(Protocol):
+    """What a store attaches to an engine, to learn what it has yet to save."""
+
+    def changed(self, item: MemoryItem) -> None: ...
+    def left(self, item: MemoryItem, turn: int, reason: str) -> None: ...
+    def forgot(self, mem_id: str, item: MemoryItem | None) -> None: ...
+    def replaced(self) -> None: ...
+
+
+class MemoryEngine:
+    """Storage, deadlines, the budget, pins, locking and state, for every policy.
+
+    Used as it is, it keeps everything, and under a budget drops the least recently touched.
+    A subclass overrides `admit`, `lifetime`, `reinforce`, `strength` and `priority`. Whatever
+    else it must remember across a restart goes in the JSON dict `self.state`.
+    """
+
+    _ages_by_writes = False
+
+    def __init__(
+        self,
+        *,
+        token_budget: int | None = None,
+        count_tokens: Callable[[str], int] = estimate_tokens,
+        on_evict: Callable[[MemoryItem, str], object] | None = None,
+    ) -> None:
+        self._budget = None if token_budget is None else _integer("token_budget", token_budget, 1)
+        self._count_tokens = _function("count_tokens", count_tokens) or estimate_tokens
+        self._on_evict = _function("on_evict", on_evict)
+        self._journal: _Journal | None = None
+        self._uniform: tuple[float, int] | None = None  # see `_shortcut`
+        self._lock = threading.RLock()
+        self.state: dict[str, Any] = {}
+        self._turn = self._writes = self._touches = 0
+        self._clear()
+
+    def _clear(self) -> None:
+        self._items: dict[str, MemoryItem] = {}
+        self._due: dict[int, dict[str, MemoryItem]] = {}  # by deadline, each in order of touch
+        self._deadlines: list[int] = []  # a heap of the keys of `_due`, some of them stale
+        self._tracking = self._budget is not None  # whether `_track` has anything to do
+        self._queues = [_Queue()]  # unpinned items, and only under a budget
+        self._held_tokens = self._pinned_tokens = 0  # likewise only under a budget
+
+    # The policy.
+
+    def admit(self, item: MemoryItem) -> bool:
+        """Say whether a new item gets in, and set its `stability` and `score` if you use them."""
+        return True
+
+    def lifetime(self, item: MemoryItem) -> int | None:
+        """Return how many turns the item stays after its last touch, or None for no limit."""
+        return None
+
+    def reinforce(self, item: MemoryItem) -> None:
+        """Update the item for a recall, which `item.recalls` already counts."""
+
+    def strength(self, item: MemoryItem, turn: int) -> float:
+        """Return how strong the item is at `turn`, from 0 to 1. Only reported, never acted on."""
+        return 1.0
+
+    def priority(self, item: MemoryItem) -> float:
+        """Rank an item when it is touched. Over budget, the lowest leaves first.
+
+        The default is the deadline. Ranking by current strength would let fresh noise, at 1.0,
+        push out a rule that has been recalled ten times.
+        """
+        return 1e300 if item._deadline is None else item._deadline
+
+    # Writing.
+
+    def register(
+        self,
+        mem_id: str,
+        content: str,
+        current_turn: int,
+        *,
+        pinned: bool = False,
+        metadata: dict[str, Any] | None = None,
+    ) -> bool:
+        """Offer an item, or correct the one held under this id. Return whether it was taken."""
+        if type(mem_id) is not str or type(content) is not str:
+            _text("mem_id", mem_id)
+            _text("content", content)
+            mem_id, content = str.__str__(mem_id), str.__str__(content)  # a subclass's plain value
+        plain = pinned is False and metadata is None
+        if not plain:
+            if type(pinned) is not bool:
+                raise TypeError(f"pinned must be True or False, not {pinned!r}")
+            metadata = None if metadata is None else _json_copy("metadata", metadata)
+        self._lock.acquire()  # half the cost of `with`, in the three calls made every turn
+        try:
+            if type(current_turn) is not int or current_turn < self._turn:
+                current_turn = self._checked(current_turn)
+            writes, touches = self._writes + 1, self._touches + 1
+            item = _NewItem()
+            item.mem_id = mem_id
+            item.content = content
+            item.registered_turn = item.last_turn = current_turn
+            item._born = item._written = writes
+            item._touch = touches
+            if self._uniform and plain and not self._journal and mem_id not in self._items:
+                item.stability, span = self._uniform
+                item._deadline = deadline = current_turn + span
+                bucket = self._due.get(deadline) or self._bucket(deadline)
+                self._items[mem_id] = bucket[mem_id] = item
+            elif not self._offer(item, pinned, metadata):
+                return False
+            self._turn, self._writes, self._touches = current_turn, writes, touches
+            return True
+        finally:
+            self._lock.release()
+
+    def recall(self, mem_id: str, current_turn: int) -> bool:
+        """Record that an item was used. Return whether it was held."""
+        if type(mem_id) is not str:
+            _text("mem_id", mem_id)
+        self._lock.acquire()
+        try:
+            if type(current_turn) is not int or current_turn < self._turn:
+                current_turn = self._checked(current_turn)
+            old = self._items.get(mem_id)
+            if old is None:
+                return False
+            item = old if self._uniform else _copy_of(old)
+            if item._recalled_turn != current_turn:
+                item._recalled_turn = current_turn
+                item.recalls += 1
+                self.reinforce(item)
+                if not item.stability <= _MAX_STABILITY:
+                    item.stability = _MAX_STABILITY
+            item.last_turn, item._written, item._faded = current_turn, self._writes, False
+            item._touch = touches = self._touches + 1
+            self._place(item, old)
+            self._turn, self._touches = current_turn, touches
+            return True
+        finally:
+            self._lock.release()
+
+    def step(self, current_turn: int) -> list[str]:
+        """Evict what has faded, then what the budget has no room for. Return those ids."""
+        if type(current_turn) is not int:
+            current_turn = _integer("current_turn", current_turn)
+        self._lock.acquire()
+        try:
+            if current_turn < self._turn:
+                return []
+            self._turn = current_turn
+            gone = self._expire()
+            faded = len(gone)
+            while self._budget is not None and self._held_tokens > self._budget:
+                item = self._items[self._victim()]
+                gone[item.mem_id] = item
+                self._remove(item)
+                if self._journal:
+                    self._journal.left(item, current_turn, "budget")
+        finally:
+            self._lock.release()
+        if self._on_evict is not None:
+            self._announce(gone.values(), faded)
+        return [*gone]
+
+    def pin(self, mem_id: str) -> bool:
+        """Keep an item whatever the policy says. Return whether it was held."""
+        return self._set_pin(mem_id, True)
+
+    def unpin(self, mem_id: str) -> bool:
+        """Hand an item back to the policy, aged from its last touch. Return whether it was held."""
+        return self._set_pin(mem_id, False)
+
+    def forget(self, mem_id: str) -> bool:
+        """Erase an item, and at the next save its archived versions. Return whether it was held."""
+        with self._lock:
+            item = self._find(mem_id)
+            if item is not None:
+                self._remove(item)
+            if self._journal:
+                self._journal.forgot(mem_id, item)
+            return item is not None
+
+    # Reading, which never reinforces.
+
+    @property
+    def token_budget(self) -> int | None:
+        return self._budget
+
+    @property
+    def current_turn(self) -> int:
+        """The latest turn seen: where to carry on after a load."""
+        return self._turn
+
+    def is_present(self, mem_id: str) -> bool:
+        return self._find(mem_id) is not None
+
+    def working_set_size(self) -> int:
+        with self._lock:
+            return len(self._items)
+
+    def token_count(self) -> int:
+        with self._lock:
+            if self._budget is None:
+                return sum(map(self.tokens, self._items.values()))
+            return self._held_tokens
+
+    def tokens(self, item: MemoryItem) -> int:
+        """Return an item's size, counted when it is first needed."""
+        if item._tokens is None:
+            item._tokens = _integer("count_tokens' result", self._count_tokens(item.content), 0)
+        return item._tokens
+
+    def get(self, mem_id: str) -> MemoryItem | None:
+        item = self._find(mem_id)
+        return item and _copy_of(item)
+
+    def items(self) -> list[MemoryItem]:
+        """Return what is held, oldest first."""
+        with self._lock:
+            return [_copy_of(item) for item in self._in_order()]
+
+    def render(self) -> str:
+        """Return what is held as text for a prompt, an item a line."""
+        with self._lock:
+            return "\n".join(item.content for item in self._in_order())
+
+    def explain(self, mem_id: str) -> dict[str, Any] | None:
+        """Describe a held item. `leaves_at` is the turn at which it would fade, if it would."""
+        with self._lock:
+            item = self._find(mem_id)
+            if item is None:
+                return None
+            report = {
+                "strength": self.strength(item, self._turn),
+                "recalls": item.recalls,
+                "pinned": item.pinned,
+                "score": item.score,
+                "stability": item.stability,
+                "tokens": self.tokens(item),
+                "last_turn": item.last_turn,
+                "leaves_at": None if self._ages_by_writes else item._deadline,
+            }
+            if self._ages_by_writes and item._deadline is not None:
+                report["writes_left"] = max(0, item._deadline - self._writes)
+            return report
+
+    # State.
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return everything needed to resume, as strict JSON. Callables are not included."""
+        with self._lock:
+            rows = (_row_of(_copy_of(item)) for item in self._items.values())
+            return {**self._header(), "items": [dict(zip(_COLUMNS, row)) for row in rows]}
+
+    def load_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace what is held with a saved state of this policy and these settings.
+
+        Only `token_budget` may differ. This engine's own applies from the next `step`.
+        """
+        if not isinstance(state, Mapping):
+            raise TypeError(f"state must be a dict from to_dict, not {type(state).__name__}")
+        self._check_header(state)
+        try:
+            rows = list(map(operator.itemgetter(*_COLUMNS), state["items"]))
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"state is damaged: its items lack {error}") from None
+        with self._lock:
+            self._restore(state, rows)
+            if self._journal:
+                self._journal.replaced()
+
+    def __getstate__(self) -> tuple[dict[str, Any], list[MemoryItem]]:
+        derived = ("_lock", "_items", "_due", "_deadlines", "_queues", "_corpus")
+        with self._lock:
+            own = {name: value for name, value in vars(self).items() if name not in derived}
+            own.update(state=copy.deepcopy(self.state), _journal=copy.deepcopy(self._journal))
+            return own, [_copy_of(item) for item in self._items.values()]
+
+    def __setstate__(self, pickled: tuple[dict[str, Any], list[MemoryItem]]) -> None:
+        vars(self).update(pickled[0], _lock=threading.RLock())
+        self._fill(pickled[1])
+
+    def _settings(self) -> dict[str, Any]:
+        """The constructor's plain arguments, where they are kept under their own names."""
+        plain = (bool, int, float, str, type(None))
+        found = {name: getattr(self, name, ...) for name in _arguments_of(type(self))}
+        return {
+            name: repr(value) if isinstance(value, float) and not math.isfinite(value) else value
+            for name, value in found.items()
+            if isinstance(value, plain) and name != "token_budget"
+        }
+
+    def _header(self) -> dict[str, Any]:
+        return {
+            "version": _FORMAT_VERSION,
+            "policy": type(self).__name__.lstrip("_"),
+            "settings": self._settings(),
+            "turn": self._turn,
+            "writes": self._writes,
+            "touches": self._touches,
+            "state": _json_copy("the engine's state", self.state),
+        }
+
+    def _check_header(self, saved: Mapping[str, Any]) -> None:
+        ours = self._header()
+        if saved.get("version") != _FORMAT_VERSION:
+            raise ValueError(
+                f"state has format version {saved.get('version')!r}; "
+                f"this release reads version {_FORMAT_VERSION}"
+            )
+        for key, value in ours.items():
+            if type(saved.get(key)) is not type(value):
+                raise ValueError(f"state is damaged: {key!r} is missing or has the wrong type")
+        if saved["policy"] != ours["policy"]:
+            raise ValueError(f"state was saved by policy {saved['policy']}, not {ours['policy']}")
+        for name, value in saved["settings"].items():
+            if (mine := ours["settings"].get(name)) != value:
+                raise ValueError(f"state was saved with {name}={value!r}, not {name}={mine!r}")
+
+    def _restore(self, header: Mapping[str, Any], rows: Sequence[Sequence[Any]]) -> None:
+        items, state = _items_from(rows), _json_copy("the saved state", header["state"])
+        if any(i._born > header["writes"] or i.last_turn > header["turn"] for i in items):
+            raise ValueError("state is damaged: an item is newer than the engine")
+        if self._budget is not None:
+            pinned = 0
+            for item in items:
+                pinned += self.tokens(item) * item.pinned
+                if item._priority is None and not item.pinned:
+                    item._priority = self.priority(item)
+            self._check_pins(pinned)
+        self._turn, self._writes, self._touches = (header[k] for k in ("turn", "writes", "touches"))
+        self.state = state
+        self._fill(items)
+
+    def _fill(self, items: list[MemoryItem]) -> None:
+        self._clear()
+        for item in items:
+            self._items[item.mem_id] = item
+            self._track(None, item)
+        for item in sorted(items, key=_by_touch):
+            if item._deadline is not None:
+                self._bucket(item._deadline)[item.mem_id] = item
+
+    # Bookkeeping. Hooks only ever change an item that is not placed yet, so one that raises
+    # leaves the engine as it was.
+
+    def _checked(self, turn: Any) -> int:
+        checked = _integer("current_turn", turn)
+        if checked < self._turn:
+            raise ValueError(f"current_turn {turn} is earlier than the latest turn, {self._turn}")
+        return checked
+
+    def _find(self, mem_id: str) -> MemoryItem | None:
+        _text("mem_id", mem_id)
+        with self._lock:
+            return self._items.get(mem_id)
+
+    def _in_order(self) -> list[MemoryItem]:
+        return list(self._items.values())
+
+    def _shortcut(self, policy: type[MemoryEngine]) -> None:
+        """Let `register` skip the hooks of a policy that treats every new item alike.
+
+        It holds only with no budget and no hook overridden. Such hooks cannot raise either, so
+        `recall` need not work on a copy.
+        """
+        hooks = ("admit", "lifetime", "reinforce")
+        if self._budget is None and all(getattr(type(self), h) is getattr(policy, h) for h in hooks):
+            sample = MemoryItem("", "", 0, 0)
+            if self.admit(sample) and (life := self.lifetime(sample)) is not None:
+                self._uniform = (sample.stability, life + 1)
+
+    def _offer(self, new: MemoryItem, pinned: bool, metadata: dict[str, Any] | None) -> bool:
+        item, old = new, self._items.get(new.mem_id)
+        if old is not None:
+            item = _copy_of(old)
+            item.content, item._tokens, item._faded = new.content, None, False
+            item.last_turn, item._written, item._touch = new.last_turn, new._written, new._touch
+        item.pinned |= pinned
+        if metadata is not None:
+            item.metadata = metadata
+        if not self._fits(item, old) or not (old or self.admit(item) or item.pinned):
+            return False
+        self._place(item, old)
+        if old and self._journal and old.content != item.content:
+            self._journal.left(old, item.last_turn, "corrected")
+        return True
+
+    def _fits(self, item: MemoryItem, old: MemoryItem | None) -> bool:
+        if self._budget is None:
+            return True
+        if item.pinned:
+            freed = self.tokens(old) if old and old.pinned else 0
+            self._check_pins(self._pinned_tokens - freed + self.tokens(item))
+        return self.tokens(item) <= self._budget
+
+    def _check_pins(self, tokens: int) -> None:
+        if self._budget is not None and tokens > self._budget:
+            raise ValueError(f"pinned items need {tokens} tokens; token_budget is {self._budget}")
+
+    def _set_pin(self, mem_id: str, pinned: bool) -> bool:
+        with self._lock:
+            old = self._find(mem_id)
+            if old is not None and old.pinned != pinned:
+                item = _copy_of(old)
+                item.pinned = pinned
+                self._fits(item, old)
+                self._place(item, old)
+                if item._deadline is not None:
+                    peers = sorted(self._due[item._deadline].values(), key=_by_touch)
+                    self._due[item._deadline] = {peer.mem_id: peer for peer in peers}
+            return old is not None
+
+    def _place(self, item: MemoryItem, old: MemoryItem | None) -> None:
+        """Ask the policy when the item leaves, then put it in the place of `old`."""
+        deadline = life = None if item.pinned else self.lifetime(item)
+        if life is not None:
+            if type(life) is not int:
+                life = math.floor(_number("lifetime's result", life))
+            deadline = (item._written if self._ages_by_writes else item.last_turn) + life + 1
+        priority = None
+        if self._budget is not None and not item.pinned:
+            item._deadline = deadline
+            priority = _number("priority's result", self.priority(item))
+        if old is not None:
+            self._unschedule(old)
+        item._deadline, item._priority = deadline, priority
+        self._items[item.mem_id] = item
+        if deadline is not None:
+            self._bucket(deadline)[item.mem_id] = item
+        if self._tracking:
+            self._track(old, item)
+        if self._journal:
+            self._journal.changed(item)
+
+    def _unschedule(self, item: MemoryItem) -> None:
+        if item._deadline is not None:
+            bucket = self._due[item._deadline]
+            del bucket[item.mem_id]
+            if not bucket:
+                del self._due[item._deadline]
+                if len(self._deadlines) > 2 * len(self._due) + 32:
+                    self._deadlines = sorted(self._due)
+
+    def _bucket(self, deadline: int) -> dict[str, MemoryItem]:
+        if deadline not in self._due:
+            self._due[deadline] = {}
+            heappush(self._deadlines, deadline)
+        return self._due[deadline]
+
+    def _track(self, old: MemoryItem | None, new: MemoryItem | None) -> None:
+        """Keep the budget's totals and queues in step as `old` gives way to `new`."""
+        if self._budget is None:
+            return
+        if old is not None:
+            self._held_tokens -= self.tokens(old)
+            if old.pinned:
+                self._pinned_tokens -= self.tokens(old)
+            else:
+                self._queue_of(old).remove(old)
+        if new is not None:
+            self._held_tokens += self.tokens(new)
+            if new.pinned:
+                self._pinned_tokens += self.tokens(new)
+            else:
+                self._queue_of(new).add(new, self._queue_key(new))
+
+    def _remove(self, item: MemoryItem) -> None:
+        self._unschedule(item)
+        del self._items[item.mem_id]
+        self._track(item, None)
+
+    def _expire(self) -> dict[str, MemoryItem]:
+        now = self._writes if self._ages_by_writes else self._turn
+        due, heap = self._due, self._deadlines
+        gone: dict[str, MemoryItem] = {}
+        while heap and heap[0] <= now:
+            if bucket := due.pop(heappop(heap), None):
+                if gone:
+                    gone |= bucket
+                else:
+                    gone = bucket
+        for mem_id in gone:
+            del self._items[mem_id]
+        if self._tracking or self._journal:
+            for item in gone.values():
+                self._track(item, None)
+                if self._journal:
+                    self._journal.left(item, self._turn, "faded")
+        return gone
+
+    def _queue_of(self, item: MemoryItem) -> _Queue:
+        return self._queues[0]
+
+    def _queue_key(self, item: MemoryItem) -> float:
+        return item._priority or 0.0
+
+    def _victim(self) -> str:
+        """Name the next item to leave. There is one, because the pins fit the budget."""
+        return next(first[1] for queue in self._queues if (first := queue.first()))
+
+    def _announce(self, gone: Iterable[MemoryItem], faded: int) -> None:
+        """Tell `on_evict` of every item even if a call fails, then raise the first failure."""
+        failure = None
+        for i, item in enumerate(gone):
+            try:
+                self._on_evict(_copy_of(item), "faded" if i < faded else "budget")
+            except Exception as error:
+                failure = failure or error
+        if failure:
+            raise failure
+
+
+def _arguments_of(policy: type) -> Iterator[str]:
+    for cls in policy.__mro__:
+        if code := getattr(inspect.unwrap(vars(cls).get("__init__", len)), "__code__", None):
+            yield from code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
+
+
+# ---- Ebbinghaus: retention = exp(-t / S) -------------------------------------------------------
+
+
+def _retention(turns: float, stability: float) -> float:
+    return math.exp(-turns / stability)
+
+
+def _reinforced(stability: float, recalls: int) -> float:
+    """S * (1 + ln(1 + count)), where the count includes the registration."""
+    return stability * (1 + math.log(2 + recalls))
+
+
+def _last_held(estimate: float, held: Callable[[int], bool]) -> int:
+    """Confirm a closed-form lifetime against its predicate: round settings put it one off."""
+    life = int(estimate)
+    return life + 1 if held(life + 1) else life if held(life) else life - 1
+
+
+class EbbinghausMemoryEngine(MemoryEngine):
+    """Evict an item once its retention is below the threshold. Each recall slows the decay.
+
+    >>> memory = EbbinghausMemoryEngine()
+    >>> memory.register("used", "a fact", 1) and memory.register("unused", "a fact", 1)
+    True
+    >>> memory.recall("used", 5)
+    True
+    >>> memory.step(20)
+    ['unused']
+    """
+
+    def __init__(
+        self,
+        eviction_threshold: float = 0.20,
+        baseline_stability: float = 8.0,
+        *,
+        max_stability: float | None = None,
+        **shared: Any,
+    ) -> None:
+        super().__init__(**shared)
+        self._threshold = _number("eviction_threshold", eviction_threshold, "(0, 1)")
+        self._baseline = _number("baseline_stability", baseline_stability, "(0, 1e15]")
+        self._cap = max_stability
+        if max_stability is not None:
+            self._cap = _number("max_stability", max_stability, f"[{self._baseline}, inf)")
+        self._shortcut(EbbinghausMemoryEngine)
+
+    eviction_threshold = property(lambda self: self._threshold)
+    baseline_stability = property(lambda self: self._baseline)
+    max_stability = property(lambda self: self._cap)
+
+    def admit(self, item: MemoryItem) -> bool:
+        item.stability = self._baseline
+        return True
+
+    def reinforce(self, item: MemoryItem) -> None:
+        if item.stability < (cap := self._cap or _MAX_STABILITY):
+            item.stability = min(cap, _reinforced(item.stability, item.recalls))
+
+    def strength(self, item: MemoryItem, turn: int) -> float:
+        return _retention(turn - item.last_turn, item.stability)
+
+    def lifetime(self, item: MemoryItem) -> int | None:
+        return _decay_lifetime(item.stability, self._threshold)
+
+
+@lru_cache(maxsize=256)
+def _decay_lifetime(stability: float, threshold: float) -> int:
+    estimate = -stability * math.log(threshold)
+    return _last_held(estimate, lambda turns: _retention(turns, stability) >= threshold)
+
+
+# ---- The window: held while t <= window_size ---------------------------------------------------
+
+
+class RecencyOnlyBaseline(MemoryEngine):
+    """Evict an item once more than `window_size` turns have passed since its last touch."""
+
+    def __init__(self, window_size: int = 15, **shared: Any) -> None:
+        super().__init__(**shared)
+        self._window = _integer("window_size", window_size, 0)
+        self._shortcut(RecencyOnlyBaseline)
+
+    window_size = property(lambda self: self._window)
+
+    def lifetime(self, item: MemoryItem) -> int | None:
+        return self._window
+
+    def strength(self, item: MemoryItem, turn: int) -> float:
+        return float(turn - item.last_turn <= self._window)
+
+
+# ---- Palimpsest: opacity = decay_factor ** (writes since the last touch) -----------------------
+
+_GHOST_BELOW, _ILLEGIBLE_BELOW = 0.5, 0.1
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A palimpsest item as it looks now. Index 0 is the oldest."""
+
+    mem_id: str
+    content: str
+    timestamp: Any
+    opacity: float
+    layer_index: int
+
+    def render(self) -> str:
+        if self.opacity < _ILLEGIBLE_BELOW:
+            return "[too faded to read]"
+        return f"~{self.content}~" if self.opacity < _GHOST_BELOW else self.content
+
+
+class PalimpsestMemoryEngine(MemoryEngine):
+    """Each write fades every layer under it. A recall lifts a layer back to the top.
+
+    >>> page = PalimpsestMemoryEngine(decay_factor=0.6)
+    >>> ids = [page.write(text) for text in ("first", "second", "third")]
+    >>> page.composite()
+    '[ghost: first] / second / third'
+    """
+
+    _ages_by_writes = True
+
+    def __init__(
+        self, decay_factor: float = 0.85, min_opacity: float = 0.01, **shared: Any
+    ) -> None:
+        super().__init__(**shared)
+        self.decay_factor = _number("decay_factor", decay_factor, "(0, 1]")
+        self.min_opacity = _number("min_opacity", min_opacity, "[0, 1]")
+
+    def lifetime(self, item: MemoryItem) -> int | None:
+        """Counted in writes, not turns."""
+        factor, floor = self.decay_factor, self.min_opacity
+        if factor == 1 or floor == 0:
+            return None
+        return _last_held(math.log(floor, factor), lambda writes: factor**writes >= floor)
+
+    def strength(self, item: MemoryItem, turn: int) -> float:
+        return 1.0 if item.pinned else self.decay_factor ** (self._writes - item._written)
+
+    def write(self, content: str, timestamp: str | float | None = None) -> str | None:
+        """Register under a new id and return it, or None if the content exceeds the budget."""
+        label = None if timestamp is None else _json_copy("timestamp", {"timestamp": timestamp})
+        with self._lock:
+            mem_id = f"layer-{self._writes + 1}"
+            while mem_id in self._items:
+                mem_id += "+"
+            return mem_id if self.register(mem_id, content, self._turn, metadata=label) else None
+
+    def prune(self) -> int:
+        """Remove the layers below `min_opacity` now, and return how many there were."""
+        with self._lock:
+            gone = self._expire()
+        if self._on_evict is not None:
+            self._announce(gone.values(), len(gone))
+        return len(gone)
+
+    def layer_count(self) -> int:
+        return self.working_set_size()
+
+    def layer(self, i: int) -> Layer:
+        layers = self._layers()
+        if not -len(layers) <= _integer("i", i) < len(layers):
+            raise IndexError(f"there is no layer {i}: {len(layers)} are held")
+        return layers[i]
+
+    def top(self) -> Layer | None:
+        return next(reversed(self._layers()), None)
+
+    def read_top(self) -> str | None:
+        top = self.top()
+        return top.content if top else None
+
+    def drill_down(self, min_opacity: float) -> list[str]:
+        """Return the contents at or above an opacity, oldest first."""
+        floor = _number("min_opacity", min_opacity)
+        return [layer.content for layer in self._layers() if layer.opacity >= floor]
+
+    def search(self, text: str) -> tuple[int, str] | None:
+        """Return the index and content of the newest layer that contains `text`."""
+        _text("text", text)
+        found = (layer for layer in reversed(self._layers()) if text in layer.content)
+        return next(((layer.layer_index, layer.content) for layer in found), None)
+
+    def composite(self) -> str:
+        return " / ".join(
+            f"[ghost: {layer.content}]" if layer.opacity < _GHOST_BELOW else layer.content
+            for layer in self._layers()
+        )
+
+    def ghost_traces(self) -> list[Layer]:
+        return [layer for layer in self._layers() if layer.opacity < _GHOST_BELOW]
+
+    def _in_order(self) -> list[MemoryItem]:
+        return sorted(self._items.values(), key=_by_touch)
+
+    def _layers(self) -> list[Layer]:
+        with self._lock:
+            layers = []
+            for i, item in enumerate(self._in_order()):
+                label, opacity = (item.metadata or {}).get("timestamp"), self.strength(item, 0)
+                layers.append(Layer(item.mem_id, item.content, label, opacity, i))
+            return layers
+
+
+# ---- Weighted admission: reading a text --------------------------------------------------------
+
+
+@dataclass(frozen=True)
+class ConversationTurn:
+    speaker: str
+    text: str
+    timestamp: str | datetime | None = None  # ISO 8601, if a string
+
+    def __post_init__(self) -> None:
+        _text("speaker", self.speaker)
+        _text("text", self.text)
+        _moment("timestamp", self.timestamp)
+
+
+_Memory = str | ConversationTurn | MemoryItem
+
+
+@dataclass(frozen=True)
+class MemoryCandidate:
+    """A turn to judge, with what came before it and what is already held."""
+
+    turn: _Memory
+    conversation_history: Sequence[_Memory] = ()
+    existing_memories: Sequence[_Memory] = ()
+    current_time: str | datetime | None = None
+
+
+class ScoringError(RuntimeError):
+    """An `llm` or `embed` hook failed, or gave a reply that cannot be read."""
+
+
+def _moment(name: str, value: Any) -> datetime | None:
+    """Read a time. One with no zone is taken as UTC."""
+    if isinstance(value, str):
+        try:
+            value = datetime.fromisoformat(value.replace("Z", "+00:00"))
+        except ValueError:
+            raise ValueError(f"{name} must be an ISO 8601 time, not {value!r}") from None
+    if isinstance(value, datetime):
+        return value if value.tzinfo else value.replace(tzinfo=timezone.utc)
+    if value is not None:
+        raise TypeError(f"{name} must be a datetime or an ISO 8601 string, not {value!r}")
+    return None
+
+
+_READ_LIMIT = 1200  # characters judged; it bounds the cost of a decision on a huge text
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # scripts written without spaces
+_WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|(?:[^\W{_UNSPACED}]|[\u0900-\u0dff])+(?:['.]\w+)*")
+_SENTENCE = re.compile(r"(?<=[.!?])\s+|(?<=[。！？\n])")
+
+
+def _whole_text(memory: _Memory) -> str:
+    if isinstance(memory, ConversationTurn):
+        return memory.text
+    if isinstance(memory, MemoryItem):
+        return memory.content
+    if not isinstance(memory, str):
+        raise TypeError(f"a memory must be a text, a turn or an item, not {type(memory).__name__}")
+    return memory
+
+
+def _text_of(memory: _Memory) -> str:
+    return _whole_text(memory)[:_READ_LIMIT].replace("\u2019", "'")
+
+
+def _words(text: str) -> list[str]:
+    return _WORD.findall(text.lower())
+
+
+def _set(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+_FILLER = _set("""a an the and or but so if as of in on at to for from with by is are was were be
+    been am do does did it it's its this that that's there i i'm i've me my we our us you your have
+    has had just really very also again please remember reminder said mentioned""")
+_NEGATION = _set("not no never don't doesn't can't cannot won't isn't aren't without stop")
+
+
+def _terms(text: str) -> tuple[str, ...]:
+    return tuple(word for word in _words(text) if word not in _FILLER)
+
+
+def _common_subsequence(a: Sequence[str], b: Sequence[str]) -> int:
+    """Length of the longest one, with a row of the usual table held in the bits of an integer."""
+    places: dict[str, int] = {}
+    for i, word in enumerate(a):
+        places[word] = places.get(word, 0) | 1 << i
+    row = full = (1 << len(a)) - 1
+    for word in b:
+        matched = row & places.get(word, 0)
+        row = ((row + matched) | (row - matched)) & full
+    return len(a) - row.bit_count()
+
+
+class _Corpus(Sequence[Any]):
+    """Earlier memories with an index of their words, so that a look-up need not read them all."""
+
+    def __init__(self, memories: Iterable[tuple[Any, _Memory]] = ()) -> None:
+        self.asked = 0  # what `_asks` says of the turn before the candidate
+        self.held = self  # where to look for repeats
+        self._entries: dict[Any, tuple[_Memory, tuple[str, ...]]] = {}
+        self._postings: dict[str | tuple[str, ...], dict[Any, None]] = {}
+        for key, memory in memories:
+            self.add(key, memory)
+
+    @staticmethod
+    def of(name: str, memories: Sequence[_Memory]) -> _Corpus:
+        if isinstance(memories, _Corpus):
+            return memories
+        if isinstance(memories, str) or not isinstance(memories, Iterable):
+            raise TypeError(f"{name} must be a list, not {type(memories).__name__}")
+        corpus = _Corpus(enumerate(memories))
+        corpus.asked = sum(map(_asks, corpus.newest(1)))
+        return corpus
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[_Memory]:
+        return (memory for memory, _ in self._entries.values())
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self)[index]
+
+    def add(self, key: Any, memory: _Memory) -> None:
+        terms = _terms(_text_of(memory))
+        self._entries[key] = (memory, terms)
+        for term in {terms, *terms}:  # the whole tuple too, so an exact repeat is always found
+            self._postings.setdefault(term, {})[key] = None
+
+    def remove(self, key: Any) -> None:
+        terms = self._entries.pop(key)[1]
+        for term in {terms, *terms}:
+            del self._postings[term][key]
+            if not self._postings[term]:
+                del self._postings[term]
+
+    def uses(self, term: str) -> int:
+        return len(self._postings.get(term, ()))
+
+    def newest(self, count: int) -> list[_Memory]:
+        return [memory for memory, _ in islice(reversed(self._entries.values()), count)][::-1]
+
+    def near(self, terms: tuple[str, ...]) -> list[tuple[_Memory, tuple[str, ...]]]:
+        """The likeliest matches: the newest few holders of each of the rarest words."""
+        rarest = sorted((len(self._postings[t]), t) for t in set(terms) if t in self._postings)
+        keys = set(islice(reversed(self._postings.get(terms, {})), 1))
+        for _, term in rarest[:6]:
+            keys.update(islice(reversed(self._postings[term]), 4))
+        return [self._entries[key] for key in keys]
+
+    def repeats(self, memory: _Memory, terms: tuple[str, ...]) -> bool:
+        """Whether a held memory says all this, in this order, and little else."""
+        whole = _whole_text(memory)
+        if len(whole) > _READ_LIMIT:  # the unread part may differ
+            return any(_whole_text(other) == whole for other, _ in self.near(terms))
+        return any(
+            0 < 0.7 * len(other) <= len(terms) <= len(other)
+            and _common_subsequence(terms, other) == len(terms)
+            and _NEGATION.intersection(terms) == _NEGATION.intersection(other)
+            for _, other in self.near(terms)
+        )
+
+
+def _asks(memory: _Memory) -> int:
+    """2 if a text ends on a question, 1 if it has one near its end, or else 0."""
+    end = _whole_text(memory)[-300:].rstrip()
+    return any(mark in end for mark in "?？؟") + end.endswith(("?", "？", "؟"))
+
+
+# ---- Weighted admission: the cues --------------------------------------------------------------
+
+
+def _phrases(pattern: str) -> re.Pattern[str]:
+    """Match whole words in lower-cased text. Line breaks in `pattern` are only layout."""
+    return re.compile(r"\b(?:" + re.sub(r"\n\s*", "", pattern) + r")\b")
+
+
+_OPENING = r"(?:^|(?<=[.:;,!] )|(?<=\n)|(?<=please )|(?<=and )|(?<=but ))"
+_RULE = _phrases(
+    rf"""{_OPENING}(?:always|never(?! mind| give)|don't(?! worry|forget)|do not|avoid|only|use)
+    |must(?! have| feel|'ve| be (?:so|really|such|very|an?|great|\w+ing)\b)
+    |mustn't|shall|from now on|going forward|at all times|under no circumstances|make sure
+    |(?:should|can|may) (?:always|never|only|not)|we (?:only|never|always|don't|do not|use)
+    |not allowed|forbidden|mandatory|required|requires?|off.limits|policy|rules?|convention
+    |no (?:more|later|longer) than|at most"""
+)
+_DECISION = _phrases(
+    """decided|decision|agreed (?:to|on|that)|settled on|(?:go|going|stick|sticking) with|chose
+    |we(?:'ll| will|'re| are) (?:use|using|keep|keeping|drop|dropping|moving)|let's (?:use|keep)
+    |switch(?:ed|ing)? to|instead of|deadline|approved"""
+)
+_PREFERENCE = _phrases(
+    """prefers?|preferred|preference|favou?rite|i'd rather|allergic|allergy|can't stand
+    |i (?:really |always |usually )?(?:like|love|enjoy|hate|dislike|don't like|don't eat|never)
+    (?! (?:it|that|this|how|your?|the way)\\b)"""
+)
+_IDENTITY = _phrases(
+    r"""my name(?:'s| is)|call me|i(?:'m| am) (?:an? |from |based |\d)|i (?:live|work) (?:in|at|as)
+    |i was born|(?:my|our)(?: [\w'-]+){1,3} (?:is|are)|(?:id|number|address|e-?mail|code) is"""
+)
+_PLAN = _phrases(r"will|\w+'ll|going to|gonna|plan(?:s|ning)?|intend|want to|next (?:week|month)")
+_TEMPORARY = _phrases(
+    "right now|at the moment|currently|for now|today|tonight|this (?:morning|afternoon|evening)"
+)
+_FACT = _phrases(r"is|are|was|were|has|have|had|\w{3,}ed|went|got|made|took|uses|runs|lives")
+_PROGRESS = _phrases(
+    r"""^(?:(?:ok|okay|now|next|first|still|just|alright|great|i'm|i am),? )*(?:let me(?! know)|let's see
+    |i'll (?:now |just |quickly |go )?(?:check|look|take|have a|run|try|start|read|open|get|pull|see)
+    |(?:check|look|runn|load|read|work|search|fetch|download|upload|install|build|compil|process
+    |wait|retry|scann|start|connect|sync|pull|try|writ|generat|index|analy[sz]|resolv|updat|open
+    |deploy|pars|extract|sav|copy|apply|collect|verify|review|prepar|send|clon|restart|test)ing)
+    |(?:one|just a|give me a|wait a) (?:moment|minute|sec(?:ond)?)|hold on|hang on|bear with
+    |please (?:wait|hold)|stand by|(?:almost|nearly|halfway) (?:done|there|finished|through)
+    |in progress|eta|\d+ (?:of|out of) \d+|(?:step|epoch|attempt|batch) \d+|elapsed|remaining"""
+)
+_LOG_OPENING = re.compile(  # a level, a time, an exception, a place in a file, or a bracket
+    r"\W{0,3}(?:(?:TRACE|DEBUG|INFO|NOTICE|WARN(?:ING)?|ERROR|FATAL|CRITICAL|PASS|FAIL)"
+    r"|(?i:trace|debug|info|warn|warning|error|fatal|panic)[:\]\[]|[\w.]+(?:Error|Exception):"
+    r"|.{0,12}\d\d:\d\d:\d\d|[\w./-]+\.\w+[:(]\d|\d+:\d+ {2})|\s*[\[{<$=]"
+)
+_MACHINE = re.compile(
+    r"\b(?:TRACE|DEBUG|INFO|WARN(?:ING)?|ERR(?:OR)?|FATAL|PASS(?:ED)?|FAIL(?:ED|URE)?|SUCCESS\w*)\b"
+    r"|\d\d:\d\d:\d\d|\b\w+=\S+ \w+=|\d/\d+(?![/\d])|\d ?(?:ms|[kKMG]i?B/s|it/s)\b|\d\.\d+ ?s\b"
+    r"|[=#.*>█━-]{4}|^\s\s+\S|\S {3,}\S|\w(?:Error|Exception)\b|Traceback|\.[a-z]+:\d|\", line \d"
+    r"|\b(?:GET|POST|PUT|DELETE) /|HTTP/\d|\b0x[0-9a-f]|\[\d+\]|(?:\.\.\.|…)\s*(?:done|ok)?$"
+)
+_STATUS = _set("""failed passed skipped succeeded successfully completed complete finished exited
+    started stopped closed connected disconnected received processed loaded compiled installed
+    resolved retry retries timeout refused denied deprecated heartbeat bytes rows packages warnings
+    errors error warning already unexpected invalid missing cached connection ms kb mb""")
+_NEWS = _phrases("i(?:'ve| have) been|started|called|named|here's|here is|this is")
+_PARTING = _phrases("bye|take care|see you|talk (?:soon|later)|keep it up|let me know|good luck")
+_NAME = re.compile(r"(?<=[a-z,] )[A-Z][a-z]+")
+_ADDRESSED = re.compile(r", [A-Z][a-z]+[.!?,]")
+_PAST = _set("yesterday last ago recently since just lately earlier")
+_TIME = _set("""today tomorrow tonight next week weeks weekend month months year years day days
+    night morning monday tuesday wednesday thursday friday saturday sunday january february march
+    april june july august september october november december summer winter spring autumn""")
+_I = _set("i i'm i've i'd i'll my me mine myself we we're we've our us we'll")
+_YOU = _set("you your you're you've you'll yours")
+_DID = _set("went got had took made saw met bought found began won lost gave came did was were ran")
+_SMALL_TALK = _set("""hi hey hello thanks thank thx ty bye goodbye wow great awesome cool nice glad
+    congrats sorry sure yeah yep yes yup nope ok okay alright agree totally sounds luck welcome
+    amazing good fine perfect lol haha hmm oh ah cheers appreciate appreciated worries np gotcha
+    understood noted sense interesting wonderful lovely hola gracias vale merci bonjour salut
+    danke hallo ciao grazie obrigado obrigada спасибо привет хорошо 谢谢 你好 好的 あり こん شكرا""")
+_ENGLISH = _FILLER | _I | _YOU | _NEGATION | _SMALL_TALK
+_FOREIGN_LETTER = re.compile(r"[^\W\d_a-z]")
+
+
+def _cues(memory: _Memory, history: _Corpus) -> dict[str, float]:
+    """The named inputs of the utility model. Counts enter as ln(1 + n)."""
+    text, log = _text_of(memory), math.log1p
+    lower = text.lower()
+    words: list[str] = []
+    told: list[str] = []  # the words of statements that are not about the listener
+    own: list[str] = []  # of those, the statements about the speaker
+    sentences = _SENTENCE.split(lower.strip())
+    for sentence in sentences:
+        part = _WORD.findall(sentence)
+        words += part
+        if not sentence.endswith(("?", "？")) and _YOU.isdisjoint(part):
+            told += part
+            own += () if _I.isdisjoint(part) else part
+    distinct = set(words)
+    names = {name.lower() for name in _NAME.findall(text)}
+    terms = tuple(word for word in words if word not in _FILLER)
+    new = [term for term in set(terms) if not history.uses(term)]
+    chatter = len(distinct & _SMALL_TALK)
+    substance = len(set(terms) - _ENGLISH)
+    logged = bool(_LOG_OPENING.match(text))
+    terse = _I.isdisjoint(distinct) and _YOU.isdisjoint(distinct)
+    machine = 2 * logged + len(_MACHINE.findall(text)) + terse * len(distinct & _STATUS)
+    progress = bool(_PROGRESS.search(lower))
+    calm = "!" not in text
+    question = _asks(text) == 2
+    stated = not (question or logged)
+    standing = stated and any(p.search(lower) for p in (_RULE, _DECISION))
+    personal = stated and any(p.search(lower) for p in (_PREFERENCE, _IDENTITY))
+    foreign = len(distinct & _ENGLISH) <= 0.15 * len(distinct) and _FOREIGN_LETTER.search(lower)
+    sober = calm and not (machine or progress or question or chatter)
+    addressed = bool(_ADDRESSED.search(text))
+    brief = len(words) <= 25 and len(sentences) <= 2 and (calm or not (chatter or addressed))
+    facts = {
+        "rarity": log(math.fsum(1 / (1 + history.uses(word)) for word in set(told) - _FILLER)),
+        "new_words": log(len(new)),
+        "names": log(len(names)),
+        "new_names": log(sum(history.uses(name) < 3 for name in names)),
+        "time_words": min(2, len(distinct & _TIME)),
+        "past_words": min(2, len(distinct & _PAST)),
+        "digits": any(map(str.isdigit, text)),
+        "quotation": '"' in text or "“" in text,
+        "articles": log(told.count("a") + told.count("an")),
+        "listing": log(text.count(",") + words.count("and")),
+        "own_story": log(len(own)),
+        "own_deeds": log(sum(w in _DID or (len(w) > 4 and w.endswith("ed")) for w in own)),
+        "my": "my" in distinct,
+        "news": bool(_NEWS.search(lower)),
+        "new_share": len(new) / max(1, len(set(terms))),
+        "answers": history.asked == 2,
+        "answers_at_length": bool(history.asked) * log(len(told)),
+        "answers_about_self": bool(history.asked) * log(len(own)),
+        "answers_only": bool(history.asked) and "?" not in text,
+    }
+    # A log line is full of digits and new words, and none of them counts in its favour.
+    noise = not (standing or personal) and (machine > 1 or ((machine or progress) and len(own) < 12))
+    if noise:
+        facts = dict.fromkeys(facts, 0)
+    return {
+        "bias": 1.0,
+        **facts,
+        "held_so_far": log(min(len(history), 200)),
+        "question": question,
+        "any_question": "?" in text,
+        "parting": bool(_PARTING.search(lower)),
+        "addressed": addressed,
+        "small_talk": log(chatter),
+        "empty": substance < 2,
+        "rule": standing and calm,
+        "short_rule": standing and brief,
+        "personal": personal,
+        "short_personal": personal and brief and calm,
+        "plain": sober and substance >= 2 and brief,
+        "impersonal": sober and substance >= 2 and brief and terse,
+        "temporary": len(words) <= 15 and bool(_TEMPORARY.search(lower)),
+        "foreign": bool(foreign) and not (question or chatter or noise) and substance >= 3,
+        "log_or_progress": noise,
+        "repeat": history.held.repeats(memory, terms),
+    }
+
+
+# Fitted on LoCoMo (Maharana et al., 2024) and the model-labelled data/agent_lines.jsonl.
+# `python3 weight_optimizer.py --refit locomo10.json` rewrites this block.
+_CUE_WEIGHTS = {
+    "bias": -4.32,
+    "rarity": 0.16,
+    "new_words": 0.19,
+    "names": 0.8,
+    "new_names": 0.8,
+    "time_words": 0.56,
+    "past_words": 0.35,
+    "digits": 0.52,
+    "quotation": 0.81,
+    "articles": 0.28,
+    "listing": 0.07,
+    "own_story": 0.25,
+    "own_deeds": 0.36,
+    "my": 0.33,
+    "news": 0.43,
+    "new_share": 1.97,
+    "answers": 0.45,
+    "answers_at_length": 0.3,
+    "answers_about_self": -0.34,
+    "answers_only": 0.15,
+    "held_so_far": 0.17,
+    "question": -0.54,
+    "any_question": 0.28,
+    "parting": -0.61,
+    "addressed": -0.41,
+    "small_talk": -0.3,
+    "empty": -0.69,
+    "rule": 0.79,
+    "short_rule": 1.56,
+    "personal": 0.66,
+    "short_personal": 1.18,
+    "plain": 0.57,
+    "impersonal": 1.33,
+    "temporary": -1.32,
+    "foreign": 2.07,
+    "log_or_progress": 0.29,
+    "repeat": -4.0,
+}
+_WEIGHTS = (0.8, 0.1, 0.1, 0.0, 0.0)
+_THRESHOLD = 0.37
+# End of the fitted block.
+
+# ---- Weighted admission: five features ---------------------------------------------------------
+
+_PROMPT = """Rate how useful this message will be to remember later in a long conversation.
+Standing rules, decisions, preferences and facts about people or systems are useful (7 to 10).
+Greetings, small talk, logs and progress reports are not (0 to 3).
+
+Earlier:
+{history}
+
+Message:
+{text}
+
+Reply with one number from 0 to 10."""
+_NUMBER = r"(?<![\w.])(-?\d+(?:\.\d+)?)"
+
+
+def _read_rating(reply: Any) -> float:
+    """Read "7", "7/10", "Score: 7" or '{"score": 7}', after any reasoning. Never guess."""
+    text = reply.rpartition("</think>")[2].lower() if isinstance(reply, str) else ""
+    text = re.sub(r"\b0 ?(?:to|-|–) ?10\b", "", "" if "<think>" in text else text)
+    ratios = re.findall(rf"{_NUMBER}\s*(?:/|out of)\s*(5|10|100)\b", text)
+    labelled = re.findall(rf"(?:score|rating|utility|answer)(?:\W{{1,6}}?| is | of ){_NUMBER}", text)
+    plain = set(labelled or re.findall(_NUMBER, text))
+    found = {float(n) / int(scale) for n, scale in ratios} or {float(n) / 10 for n in plain}
+    if len(found) != 1 or not 0 <= min(found) <= 1:
+        raise ScoringError(f"the llm's reply holds no single rating from 0 to 10: {reply!r:.200}")
+    return found.pop()
+
+
+def _call_hook(name: str, hook: Callable[[Any], Any], argument: Any) -> Any:
+    try:
+        return hook(argument)
+    except Exception as error:
+        raise ScoringError(f"the {name} hook failed: {error!r}") from error
+
+
+class _Cache:
+    """The newest `size` results, under digests so that no forgotten text lingers."""
+
+    def __init__(self, size: int) -> None:
+        self._size = _integer("cache_size", size, 0)
+        self._values: dict[bytes, Any] = {}
+
+    def fetch(self, texts: list[str], compute: Callable[[list[str]], list[Any]]) -> list[Any]:
+        keys = [hashlib.sha256(text.encode("utf-8", "surrogatepass")).digest() for text in texts]
+        found = {key: self._values.get(key) for key in keys}
+        if missing := {key: text for key, text in zip(keys, texts) if found[key] is None}:
+            found.update(zip(missing, compute(list(missing.values()))))
+        # Replaced whole, so that engines on several threads can share a scorer without a lock.
+        merged = {key: value for key, value in self._values.items() if key not in found} | found
+        self._values = dict(islice(merged.items(), max(0, len(merged) - self._size), None))
+        return [found[key] for key in keys]
+
+
+class UtilityExtractor:
+    """How likely a turn is to be needed later: a logistic model over cues, or an LLM's rating."""
+
+    def __init__(self, llm: Callable[[str], str] | None = None, *, cache_size: int = 1024) -> None:
+        self._llm = _function("llm", llm)
+        self._cache = _Cache(cache_size)
+        self._cue_weights: Mapping[str, float] = _CUE_WEIGHTS
+
+    def score(self, memory: _Memory, conversation_history: Sequence[_Memory] = ()) -> float:
+        history = _Corpus.of("conversation_history", conversation_history)
+        if self._llm is None:
+            cues = _cues(memory, history)
+            return _logistic(sum(weight * cues[cue] for cue, weight in self._cue_weights.items()))
+        text = _text_of(memory)
+        earlier = "\n".join(_text_of(turn)[:300] for turn in history.newest(2)) or "(nothing)"
+        prompt = _PROMPT.format(history=earlier, text=text)
+        return float(self._cache.fetch([prompt], self._rate)[0])
+
+    def _rate(self, prompts: list[str]) -> list[float]:
+        return [_read_rating(_call_hook("llm", self._llm, prompt)) for prompt in prompts]
+
+
+def _logistic(x: float) -> float:
+    return 0.5 + 0.5 * math.tanh(x / 2)
+
+
+class ConfidenceExtractor:
+    """How well earlier turns support this one: the best ROUGE-L F1."""
+
+    def score(self, memory: _Memory, conversation_history: Sequence[_Memory] = ()) -> float:
+        text, earlier = _text_of(memory), conversation_history
+        if isinstance(earlier, _Corpus):  # an engine's, of any size: try the likeliest matches
+            earlier = [other for other, _ in earlier.near(_terms(text))]
+        words, best = _words(text), 0.0
+        for other in earlier if words else ():
+            theirs = _words(_text_of(other))
+            best = max(best, 2 * _common_subsequence(words, theirs) / (len(words) + len(theirs)))
+        return best
+
+
+class NoveltyExtractor:
+    """1 minus the greatest cosine similarity to what is held, by words or by embeddings."""
+
+    def __init__(
+        self, embed: Callable[[list[str]], Any] | None = None, *, cache_size: int = 4096
+    ) -> None:
+        self._embed = _function("embed", embed)
+        self._cache = _Cache(cache_size)
+
+    def score(self, memory: _Memory, existing_memories: Sequence[_Memory] = ()) -> float:
+        text, held = _text_of(memory), _Corpus.of("existing_memories", existing_memories)
+        if self._embed is not None and held:
+            new, *old = self._cache.fetch([text, *map(_text_of, held)], self._unit_vectors)
+            if any(len(vector) != len(new) for vector in old):
+                raise ScoringError("the embed hook gave vectors of different lengths")
+            nearest = max(sum(map(operator.mul, new, vector)) for vector in old)
+        else:
+            terms = _terms(text)
+            ours, others = set(terms), [set(other) for _, other in held.near(terms)]
+            cosines = (len(ours & o) / math.sqrt(len(ours) * len(o)) if o else 1 for o in others)
+            nearest = max(cosines, default=0)
+        return min(1.0, max(0.0, 1.0 - nearest))
+
+    def _unit_vectors(self, texts: list[str]) -> list[list[float]]:
+        rows = _call_hook("embed", lambda t: [[*map(float, v)] for v in self._embed(t)], texts)
+        norms = [math.hypot(*row) for row in rows]
+        if len(rows) != len(texts) or not all(0 < norm < math.inf for norm in norms):
+            raise ScoringError("the embed hook must give one finite, non-zero vector for each text")
+        return [[x / norm for x in row] for row, norm in zip(rows, norms)]
+
+
+class RecencyExtractor:
+    """exp(-decay_rate * hours) from the turn's timestamp to `current_time`; 1 without both."""
+
+    def __init__(self, decay_rate: float = 0.01) -> None:
+        self.decay_rate = _number("decay_rate", decay_rate, "[0, inf)")
+
+    def score(self, memory: _Memory, current_time: str | datetime | None = None) -> float:
+        then = _moment("timestamp", getattr(memory, "timestamp", None))
+        now = _moment("current_time", current_time)
+        if then is None or now is None:
+            return 1.0
+        return math.exp(-self.decay_rate * max(0.0, (now - then).total_seconds() / 3600))
+
+
+class TypePriorExtractor:
+    """Preference, identity or standing rule 0.9; fact 0.7; plan 0.5; temporary or none 0.2."""
+
+    def score(self, memory: _Memory) -> float:
+        text = _text_of(memory)
+        lower = text.lower()
+        if _LOG_OPENING.match(text):
+            return 0.2
+        if any(kind.search(lower) for kind in (_RULE, _PREFERENCE, _IDENTITY)):
+            return 0.9
+        if _DECISION.search(lower):
+            return 0.7
+        if _MACHINE.search(text) or _PROGRESS.search(lower) or _TEMPORARY.search(lower):
+            return 0.2
+        return 0.5 if _PLAN.search(lower) else 0.7 if _FACT.search(lower) else 0.2
+
+
+_FEATURES = ("utility", "confidence", "novelty", "recency", "type_prior")
+
+
+class MemoryAdmissionScorer:
+    """A weighted sum of utility, confidence, novelty, recency and type prior, in that order.
+
+    With no arguments it uses our fitted weights. Pass any object with a `score` method under a
+    feature's name to replace that feature.
+
+    >>> scorer = MemoryAdmissionScorer()
+    >>> scorer.should_admit("My birthday is on March 15th."), scorer.should_admit("Thanks!")
+    (True, False)
+    """
+
+    def __init__(
+        self,
+        weights: Sequence[float] | None = None,
+        threshold: float | None = None,
+        *,
+        llm: Callable[[str], str] | None = None,
+        embed: Callable[[list[str]], Any] | None = None,
+        utility: Any = None,
+        confidence: Any = None,
+        novelty: Any = None,
+        recency: Any = None,
+        type_prior: Any = None,
+    ) -> None:
+        weights = _WEIGHTS if weights is None else weights
+        if not isinstance(weights, Iterable):
+            raise TypeError(f"weights must be a list of five numbers, not {weights!r}")
+        self.weights = [_number("each of weights", weight, "[0, 1]") for weight in weights]
+        if len(self.weights) != len(_FEATURES) or abs(sum(self.weights) - 1) > 0.001:
+            raise ValueError(f"weights must be five numbers that sum to 1, not {self.weights}")
+        threshold = _THRESHOLD if threshold is None else threshold
+        self.threshold = _number("threshold", threshold, "[0, 1]")
+        if (llm and utility) or (embed and novelty):
+            raise ValueError("llm and embed set up the default utility and novelty: give only one")
+        self._extractors: list[Any] = [
+            utility or UtilityExtractor(llm),
+            confidence or ConfidenceExtractor(),
+            novelty or NoveltyExtractor(embed),
+            recency or RecencyExtractor(),
+            type_prior or TypePriorExtractor(),
+        ]
+        for name, extractor in zip(_FEATURES, self._extractors):
+            if not callable(getattr(extractor, "score", None)):
+                raise TypeError(f"{name} must have a score method")
+        for name, hook, weight in (("llm", llm, self.weights[0]), ("embed", embed, self.weights[2])):
+            if hook and not weight:
+                raise ValueError(f"{name} would never be called: its feature has weight 0")
+
+    @classmethod
+    def paper(cls, **options: Any) -> MemoryAdmissionScorer:
+        """The weights and threshold of A-MAC (Zhang et al., arXiv 2603.04549)."""
+        return cls([0.1, 0.1, 0.1, 0.1, 0.6], 0.55, **options)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], **options: Any) -> MemoryAdmissionScorer:
+        """Read the weights and threshold that `weight_optimizer.py --output` saved."""
+        with open(path, "rb") as file:
+            try:
+                saved = json.load(file)
+                version, weights, threshold = saved["version"], saved["weights"], saved["threshold"]
+            except (ValueError, KeyError, TypeError) as error:
+                raise ValueError(f"{path} is not a file of saved weights: {error!r}") from None
+        if version != _FORMAT_VERSION:
+            raise ValueError(f"{path} has format version {version!r}, not {_FORMAT_VERSION}")
+        return cls(weights, threshold, **options)
+
+    def score(self, candidate: MemoryCandidate | _Memory) -> float:
+        return self._total(self._features(candidate, self.weights))
+
+    def should_admit(self, candidate: MemoryCandidate | _Memory) -> bool:
+        return self.score(candidate) >= self.threshold
+
+    def explain(self, candidate: MemoryCandidate | _Memory) -> dict[str, Any]:
+        """Return the score, the decision, and each feature's value and weight."""
+        features = self._features(candidate, [1] * len(_FEATURES))
+        score = self._total(features)
+        return {
+            "score": score,
+            "threshold": self.threshold,
+            "admitted": score >= self.threshold,
+            "features": dict(zip(_FEATURES, features)),
+            "weights": dict(zip(_FEATURES, self.weights)),
+        }
+
+    def _total(self, features: Sequence[float]) -> float:
+        # Rounded so that a sum which equals the threshold on paper also does so here.
+        return min(1.0, round(sum(map(operator.mul, self.weights, features)), 12))
+
+    def _features(self, given: MemoryCandidate | _Memory, wanted: Sequence[float]) -> list[float]:
+        candidate = given if isinstance(given, MemoryCandidate) else MemoryCandidate(given)
+        history: Any = candidate.conversation_history
+        held: Any = candidate.existing_memories
+        indexed = _Corpus.of("conversation_history", history)
+        indexed.held = _Corpus.of("existing_memories", held)
+        given_to = [(indexed,), (history,), (indexed.held,), (candidate.current_time,), ()]
+        return [
+            _number(f"the {name} score", extractor.score(candidate.turn, *extra), "[0, 1]")
+            if weight
+            else 0.0
+            for name, extractor, extra, weight in zip(_FEATURES, self._extractors, given_to, wanted)
+        ]
+
+
+class WeightedAdmissionEngine(MemoryEngine):
+    """Admit by the scorer and let nothing expire. Over budget, drop the least value per token.
+
+    The scorer's history is what is held. Of a rejected text the engine keeps only whether it
+    asked a question, since the answer to one is more often needed later.
+    """
+
+    def __init__(self, scorer: MemoryAdmissionScorer | None = None, **shared: Any) -> None:
+        super().__init__(**shared)
+        if scorer is not None and not isinstance(scorer, MemoryAdmissionScorer):
+            raise TypeError(f"scorer must be a MemoryAdmissionScorer, not {type(scorer).__name__}")
+        self.scorer = scorer or MemoryAdmissionScorer()
+
+    def admit(self, item: MemoryItem) -> bool:
+        held = self._held()
+        held.asked = self.state.get("asked", 0)
+        item.score = self.scorer.score(MemoryCandidate(_as_turn(item), held, held))
+        self.state.pop("asked", None)
+        if asked := _asks(item):
+            self.state["asked"] = asked
+        return item.score >= self.scorer.threshold
+
+    def strength(self, item: MemoryItem, turn: int) -> float:
+        return item.score
+
+    def priority(self, item: MemoryItem) -> float:
+        return item.score / max(1, self.tokens(item))
+
+    def _held(self) -> _Corpus:
+        if self._corpus is None:
+            items = sorted(self._items.values(), key=_by_touch)
+            self._corpus = _Corpus((item.mem_id, _as_turn(item)) for item in items)
+        return self._corpus
+
+    def _settings(self) -> dict[str, Any]:
+        # The fitted defaults are stored as None, so that states still load after a refit.
+        chosen = [*self.scorer.weights, self.scorer.threshold]
+        return super()._settings() | {"scorer": None if chosen == [*_WEIGHTS, _THRESHOLD] else chosen}
+
+    def _clear(self) -> None:
+        super()._clear()
+        self._tracking = True
+        self._corpus: _Corpus | None = None  # built at the first decision, so loading is quick
+
+    def _track(self, old: MemoryItem | None, new: MemoryItem | None) -> None:
+        super()._track(old, new)
+        if self._corpus is not None and not (old and new and old._touch == new._touch):
+            if old is not None:
+                self._corpus.remove(old.mem_id)
+            if new is not None:
+                self._corpus.add(new.mem_id, _as_turn(new))
+
+
+def _as_turn(item: MemoryItem) -> ConversationTurn:
+    return ConversationTurn("", item.content)
+
+
+# ---- Admission, decay and the budget together --------------------------------------------------
+
+
+class _RecommendedEngine(WeightedAdmissionEngine):
+    """See `recommended_engine`. Each item waits in one of three queues: faded, new or used."""
+
+    _THRESHOLD, _STABILITY, _MAX_STABILITY = 0.20, 8.0, 16.0
+    _WORTH_KEEPING = 0.5  # of the scorer's threshold; a weaker item leaves when it fades
+    _LIVE_SHARE = 0.85  # of the budget, at most, for new and used items together
+    _USED_SHARE = 0.3  # of the budget, that newcomers cannot take from used items
+    _HALF_LIFE = 2000  # turns after which an idle item's value has halved
+
+    def admit(self, item: MemoryItem) -> bool:
+        admitted = super().admit(item)
+        item.stability = self._STABILITY * min(1.0, max(0.4, self._merit(item)))
+        return admitted or not self._held().repeats(item, _terms(_text_of(item)))
+
+    def reinforce(self, item: MemoryItem) -> None:
+        grown = _reinforced(max(item.stability, self._STABILITY), item.recalls)
+        item.stability = min(grown, self._MAX_STABILITY)
+
+    def strength(self, item: MemoryItem, turn: int) -> float:
+        return _retention(turn - item.last_turn, item.stability)
+
+    def lifetime(self, item: MemoryItem) -> int | None:
+        if item.recalls or self._merit(item) >= self._WORTH_KEEPING:
+            return None
+        return _decay_lifetime(item.stability, self._THRESHOLD)
+
+    def priority(self, item: MemoryItem) -> float:
+        """log2 of the value per token, plus a term that rises with time, so old ranks stay valid."""
+        value = ((self._merit(item) + 1e-9) * (1 + item.recalls)) ** 2
+        return math.log2(value / (self.tokens(item) + 10)) + item.last_turn / self._HALF_LIFE
+
+    def _merit(self, item: MemoryItem) -> float:
+        return item.score / self.scorer.threshold if self.scorer.threshold else 1.0
+
+    def _clear(self) -> None:
+        super()._clear()
+        self._queues += [_Queue(), _Queue()]
+
+    def _queue_of(self, item: MemoryItem) -> _Queue:
+        return self._queues[0 if item._faded else 2 if item.recalls else 1]
+
+    def _queue_key(self, item: MemoryItem) -> float:
+        if item._faded:
+            return super()._queue_key(item)
+        return item.last_turn + _decay_lifetime(item.stability, self._THRESHOLD)
+
+    def _victim(self) -> str:
+        _, new, used = self._queues
+        room = (self._budget or 0) - self._pinned_tokens
+        for queue in (new, used):
+            while (first := queue.first()) and first[0] < self._turn:
+                self._fade(first[1])
+        while new.tokens + used.tokens > self._LIVE_SHARE * room:
+            if first := (used if used.tokens > self._USED_SHARE * room else new).first():
+                self._fade(first[1])
+        return super()._victim()
+
+    def _fade(self, mem_id: str) -> None:
+        item = self._items[mem_id]
+        self._queue_of(item).remove(item)
+        item._faded = True
+        self._queue_of(item).add(item, self._queue_key(item))
+        if self._journal:
+            self._journal.changed(item)
+
+
+def recommended_engine(token_budget: int, **shared: Any) -> MemoryEngine:
+    """Return the engine to start with: one setting that holds up across workloads.
+
+    A lenient gate turns away only repeats. What gets in is live while its Ebbinghaus retention
+    lasts, longer for a higher score, which gives a newcomer time to earn a recall. Once it fades, a
+    weak item that was never used leaves, and any other stays for as long as there is room: over
+    budget, the faded item with the least value per token goes first. Live items may fill only
+    part of the budget, so a flood of them cannot push out a rule that was said once.
+    """
+    return _RecommendedEngine(token_budget=_integer("token_budget", token_budget, 1), **shared)
