@@ -1,0 +1,57 @@
+"""What every script does at a terminal: errors in one line, progress, pipes and Ctrl-C."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import NoReturn, TypeVar
+
+__all__ = ["make_parser", "positive", "progress", "run"]
+
+T = TypeVar("T")
+
+
+def make_parser(doc: str | None) -> argparse.ArgumentParser:
+    """An argument parser whose help is the script's docstring, laid out as written."""
+    return argparse.ArgumentParser(description=doc, formatter_class=argparse.RawTextHelpFormatter)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def progress(items: Sequence[T], label: str) -> Iterator[T]:
+    """Yield the items, counting them off on standard error if that is a terminal."""
+    if not sys.stderr.isatty():
+        yield from items
+        return
+    try:
+        for done, item in enumerate(items):
+            print(f"\r{label}: {done}/{len(items)}\x1b[K", end="", file=sys.stderr, flush=True)
+            yield item
+    finally:
+        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def run(main: Callable[[], int | None]) -> NoReturn:
+    """Run a script's `main` and exit with its status, without a traceback for the user's slips."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status = main()
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:  # the reader has seen enough; keep the exit from flushing to it
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 141
+    except OSError as error:
+        sys.exit(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+    except ValueError as error:
+        sys.exit(f"error: {error}")
+    sys.exit(status)
