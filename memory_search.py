@@ -23,7 +23,8 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from functools import lru_cache
+from itertools import chain, islice
 from typing import Any
 
 __all__ = ["SearchIndex"]
@@ -83,12 +84,14 @@ def _split(chunk: str) -> Iterator[str]:
             yield _stem(part) if part.isalpha() else part
 
 
+@lru_cache(maxsize=1 << 14)
+def _split_short(chunk: str) -> tuple[str, ...]:
+    return tuple(_split(chunk))
+
+
 def _terms(text: str) -> Counter[str]:
-    terms: Counter[str] = Counter()
-    for chunk, count in Counter(_CHUNK.findall(unicodedata.normalize("NFKC", text))).items():
-        for term in _split(chunk):
-            terms[term] += count
-    return terms
+    chunks = _CHUNK.findall(unicodedata.normalize("NFKC", text))
+    return Counter(chain.from_iterable(_split_short(c) if len(c) < 80 else _split(c) for c in chunks))
 
 
 def _without_ghosts(text: str) -> str:
