@@ -1620,6 +1620,9 @@ class WeightedAdmissionEngine(MemoryEngine):
     def priority(self, item: MemoryItem) -> float:
         return item.score / max(1, self.tokens(item))
 
+    def _repeats(self, item: MemoryItem) -> bool:
+        return self._held().repeats(item, _terms(_text_of(item)))
+
     def _held(self) -> _Corpus:
         if self._corpus is None:
             items = sorted(self._items.values(), key=_by_touch)
@@ -1664,7 +1667,7 @@ class _RecommendedEngine(WeightedAdmissionEngine):
     def admit(self, item: MemoryItem) -> bool:
         admitted = super().admit(item)
         item.stability = self._STABILITY * min(1.0, max(0.4, self._merit(item)))
-        return admitted or not self._held().repeats(item, _terms(_text_of(item)))
+        return admitted or not self._repeats(item)
 
     def reinforce(self, item: MemoryItem) -> None:
         grown = _reinforced(max(item.stability, self._STABILITY), item.recalls)
