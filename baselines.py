@@ -8,6 +8,7 @@ from typing import Any
 
 from memory_engine import (
     EbbinghausMemoryEngine,
+    MemoryAdmissionScorer,
     MemoryEngine,
     MemoryItem,
     PalimpsestMemoryEngine,
@@ -15,6 +16,7 @@ from memory_engine import (
     WeightedAdmissionEngine,
     recommended_engine,
 )
+from simulate import count_once
 
 __all__ = [
     "LFU",
@@ -82,9 +84,15 @@ RIVALS: dict[str, Factory] = {
 }
 
 
-def contenders(budget: int, worth: Mapping[str, float]) -> dict[str, MemoryEngine]:
+def contenders(
+    budget: int, worth: Mapping[str, float], scorer: MemoryAdmissionScorer | None = None
+) -> dict[str, MemoryEngine]:
     """A fresh engine of every kind at one budget, then the two references."""
+    shared: dict[str, Any] = {"token_budget": budget, "count_tokens": count_once}
     factories = {"recommended": recommended_engine, **POLICIES, **RIVALS}
-    engines = {name: make(token_budget=budget) for name, make in factories.items()}
-    references = {"clairvoyant": Clairvoyant(worth, token_budget=budget), "unbounded": MemoryEngine()}
-    return engines | references
+    engines = {
+        name: make(**shared, **({"scorer": scorer} if name in ("recommended", "admission") else {}))
+        for name, make in factories.items()
+    }
+    unbounded = MemoryEngine(count_tokens=count_once)
+    return engines | {"clairvoyant": Clairvoyant(worth, **shared), "unbounded": unbounded}

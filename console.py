@@ -7,9 +7,10 @@ import io
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import NoReturn, TypeVar
 
-__all__ = ["make_parser", "positive", "progress", "run"]
+__all__ = ["check_writable", "make_parser", "positive", "progress", "run"]
 
 T = TypeVar("T")
 
@@ -23,6 +24,14 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
     return int(text)
+
+
+def check_writable(*paths: str | None) -> None:
+    """Refuse an output path that cannot work now, and not after the long run."""
+    for path in map(Path, filter(None, paths)):
+        if path.is_dir() or not path.parent.is_dir():
+            cause = "it is a folder" if path.is_dir() else "its folder does not exist"
+            raise ValueError(f"cannot write {path}: {cause}")
 
 
 def progress(items: Sequence[T], label: str) -> Iterator[T]:

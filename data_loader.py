@@ -10,11 +10,12 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from memory_context import MemoryContext
 from memory_engine import ConversationTurn
 from session_generator import Event, Session
 
@@ -22,6 +23,7 @@ __all__ = [
     "Conversation",
     "LabelledTurn",
     "Question",
+    "load_histories",
     "load_labelled",
     "load_locomo",
     "load_locomo_dataset",
@@ -266,13 +268,31 @@ def _history(place: str, record: Any) -> History:
     return [{"role": "system", "content": system}, *messages] if system else messages
 
 
+def _histories(records: Records) -> list[History]:
+    first = records[0][1]
+    keys = first.keys() if isinstance(first, dict) else set()
+    if isinstance(first, list) or (keys & {"messages", "input"} and not keys & {"role", "call_id"}):
+        return [_checked(place, _history(place, record)) for place, record in records]
+    name = records[0][0].rpartition(", ")[0]
+    return [_checked(name, [_message(*record) for record in records], [p for p, _ in records])]
+
+
+def _checked(place: str, history: History, places: Sequence[str] = ()) -> History:
+    """Have `fit` read the history, and say where in the file any message that it refuses stands."""
+    try:
+        MemoryContext(sys.maxsize, count_tokens=len).fit(history)
+    except ValueError as error:
+        where, _, cause = str(error).partition(": ")
+        where = places[int(where.split()[1])] if places else f"{place}, {where}"
+        raise ValueError(f"{where}: {cause}") from None
+    return history
+
+
 def load_log(path: FilePath) -> list[History] | list[Conversation]:
     """Read chat histories, or LoCoMo's conversations if that is what the file holds."""
     records = [(place, _lower_keys(record)) for place, record in _read_records(path)]
-    first = records[0][1]
-    if _is_locomo(records):
-        return _conversations(records)
-    keys = first.keys() if isinstance(first, dict) else set()
-    if isinstance(first, list) or (keys & {"messages", "input"} and not keys & {"role", "call_id"}):
-        return [_history(place, record) for place, record in records]
-    return [[_message(place, record) for place, record in records]]
+    return _conversations(records) if _is_locomo(records) else _histories(records)
+
+
+def load_histories(path: FilePath) -> list[History]:
+    return _histories([(place, _lower_keys(record)) for place, record in _read_records(path)])

@@ -1075,13 +1075,13 @@ class MemoryContext:
             for i, message in enumerate(self._messages if self._view else ()):
                 if entry := shown.get(i):
                     action = "shortened" if entry.edits else "kept"
-                    reason = entry.why or ("new since the last compaction" if self._replay else "fits")
+                    reason = entry.why or ("recent" if self._replay else "fits")
                     if entry.edits:
                         reason += ", cut to fit" if entry.parts else ", without its thinking"
                 elif any(not traced.isdisjoint(_values(part.text)) for part in message.parts):
-                    action, reason = "ghosted", "faded; values from it are in the note"
+                    action, reason = "ghosted", "faded; values in the note"
                 else:
-                    action, reason = "dropped", "faded; newer or more used messages took the room"
+                    action, reason = "dropped", "faded; not reused lately"
                 report.append({
                     "index": i,
                     "role": self._copies[i].get("role") or self._copies[i]["type"],

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 
-from memory_engine import MemoryEngine, MemoryItem
+from memory_engine import MemoryEngine, MemoryItem, estimate_tokens
 from session_generator import Session
 
-__all__ = ["RunTrace", "run_simulation"]
+__all__ = ["RunTrace", "count_once", "run_simulation"]
+
+count_once = lru_cache(1 << 14)(estimate_tokens)  # for runs that give many engines the same texts
 
 
 @dataclass

@@ -32,12 +32,10 @@ class Model:
     weights: Sequence[float] = (1, 0, 0, 0, 0)
     threshold: float = 0.3
 
-    def scorer(self, weights: Sequence[float] = (), threshold: float | None = None) -> MemoryAdmissionScorer:
-        """A scorer on this model's utility, with its own weights unless others are given."""
+    def scorer(self) -> MemoryAdmissionScorer:
         utility = UtilityExtractor()
         utility._cue_weights = self.cue_weights
-        cut = self.threshold if threshold is None else threshold
-        return MemoryAdmissionScorer(weights or self.weights, cut, utility=utility)
+        return MemoryAdmissionScorer(self.weights, self.threshold, utility=utility)
 
 
 class _CueRecorder:

@@ -17,7 +17,7 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate, product
 from pathlib import Path
 
-from console import make_parser, positive, progress, run
+from console import check_writable, make_parser, positive, progress, run
 from data_loader import LabelledTurn, load_labelled
 from memory_engine import _FEATURES, MemoryAdmissionScorer, MemoryCandidate, WeightedAdmissionEngine
 from metrics import classification
@@ -173,6 +173,7 @@ def main() -> None:
         "--refit", action="store_true", help="rewrite the fitted constants in memory_engine.py"
     )
     args = parser.parse_args()
+    check_writable(args.output)
     data = load_labelled(args.data)
     if args.refit:
         from utility_model import refit  # it imports this module
