@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
 from statistics import fmean
 
 from baselines import POLICIES, RIVALS, contenders
-from console import progress
+from console import parallel
 from memory_engine import EbbinghausMemoryEngine, MemoryEngine, RecencyOnlyBaseline
 from metrics import (
     footprint_reduction,
@@ -19,29 +18,33 @@ from metrics import (
     terminal_survival_rate,
 )
 from report import Block, Cell, Chart, Series, Table, forgetting_curves, item_timeline
-from scenarios import PUBLISHED, SCENARIOS
-from session_generator import Session, generate_session
+from scenarios import SCENARIOS, varied
+from session_generator import Session
 from simulate import RunTrace, count_once, run_simulation
 
 __all__ = ["budget_chart", "curves", "failure_case", "headline", "noise_table", "pictures", "scenario_table", "sweep"]
 
 BUDGET = 600  # tokens: about 40 of the generated items
+_CASES = [(name, alike) for name in SCENARIOS for alike in (False, True)]
 
 
 def _sessions(seeds: int, **changes: int) -> list[Session]:
-    config = replace(PUBLISHED, **changes)  # type: ignore[arg-type]
-    return [generate_session(replace(config, seed=seed)) for seed in range(seeds)]
+    return [varied(**changes)(seed, False) for seed in range(seeds)]
 
 
-def _runs(make: Callable[..., MemoryEngine], sessions: Iterable[Session]) -> list[RunTrace]:
-    return [run_simulation(make(count_tokens=count_once), session) for session in sessions]
+def _run(make: Callable[..., MemoryEngine], session: Session) -> RunTrace:
+    return run_simulation(make(count_tokens=count_once), session)
+
+
+def _runs(make: Callable[..., MemoryEngine], sessions: list[Session]) -> list[RunTrace]:
+    return parallel(partial(_run, make), sessions, "sessions")
 
 
 def headline(seeds: int) -> Table:
     rows: list[list[Cell]] = []
     sessions = _sessions(seeds)
-    for name in progress([*POLICIES], "headline"):
-        runs = _runs(POLICIES[name], sessions)
+    for name, make in POLICIES.items():
+        runs = _runs(make, sessions)
         times = [turns for run in runs for turns in survival_times(run).values()]
         rows.append([
             name,
@@ -64,8 +67,8 @@ def headline(seeds: int) -> Table:
 def noise_table(seeds: int) -> Table:
     levels = {noise: _sessions(seeds, noise_per_turn=noise) for noise in (1, 5, 10, 20)}
     rows: list[list[Cell]] = []
-    for name in progress([*POLICIES], "noise"):
-        runs = {noise: _runs(POLICIES[name], sessions) for noise, sessions in levels.items()}
+    for name, make in POLICIES.items():
+        runs = {noise: _runs(make, sessions) for noise, sessions in levels.items()}
         rows.append([name, *noise_resistance(runs).values()])
     note = f"{seeds} seeds. With no budget, noise can only hurt the palimpsest, which ages by writes."
     return Table("NR: terminal FRR by noise items a turn", ["policy", *map(str, levels)], rows, note)
@@ -93,22 +96,25 @@ def failure_case(seeds: int) -> Table:
     return Table("A fact that is never recalled", ["policy", "terminal FRR"], rows, note)
 
 
-def _contest(sessions: Iterable[Session], budget: int) -> dict[str, list[float]]:
-    """Each contender's terminal FRR on each session."""
-    scores: dict[str, list[float]] = {}
-    for session in sessions:
-        needed_until = {mem_id: span.stop for mem_id, span in session.facts.items()}
-        for name, engine in contenders(budget, needed_until).items():
-            scores.setdefault(name, []).append(frr(run_simulation(engine, session)))
-    return scores
+def _contest(entry: tuple[str, bool, int, int]) -> dict[str, float]:
+    """Each contender's terminal FRR for one scenario, kind of text, seed and budget."""
+    name, alike, seed, budget = entry
+    session = SCENARIOS[name](seed, alike)
+    needed_until = {mem_id: span.stop for mem_id, span in session.facts.items()}
+    return {who: frr(run_simulation(e, session)) for who, e in contenders(budget, needed_until).items()}
+
+
+def _by_contender(results: list[dict[str, float]]) -> dict[str, list[float]]:
+    return {name: [result[name] for result in results] for name in results[0]}
 
 
 def scenario_table(seeds: int) -> Table:
+    results = parallel(_contest, [(*case, s, BUDGET) for case in _CASES for s in range(seeds)], "scenarios")
     rows: list[list[Cell]] = []
     behind = []
-    for name, alike in progress([(n, alike) for n in SCENARIOS for alike in (False, True)], "scenarios"):
-        scores = _contest((SCENARIOS[name](seed, alike) for seed in range(seeds)), BUDGET)
-        rows.append([name, "alike" if alike else "telling", *map(interval, scores.values())])
+    for i, (name, alike) in enumerate(_CASES):
+        scores = _by_contender(results[i * seeds : (i + 1) * seeds])
+        rows.append([name, "alike" if alike else "telling", *map(interval if seeds > 1 else fmean, scores.values())])
         best = max([*POLICIES, *RIVALS], key=lambda rival: fmean(scores[rival]))
         if (gap := fmean(scores[best]) - fmean(scores["recommended"])) > 0.005:
             behind.append(f"{name}, {rows[-1][1]} ({gap:.2f} behind {best})")
@@ -138,11 +144,10 @@ def pictures() -> list[Block]:
     ]
 
 
-def budget_chart(seeds: int) -> Chart:
-    sessions = [make(s, alike) for make in SCENARIOS.values() for s in range(seeds) for alike in (False, True)]
-    scores = {
-        float(budget): {name: fmean(row) for name, row in _contest(sessions, budget).items()}
-        for budget in progress((150, 300, 600, 1200), "budgets")
-    }
-    note = f"Mean over every scenario, with both kinds of text, and {seeds} seed(s) of each."
+def budget_chart() -> Chart:
+    scores = {}
+    for budget in (150, 300, 600, 1200):
+        results = parallel(_contest, [(*case, 0, budget) for case in _CASES], f"{budget} tokens")
+        scores[float(budget)] = {name: fmean(row) for name, row in _by_contender(results).items()}
+    note = "Mean over every scenario, with both kinds of text and one seed."
     return Chart("Facts held against budget", "token budget", "terminal FRR", curves(scores), note)

@@ -62,10 +62,10 @@ def main() -> None:
             bench_sessions.noise_table(args.seeds or 2),
             bench_sessions.sweep(args.seeds or 10),
             bench_sessions.failure_case(args.seeds or 10),
-            bench_sessions.scenario_table(args.seeds or 2),
+            bench_sessions.scenario_table(args.seeds or 3),
         ]
         if args.html or args.svg:
-            blocks += [*bench_sessions.pictures(), bench_sessions.budget_chart(1)]
+            blocks += [*bench_sessions.pictures(), bench_sessions.budget_chart()]
     blocks += conversation_blocks(talks, args.held_out) if talks else []
     blocks += [log_table(logs, args.budget, TRIMMERS)] if logs else []
     blocks += speed_tables() if args.speed else []

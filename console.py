@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import argparse
 import io
+import multiprocessing
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
-__all__ = ["check_writable", "make_parser", "positive", "progress", "run"]
+__all__ = ["check_writable", "make_parser", "parallel", "positive", "progress", "run"]
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 def make_parser(doc: str | None) -> argparse.ArgumentParser:
@@ -36,7 +39,7 @@ def check_writable(*paths: str | None) -> None:
 
 def progress(items: Sequence[T], label: str) -> Iterator[T]:
     """Yield the items, counting them off on standard error if that is a terminal."""
-    if not sys.stderr.isatty():
+    if not sys.stderr.isatty() or multiprocessing.parent_process():
         yield from items
         return
     try:
@@ -45,6 +48,14 @@ def progress(items: Sequence[T], label: str) -> Iterator[T]:
             yield item
     finally:
         print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def parallel(work: Callable[[T], R], items: Sequence[T], label: str) -> list[R]:
+    """Map over the items on every core. Ctrl-C reaches this process alone, which ends the rest."""
+    workers = max(1, min(len(items), os.cpu_count() or 1))
+    with multiprocessing.Pool(workers, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
+        results = pool.imap(work, items)
+        return [next(results) for _ in progress(items, label)]
 
 
 def run(main: Callable[[], int | None]) -> NoReturn:

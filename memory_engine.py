@@ -1047,13 +1047,17 @@ def _common_subsequence(a: Sequence[str], b: Sequence[str]) -> int:
     return len(a) - row.bit_count()
 
 
+_Match = tuple[float, _Memory, tuple[str, ...]]  # cosine similarity, a memory, its terms
+
+
 class _Corpus(Sequence[Any]):
     """Earlier memories with an index of their words, so that a look-up need not read them all."""
 
     def __init__(self, memories: Iterable[tuple[Any, _Memory]] = ()) -> None:
         self.asked = 0  # what `_asks` says of the turn before the candidate
         self.held = self  # where to look for repeats
-        self._entries: dict[Any, tuple[_Memory, tuple[str, ...]]] = {}
+        self._entries: dict[Any, tuple[_Memory, tuple[str, ...], int]] = {}
+        self._near: tuple[tuple[str, ...], list[_Match]] | None = None
         self._postings: dict[str | tuple[str, ...], dict[Any, None]] = {}
         for key, memory in memories:
             self.add(key, memory)
@@ -1072,19 +1076,19 @@ class _Corpus(Sequence[Any]):
         return len(self._entries)
 
     def __iter__(self) -> Iterator[_Memory]:
-        return (memory for memory, _ in self._entries.values())
+        return (entry[0] for entry in self._entries.values())
 
     def __getitem__(self, index: Any) -> Any:
         return list(self)[index]
 
     def add(self, key: Any, memory: _Memory) -> None:
         terms = _terms(_text_of(memory))
-        self._entries[key] = (memory, terms)
+        self._entries[key], self._near = (memory, terms, len(set(terms))), None
         for term in {terms, *terms}:  # the whole tuple too, so an exact repeat is always found
             self._postings.setdefault(term, {})[key] = None
 
     def remove(self, key: Any) -> None:
-        terms = self._entries.pop(key)[1]
+        terms, self._near = self._entries.pop(key)[1], None
         for term in {terms, *terms}:
             del self._postings[term][key]
             if not self._postings[term]:
@@ -1094,26 +1098,34 @@ class _Corpus(Sequence[Any]):
         return len(self._postings.get(term, ()))
 
     def newest(self, count: int) -> list[_Memory]:
-        return [memory for memory, _ in islice(reversed(self._entries.values()), count)][::-1]
+        return [entry[0] for entry in islice(reversed(self._entries.values()), count)][::-1]
 
-    def near(self, terms: tuple[str, ...]) -> list[tuple[_Memory, tuple[str, ...]]]:
-        """The likeliest matches: the newest few holders of each of the rarest words."""
-        rarest = sorted((len(self._postings[t]), t) for t in set(terms) if t in self._postings)
-        keys = set(islice(reversed(self._postings.get(terms, {})), 1))
-        for _, term in rarest[:6]:
-            keys.update(islice(reversed(self._postings[term]), 4))
-        return [self._entries[key] for key in keys]
+    def near(self, terms: tuple[str, ...]) -> list[_Match]:
+        """The closest few, best first, among the newest holders of each of the rarest words."""
+        if self._near is None or self._near[0] != terms:  # three features ask in a row
+            ours = set(terms)
+            rarest = sorted((len(self._postings[t]), t) for t in ours if t in self._postings)
+            keys = dict.fromkeys(islice(reversed(self._postings.get(terms, {})), 1))
+            for _, term in rarest[:6]:
+                keys.update(dict.fromkeys(islice(reversed(self._postings[term]), 4)))
+            matches = []
+            for memory, theirs, size in map(self._entries.__getitem__, keys):
+                shared = len(ours.intersection(theirs))
+                matches.append((shared / math.sqrt(len(ours) * size) if size else 1, memory, theirs))
+            self._near = (terms, sorted(matches, key=operator.itemgetter(0), reverse=True)[:3])
+        return self._near[1]
 
     def repeats(self, memory: _Memory, terms: tuple[str, ...]) -> bool:
         """Whether a held memory says all this, in this order, and little else."""
         whole = _whole_text(memory)
         if len(whole) > _READ_LIMIT:  # the unread part may differ
-            return any(_whole_text(other) == whole for other, _ in self.near(terms))
+            return any(_whole_text(other) == whole for _, other, _ in self.near(terms))
         return any(
-            0 < 0.7 * len(other) <= len(terms) <= len(other)
+            similarity > 0.7
+            and 0 < 0.7 * len(other) <= len(terms) <= len(other)
             and _common_subsequence(terms, other) == len(terms)
             and _NEGATION.intersection(terms) == _NEGATION.intersection(other)
-            for _, other in self.near(terms)
+            for similarity, _, other in self.near(terms)
         )
 
 
@@ -1138,7 +1150,8 @@ _RULE = _phrases(
     |mustn't|shall|from now on|going forward|at all times|under no circumstances|make sure
     |(?:should|can|may) (?:always|never|only|not)|we (?:only|never|always|don't|do not|use)
     |not allowed|forbidden|mandatory|required|requires?|off.limits|policy|rules?|convention
-    |no (?:more|later|longer) than|at most"""
+    |no (?:more|later|longer) than|at most|(?:has|needs) to be
+    |read.only|without (?:asking|checking|telling|(?:\w+ )?(?:approval|permission))"""
 )
 _DECISION = _phrases(
     """decided|decision|agreed (?:to|on|that)|settled on|(?:go|going|stick|sticking) with|chose
@@ -1151,7 +1164,8 @@ _PREFERENCE = _phrases(
     (?! (?:it|that|this|how|your?|the way)\\b)"""
 )
 _IDENTITY = _phrases(
-    r"""my name(?:'s| is)|call me|i(?:'m| am) (?:an? |from |based |\d)|i (?:live|work) (?:in|at|as)
+    r"""my name(?:'s| is)|call me|i(?:'m| am) (?:an? |from |based |\d|\w+(?:an|ic|ant|ist)\b)
+    |i (?:live|work) (?:in|at|as)
     |i was born|(?:my|our)(?: [\w'-]+){1,3} (?:is|are)|(?:id|number|address|e-?mail|code) is"""
 )
 _PLAN = _phrases(r"will|\w+'ll|going to|gonna|plan(?:s|ning)?|intend|want to|next (?:week|month)")
@@ -1172,7 +1186,8 @@ _PROGRESS = _phrases(
 _LOG_OPENING = re.compile(  # a level, a time, an exception, a place in a file, or a bracket
     r"\W{0,3}(?:(?:TRACE|DEBUG|INFO|NOTICE|WARN(?:ING)?|ERROR|FATAL|CRITICAL|PASS|FAIL)"
     r"|(?i:trace|debug|info|warn|warning|error|fatal|panic)[:\]\[]|[\w.]+(?:Error|Exception):"
-    r"|.{0,12}\d\d:\d\d:\d\d|[\w./-]+\.\w+[:(]\d|\d+:\d+ {2})|\s*[\[{<$=]"
+    r"|.{0,12}\d\d:\d\d:\d\d|[\w./-]+\.\w+[:(]\d|\d+:\d+ {2}|\w+=\S+ \w+=)"
+    r"|\s*[\[{<$=]"
 )
 _MACHINE = re.compile(
     r"\b(?:TRACE|DEBUG|INFO|WARN(?:ING)?|ERR(?:OR)?|FATAL|PASS(?:ED)?|FAIL(?:ED|URE)?|SUCCESS\w*)\b"
@@ -1180,6 +1195,7 @@ _MACHINE = re.compile(
     r"|[=#.*>█━-]{4}|^\s\s+\S|\S {3,}\S|\w(?:Error|Exception)\b|Traceback|\.[a-z]+:\d|\", line \d"
     r"|\b(?:GET|POST|PUT|DELETE) /|HTTP/\d|\b0x[0-9a-f]|\[\d+\]|(?:\.\.\.|…)\s*(?:done|ok)?$"
 )
+_FIGURE = re.compile(r"(?<![\w.-])\d(?:[\d.:/-]|[ ,](?=\d{3}))*")
 _STATUS = _set("""failed passed skipped succeeded successfully completed complete finished exited
     started stopped closed connected disconnected received processed loaded compiled installed
     resolved retry retries timeout refused denied deprecated heartbeat bytes rows packages warnings
@@ -1226,7 +1242,11 @@ def _cues(memory: _Memory, history: _Corpus) -> dict[str, float]:
     substance = len(set(terms) - _ENGLISH)
     logged = bool(_LOG_OPENING.match(text))
     terse = _I.isdisjoint(distinct) and _YOU.isdisjoint(distinct)
-    machine = 2 * logged + len(_MACHINE.findall(text)) + terse * len(distinct & _STATUS)
+    prose = text.endswith(".") and len(words) - len(terms) >= 3  # allowed one status word
+    status = len(distinct & _STATUS) - prose
+    figures = len(_FIGURE.findall(text))
+    tally = figures >= 3 and 4 * figures >= len(words)
+    machine = 2 * logged + len(_MACHINE.findall(text)) + terse * (max(0, status) + tally)
     progress = bool(_PROGRESS.search(lower))
     calm = "!" not in text
     question = _asks(text) == 2
@@ -1271,11 +1291,10 @@ def _cues(memory: _Memory, history: _Corpus) -> dict[str, float]:
         "parting": bool(_PARTING.search(lower)),
         "addressed": addressed,
         "small_talk": log(chatter),
-        "empty": substance < 2,
+        "empty": substance < 2 and not personal,
         "rule": standing and calm,
-        "short_rule": standing and brief,
         "personal": personal,
-        "short_personal": personal and brief and calm,
+        "short_fact": (standing or personal) and (len(sentences) == 1 or (brief and sober)),
         "plain": sober and substance >= 2 and brief,
         "impersonal": sober and substance >= 2 and brief and terse,
         "temporary": len(words) <= 15 and bool(_TEMPORARY.search(lower)),
@@ -1288,46 +1307,45 @@ def _cues(memory: _Memory, history: _Corpus) -> dict[str, float]:
 # Fitted on LoCoMo (Maharana et al., 2024) and the model-labelled data/agent_lines.jsonl.
 # `python3 weight_optimizer.py --refit locomo10.json` rewrites this block.
 _CUE_WEIGHTS = {
-    "bias": -4.32,
-    "rarity": 0.16,
-    "new_words": 0.19,
-    "names": 0.8,
-    "new_names": 0.8,
-    "time_words": 0.56,
+    "bias": -4.18,
+    "rarity": 0.1,
+    "new_words": 0.24,
+    "names": 0.79,
+    "new_names": 0.76,
+    "time_words": 0.57,
     "past_words": 0.35,
-    "digits": 0.52,
-    "quotation": 0.81,
-    "articles": 0.28,
-    "listing": 0.07,
+    "digits": 0.79,
+    "quotation": 0.82,
+    "articles": 0.3,
+    "listing": 0.12,
     "own_story": 0.25,
-    "own_deeds": 0.36,
-    "my": 0.33,
-    "news": 0.43,
-    "new_share": 1.97,
-    "answers": 0.45,
-    "answers_at_length": 0.3,
-    "answers_about_self": -0.34,
-    "answers_only": 0.15,
-    "held_so_far": 0.17,
+    "own_deeds": 0.35,
+    "my": 0.36,
+    "news": 0.44,
+    "new_share": 1.64,
+    "answers": 0.48,
+    "answers_at_length": 0.29,
+    "answers_about_self": -0.35,
+    "answers_only": 0.25,
+    "held_so_far": 0.14,
     "question": -0.54,
-    "any_question": 0.28,
-    "parting": -0.61,
-    "addressed": -0.41,
-    "small_talk": -0.3,
-    "empty": -0.69,
-    "rule": 0.79,
-    "short_rule": 1.56,
-    "personal": 0.66,
-    "short_personal": 1.18,
-    "plain": 0.57,
-    "impersonal": 1.33,
-    "temporary": -1.32,
-    "foreign": 2.07,
-    "log_or_progress": 0.29,
-    "repeat": -4.0,
+    "any_question": 0.3,
+    "parting": -0.54,
+    "addressed": -0.43,
+    "small_talk": -0.29,
+    "empty": -0.89,
+    "rule": 0.72,
+    "personal": 0.5,
+    "short_fact": 1.53,
+    "plain": 0.3,
+    "impersonal": 1.52,
+    "temporary": -0.69,
+    "foreign": 1.83,
+    "log_or_progress": 0.46,
+    "repeat": -3.31,
 }
 _WEIGHTS = (0.8, 0.1, 0.1, 0.0, 0.0)
-_THRESHOLD = 0.37
+_THRESHOLD = 0.36
 # End of the fitted block.
 
 # ---- Weighted admission: five features ---------------------------------------------------------
@@ -1416,7 +1434,7 @@ class ConfidenceExtractor:
     def score(self, memory: _Memory, conversation_history: Sequence[_Memory] = ()) -> float:
         text, earlier = _text_of(memory), conversation_history
         if isinstance(earlier, _Corpus):  # an engine's, of any size: try the likeliest matches
-            earlier = [other for other, _ in earlier.near(_terms(text))]
+            earlier = [other for _, other, _ in earlier.near(_terms(text))]
         words, best = _words(text), 0.0
         for other in earlier if words else ():
             theirs = _words(_text_of(other))
@@ -1441,10 +1459,7 @@ class NoveltyExtractor:
                 raise ScoringError("the embed hook gave vectors of different lengths")
             nearest = max(sum(map(operator.mul, new, vector)) for vector in old)
         else:
-            terms = _terms(text)
-            ours, others = set(terms), [set(other) for _, other in held.near(terms)]
-            cosines = (len(ours & o) / math.sqrt(len(ours) * len(o)) if o else 1 for o in others)
-            nearest = max(cosines, default=0)
+            nearest = max((match[0] for match in held.near(_terms(text))), default=0)
         return min(1.0, max(0.0, 1.0 - nearest))
 
     def _unit_vectors(self, texts: list[str]) -> list[list[float]]:

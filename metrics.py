@@ -72,6 +72,7 @@ def classification(predicted: Sequence[bool], labels: Sequence[bool]) -> dict[st
 
 
 def interval(values: Sequence[float]) -> tuple[float, float]:
-    """The mean, and the half-width of its 95% interval by the normal approximation."""
-    spread = stdev(values) if len(values) > 1 else 0.0
-    return fmean(values), 1.96 * spread / math.sqrt(len(values))
+    """The mean of two or more values, and the half-width of its 95% interval by Student's t."""
+    freedom = len(values) - 1
+    t = {1: 12.71, 2: 4.30, 3: 3.18}.get(freedom) or 1.96 + 2.37 / freedom + 3.5 / freedom**2
+    return fmean(values), t * stdev(values) / math.sqrt(len(values))

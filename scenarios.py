@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from session_generator import Session, SessionBuilder, SessionConfig, generate_session
 
-__all__ = ["PUBLISHED", "SCENARIOS"]
+__all__ = ["PUBLISHED", "SCENARIOS", "varied"]
 
 PUBLISHED = SessionConfig(
     session_length=150, num_foundational=3, recalls_per_foundational=4, noise_per_turn=3
@@ -17,7 +17,8 @@ _FACTS = 6
 Scenario = Callable[[int, bool], Session]  # from a seed, and whether facts and noise read alike
 
 
-def _varied(**changes: int) -> Scenario:
+def varied(**changes: int) -> Scenario:
+    """The published session, with some settings changed."""
     config = replace(PUBLISHED, **changes)  # type: ignore[arg-type]
     return lambda seed, alike: generate_session(replace(config, seed=seed), alike=alike)
 
@@ -81,12 +82,12 @@ def _drift(builder: SessionBuilder) -> None:
 
 
 SCENARIOS: dict[str, Scenario] = {
-    "published": _varied(),
+    "published": varied(),
     "one or two recalls": _scenario(_few_recalls),
     "random recall times": _scenario(_random_recalls),
-    "600 turns": _varied(session_length=600),
+    "600 turns": varied(session_length=600),
     "noise is recalled too": _scenario(_recalled_noise),
-    "20 noise items a turn": _varied(noise_per_turn=20),
+    "20 noise items a turn": varied(noise_per_turn=20),
     "stated once": _scenario(_stated_once),
     "corrected fact": _scenario(_corrected),
     "late facts": _scenario(_late_facts),

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import memory_engine
-from console import progress
+from console import parallel
 from data_loader import LabelledTurn, load_labelled
 from memory_engine import MemoryAdmissionScorer, UtilityExtractor, _cues, _logistic
 from weight_optimizer import WeightOptimizerCV, by_conversation, replay
@@ -19,7 +20,6 @@ from weight_optimizer import WeightOptimizerCV, by_conversation, replay
 __all__ = ["Model", "fit_model", "held_out_models", "refit"]
 
 AGENT_LINES = Path(__file__).parent / "data" / "agent_lines.jsonl"
-_AGENT_WEIGHT = 2.0  # the agent lines are few, and must not be drowned by the chat
 _RIDGE = 1.0
 # Novelty keeps a say, or `embed=` would change nothing. Utility keeps most of it, or a repeat or
 # a log line could pass on its likeness to what is held.
@@ -64,14 +64,14 @@ def _solve(matrix: list[list[float]], values: list[float]) -> list[float]:
     return [row[-1] for row in rows]
 
 
-def _regress(rows: list[list[float]], labels: list[bool], weights: list[float]) -> list[float]:
-    """Weighted logistic regression with a ridge, by Newton's method."""
+def _regress(rows: list[list[float]], labels: list[bool]) -> list[float]:
+    """Logistic regression with a ridge, by Newton's method."""
     columns = list(zip(*rows))
     beta = [0.0] * len(columns)
     for _ in range(25):
         guesses = [_logistic(_dot(row, beta)) for row in rows]
-        errors = [w * (label - p) for w, label, p in zip(weights, labels, guesses)]
-        spread = [w * p * (1 - p) for w, p in zip(weights, guesses)]
+        errors = [label - p for label, p in zip(labels, guesses)]
+        spread = [p * (1 - p) for p in guesses]
         scaled = [list(map(operator.mul, column, spread)) for column in columns]
         lower = [[_dot(a, b) for b in columns[: i + 1]] for i, a in enumerate(scaled)]
         size = range(len(columns))
@@ -96,30 +96,34 @@ def fit_model(chat: list[LabelledTurn], agent: list[LabelledTurn]) -> Model:
         host += [replace(row, conversation=host[0].conversation) for row in lines]
         talks.append(lines)
     data = [row for talk in talks for row in talk]
-    texts = {row.turn.text for row in agent}
-    weights = [_AGENT_WEIGHT if row.turn.text in texts else 1.0 for row in data]
     model = Model({})
     for _ in range(2):
         recorder = _CueRecorder(model.cue_weights)
         replay(data, MemoryAdmissionScorer(model.weights, model.threshold, utility=recorder))
         rows = [[*map(float, cues.values())] for cues in recorder.rows]
-        beta = _regress(rows, [row.label for row in data], weights)
+        beta = _regress(rows, [row.label for row in data])
         model = Model({cue: round(b, 2) for cue, b in zip(recorder.rows[0], beta)})
     optimizer = WeightOptimizerCV(2, scorer=model.scorer(), min_weights=_MIN_WEIGHTS)
     return Model(model.cue_weights, *optimizer.optimize(data))
 
 
-def held_out_models(chat: list[LabelledTurn]) -> Iterator[tuple[Model, str, list[LabelledTurn]]]:
-    """For each conversation, a model fitted without it and without a share of the agent lines.
-
-    Yields the model, the conversation's name and the agent lines left out.
-    """
+def _fit_without(chat: list[LabelledTurn], k: int) -> tuple[Model, str, list[LabelledTurn]]:
     names = list(by_conversation(chat))
     agents = list(by_conversation(load_labelled(AGENT_LINES)).values())
-    for k, name in enumerate(progress(names, "refitting without each conversation")):
-        unseen = sum(agents[k :: len(names)], [])
-        seen = [row for talk in agents for row in talk if row not in unseen]
-        yield fit_model([row for row in chat if row.conversation != name], seen), name, unseen
+    unseen = [row for talk in agents[k :: len(names)] for row in talk]
+    seen = [row for talk in agents for row in talk if row not in unseen]
+    return fit_model([row for row in chat if row.conversation != names[k]], seen), names[k], unseen
+
+
+def held_out_models(chat: list[LabelledTurn]) -> list[tuple[Model, str, list[LabelledTurn]]]:
+    """For each conversation, a model fitted without it and without a share of the agent lines.
+
+    Each comes with the conversation's name and the agent lines that were left out.
+    """
+    count = len(by_conversation(chat))
+    if count < 2:
+        raise ValueError("holding a conversation out needs at least two of them")
+    return parallel(partial(_fit_without, chat), range(count), "refitting without each conversation")
 
 
 def refit(chat: list[LabelledTurn], target: Path = Path(memory_engine.__file__)) -> str:

@@ -16,6 +16,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, product
 from pathlib import Path
+from statistics import fmean
 
 from console import check_writable, make_parser, positive, progress, run
 from data_loader import LabelledTurn, load_labelled
@@ -25,6 +26,7 @@ from metrics import classification
 __all__ = ["WeightOptimizerCV", "by_conversation", "replay"]
 
 _BINS = 100  # thresholds are searched in steps of 1 / _BINS
+_SMOOTHING = 4  # a threshold is judged together with this many steps on each side
 
 Weights = tuple[float, ...]
 
@@ -108,6 +110,8 @@ class WeightOptimizerCV:
                     2 * (h - own_h) / max(1, a - own_a + positives)
                     for h, own_h, a, own_a in zip(hits, own_hits, admitted, own_admitted)
                 ]
+                # F1 is jagged in the threshold, and a lone spike does not carry over to new data.
+                f1 = [fmean(f1[max(0, i - _SMOOTHING) : i + _SMOOTHING + 1]) for i in range(_BINS)]
                 if (top := max(f1)) > best[k][0]:
                     ties = [i for i, value in enumerate(f1) if value == top]
                     best[k] = (top, weights, ties[len(ties) // 2])
