@@ -1,0 +1,43 @@
+"""The manual's code runs, and its links and names exist."""
+
+import importlib
+import os
+import re
+import tempfile
+import unittest
+
+from tests.support import ROOT, python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+POSTGRES = os.environ.get("FADING_MEMORY_POSTGRES")
+
+
+class TestDocs(unittest.TestCase):
+    def test_each_pages_code_runs_in_order(self):
+        ran = 0
+        for page in PAGES:
+            blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+            blocks = [block for block in blocks if POSTGRES or "psycopg" not in block]
+            with self.subTest(page.name), tempfile.TemporaryDirectory() as folder:
+                env = {"PYTHONPATH": str(ROOT), "DATABASE_URL": POSTGRES or ""}
+                result = python("-c", "\n".join(blocks), cwd=folder, env=env)
+                self.assertEqual((result.returncode, result.stderr), (0, ""))
+            ran += len(blocks)
+        self.assertGreater(ran, 5)
+
+    def test_links_lead_somewhere(self):
+        for page in PAGES:
+            for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8")):
+                self.assertTrue((page.parent / target).exists(), f"{page.name}: {target}")
+
+    def test_every_public_name_is_in_the_api_page(self):
+        api = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+        for part in ("engine", "search", "context", "store"):
+            module = importlib.import_module(f"memory_{part}")
+            for name in module.__all__:
+                thing = getattr(module, name)
+                members = (
+                    [key for key in vars(thing) if key[0] != "_"] if isinstance(thing, type) else []
+                )
+                for word in (name, *members):
+                    self.assertRegex(api, rf"\b{word}\b", f"{name}.{word}")

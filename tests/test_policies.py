@@ -1,0 +1,228 @@
+"""Each policy against its formula."""
+
+import json
+import math
+import unittest
+from unittest import mock
+
+from memory_engine import (
+    EbbinghausMemoryEngine,
+    MemoryEngine,
+    PalimpsestMemoryEngine,
+    RecencyOnlyBaseline,
+    WeightedAdmissionEngine,
+    estimate_tokens,
+    recommended_engine,
+)
+from tests.support import FIXTURES, POLICIES, Thrifty, fact, play, random_calls
+
+
+class FullScan:
+    """The formulas, with no deadlines: every step looks at every item."""
+
+    def __init__(self, gone, stability=1.0):
+        self.gone, self.stability, self.items, self.writes = gone, stability, {}, 0
+
+    def register(self, mem_id, _content, turn):
+        self.writes += 1
+        new = {"S": self.stability, "count": 1, "recalled": None, "pinned": False}
+        self.items.setdefault(mem_id, new).update(last=turn, write=self.writes)
+        return True
+
+    def recall(self, mem_id, turn):
+        if item := self.items.get(mem_id):
+            if item["recalled"] != turn:
+                item["count"] += 1
+                item["S"] *= 1 + math.log(1 + item["count"])
+            item.update(last=turn, recalled=turn, write=self.writes)
+        return bool(item)
+
+    def step(self, turn):
+        free = {key: item for key, item in self.items.items() if not item["pinned"]}
+        due = [
+            k
+            for k, i in free.items()
+            if self.gone(turn - i["last"], i["S"], self.writes - i["write"])
+        ]
+        return [key for key in due if self.forget(key)]
+
+    def pin(self, mem_id, pinned=True):
+        self.items.get(mem_id, {})["pinned"] = pinned
+        return mem_id in self.items
+
+    def unpin(self, mem_id):
+        return self.pin(mem_id, False)
+
+    def forget(self, mem_id):
+        return bool(self.items.pop(mem_id, None))
+
+
+class TestAgainstAFullScan(unittest.TestCase):
+    def compare(self, make, gone, stability=1.0):
+        for seed in range(8):
+            calls = random_calls(seed, 400)
+            engine = make(token_budget=10**6 if seed % 2 else None)
+            runs = (play(engine, calls), play(FullScan(gone, stability), calls))
+            ours, naive = ([sorted(r) if isinstance(r, list) else r for r in run] for run in runs)
+            self.assertEqual(ours, naive)
+            self.assertTrue(any(isinstance(result, list) and result for result in ours))
+
+    def test_ebbinghaus(self):
+        rounds = [(cut, n / -math.log(cut)) for cut in (0.5, 0.25, 0.1) for n in (3, 7, 15)]
+        for cut, stability in [(0.2, 8), (0.9, 30), (0.5, 15 / math.log(2)), *rounds]:
+            self.compare(
+                lambda c=cut, s=stability, **shared: EbbinghausMemoryEngine(c, s, **shared),
+                lambda t, s, _, c=cut: math.exp(-t / s) < c,
+                stability,
+            )
+
+    def test_window(self):
+        for size in (0, 1, 15):
+            self.compare(
+                lambda n=size, **shared: RecencyOnlyBaseline(n, **shared),
+                lambda t, *_, n=size: t > n,
+            )
+
+    def test_palimpsest(self):
+        for factor, floor in ((0.85, 0.01), (0.5, 0.125), (0.1, 0.001), (0.9, 0.9**5)):
+            self.compare(
+                lambda f=factor, m=floor, **shared: PalimpsestMemoryEngine(f, m, **shared),
+                lambda _t, _s, writes, f=factor, m=floor: f**writes < m,
+            )
+
+
+class TestDecay(unittest.TestCase):
+    def test_recalls_hold_an_item_that_the_window_loses(self):
+        for engine, gone in ((EbbinghausMemoryEngine(), []), (RecencyOnlyBaseline(), ["a"])):
+            engine.register("a", "text", 1)
+            for turn in (5, 10, 20):
+                engine.recall("a", turn)
+            self.assertEqual(engine.step(39), gone)
+
+    def test_explain_says_when_an_item_would_leave(self):
+        for stability, turn in ((2, 4), (4, 7), (6, 10), (8, 13)):
+            engine = EbbinghausMemoryEngine(0.2, stability)
+            engine.register("a", "text", 0)
+            engine.step(2)
+            self.assertEqual(engine.explain("a")["leaves_at"], turn)
+            self.assertAlmostEqual(engine.explain("a")["strength"], math.exp(-2 / stability))
+
+    def test_max_stability(self):
+        engine = EbbinghausMemoryEngine(max_stability=20)
+        engine.register("a", "text", 0)
+        play(engine, [("recall", "a", turn) for turn in range(9)])
+        self.assertEqual(engine.get("a").stability, 20)
+
+    def test_tokens_are_counted_only_when_needed(self):
+        count = mock.Mock(return_value=3)
+        engine = EbbinghausMemoryEngine(count_tokens=count)
+        play(engine, random_calls(0))
+        count.assert_not_called()
+        self.assertEqual(engine.token_count(), 3 * engine.working_set_size())
+
+    def test_bad_settings_are_named(self):
+        for make, name, values in (
+            (EbbinghausMemoryEngine, "eviction_threshold", (0, 1, math.nan, "0.2", True)),
+            (EbbinghausMemoryEngine, "baseline_stability", (0, math.inf)),
+            (EbbinghausMemoryEngine, "max_stability", (7, math.inf)),
+            (RecencyOnlyBaseline, "window_size", (-1, 2.0, True)),
+            (PalimpsestMemoryEngine, "decay_factor", (0, 1.1)),
+            (PalimpsestMemoryEngine, "min_opacity", (-0.1, math.nan)),
+            (WeightedAdmissionEngine, "scorer", ("paper",)),
+            (recommended_engine, "token_budget", (None, 0)),
+        ):
+            for value in values:
+                self.assertRaisesRegex((TypeError, ValueError), name, make, **{name: value})
+
+    def test_other_settings_refuse_a_state(self):
+        for saved, other in (
+            (RecencyOnlyBaseline(3), RecencyOnlyBaseline(4)),
+            (Thrifty(3), Thrifty(4)),
+        ):
+            self.assertRaisesRegex(ValueError, "=3, not .*=4", other.load_dict, saved.to_dict())
+
+
+class TestPalimpsest(unittest.TestCase):
+    def test_reading_through_the_layers(self):
+        page = PalimpsestMemoryEngine(0.5, 0.05)
+        self.assertEqual((page.top(), page.read_top(), page.composite()), (None, None, ""))
+        for i, text in enumerate(["a1", "b", "a2", "c", "d", "e"]):
+            page.write(text, timestamp=f"day {i}")
+        self.assertEqual(
+            (page.layer_count(), page.read_top(), page.top().timestamp), (6, "e", "day 5")
+        )
+        self.assertEqual((page.layer(3).content, page.layer(3).opacity), ("c", 0.25))
+        self.assertEqual(page.drill_down(0.25), ["c", "d", "e"])
+        self.assertEqual((page.search("a"), page.search("z")), ((2, "a2"), None))
+        ghosts = [(ghost.layer_index, ghost.render()) for ghost in page.ghost_traces()]
+        self.assertEqual(ghosts[1:], [(1, "[too faded to read]"), (2, "~a2~"), (3, "~c~")])
+        self.assertEqual((page.prune(), page.prune()), (1, 0))
+        self.assertEqual(page.composite(), "[ghost: b] / [ghost: a2] / [ghost: c] / d / e")
+        self.assertRaisesRegex(IndexError, "no layer 5", page.layer, 5)
+
+    def test_a_generated_id_never_takes_a_held_one(self):
+        page = PalimpsestMemoryEngine()
+        page.register("layer-2", "mine", 0)
+        page.write("other")
+        self.assertEqual(page.render(), "mine\nother")
+
+
+class TestRecommended(unittest.TestCase):
+    def test_junk_leaves_by_itself_and_a_rule_does_not(self):
+        engine = recommended_engine(1000)
+        engine.register("rule", "Never deploy on Fridays.", 1)
+        self.assertTrue(engine.register("log", "DEBUG pool size 18", 1))
+        self.assertFalse(engine.register("again", "Never deploy on Fridays.", 1))
+        self.assertEqual((engine.step(3), engine.step(5000)), ([], ["log"]))
+
+    def test_a_newcomer_gets_time_to_earn_a_recall_in_a_full_engine(self):
+        engine = recommended_engine(200)
+        for turn in range(60):
+            engine.register(f"m{turn}", fact(turn), turn)
+            if turn == 40:
+                engine.register("new", "The pallet went out through gate four.", turn)
+            if turn == 45:
+                self.assertTrue(engine.recall("new", turn))
+            engine.step(turn)
+        self.assertTrue(engine.is_present("new"))
+
+
+class TestOwnPolicy(unittest.TestCase):
+    def test_a_hook_that_raises_changes_nothing(self):
+        for base in (MemoryEngine, EbbinghausMemoryEngine):
+
+            class Fragile(base):
+                def lifetime(self, item):
+                    return 1 // (item.recalls == 0)
+
+            engine = Fragile()
+            engine.register("a", "text", 1)
+            before = engine.to_dict()
+            self.assertRaises(ZeroDivisionError, engine.recall, "a", 2)
+            self.assertEqual(engine.to_dict(), before)
+            self.assertEqual(engine.step(3), ["a"])
+
+
+class TestVersion1States(unittest.TestCase):
+    def test_they_load_whole(self):
+        states = json.loads((FIXTURES / "states_v1.json").read_text(encoding="utf-8"))
+        self.assertEqual(states.keys(), POLICIES.keys())
+        for name, state in states.items():
+            engine = POLICIES[name](token_budget=90)
+            engine.load_dict(state)
+            self.assertEqual(engine.to_dict(), state)
+            self.assertGreater(engine.working_set_size(), 0)
+
+
+class TestEstimateTokens(unittest.TestCase):
+    def test_it_is_near_o200k_base(self):
+        samples = json.loads((FIXTURES / "token_counts.json").read_text(encoding="utf-8"))
+        for text, exact in samples:  # a few lines stray further than a whole history does
+            self.assertTrue(0.9 <= estimate_tokens(text) / exact <= 1.25, text)
+        ratio = sum(estimate_tokens(text) for text, _ in samples) / sum(n for _, n in samples)
+        self.assertTrue(0.95 <= ratio <= 1.15, ratio)
+
+    def test_odd_text(self):
+        self.assertEqual(estimate_tokens(""), 0)
+        for text in ("\ud800", "\0", " " * 99, "😀"):
+            self.assertGreater(estimate_tokens(text), 0)
