@@ -24,6 +24,7 @@ __all__ = [
     "POLICIES",
     "RIVALS",
     "Clairvoyant",
+    "Factory",
     "KeepOnceRecalled",
     "RandomEviction",
     "contenders",
@@ -89,7 +90,7 @@ def contenders(
 ) -> dict[str, MemoryEngine]:
     """A fresh engine of every kind at one budget, then the two references."""
     shared: dict[str, Any] = {"token_budget": budget, "count_tokens": count_once}
-    factories = {"recommended": recommended_engine, **POLICIES, **RIVALS}
+    factories: dict[str, Factory] = {"recommended": recommended_engine, **POLICIES, **RIVALS}
     engines = {
         name: make(**shared, **({"scorer": scorer} if name in ("recommended", "admission") else {}))
         for name, make in factories.items()

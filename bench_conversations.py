@@ -51,19 +51,26 @@ def _admission(talks: list[Conversation], models: Models, basis: str) -> Table:
         return [name, *classification(guesses, labels).values(), first, ms]
 
     variants: dict[str, Callable[[Model], Model]] = {"ours": lambda model: model}
-    variants |= {f"  without {name}": partial(_ablated, feature=i) for i, name in enumerate(_FEATURES)}
+    variants |= {
+        f"  without {name}": partial(_ablated, feature=i) for i, name in enumerate(_FEATURES)
+    }
     variants |= {n: partial(replace, weights=w, threshold=t) for n, (w, t) in _FORMULAS.items()}
     rows = []
     for name in progress([*variants], "admission"):
         started = time.process_time()
         scorers = (variants[name](models[talk.name]).scorer() for talk in talks)
-        guesses = [g for talk, scorer in zip(talks, scorers) for g in replay(talk.labelled(), scorer)]
+        guesses = [
+            g for talk, scorer in zip(talks, scorers) for g in replay(talk.labelled(), scorer)
+        ]
         rows.append(row(name, guesses, 1000 * (time.process_time() - started) / len(labels)))
     coin = random.Random(0)
-    rows += [row("admit all", [True] * len(labels)), row("random", [coin.random() < 0.5 for _ in labels])]
+    rows += [
+        row("admit all", [True] * len(labels)),
+        row("random", [coin.random() < 0.5 for _ in labels]),
+    ]
     note = (
-        f"{len(labels):,} turns; a turn is wanted if a question cites it. {basis} The three formulas "
-        "are over our features, and are not those systems."
+        f"{len(labels):,} turns; a turn is wanted if a question cites it. {basis} "
+        "The three formulas are over our features, and are not those systems."
     )
     columns = ["scorer", "precision", "recall", "F1", "F1, first 100", "ms a decision"]
     return Table("Admission on real conversations", columns, rows, note)
@@ -80,7 +87,9 @@ def _retention(talks: list[Conversation], models: Models, percent: int) -> dict[
         budget, session = max(1, sum(tokens.values()) * percent // 100), talk.session()
         for name, engine in contenders(budget, density, models[talk.name].scorer()).items():
             present = run_simulation(engine, session).facts_held[-1]
-            held.setdefault(name, []).extend(evidence_held(q.evidence, present) for q in talk.questions)
+            held.setdefault(name, []).extend(
+                evidence_held(q.evidence, present) for q in talk.questions
+            )
     return {name: fmean(shares) for name, shares in held.items()}
 
 
@@ -105,7 +114,11 @@ def _shown(talks: list[Conversation], trimmer: str, budget: int = 2000) -> float
     for talk in progress(talks, trimmer):
         turns, fit = list(talk.turns.values()), TRIMMERS[trimmer](budget)
         history = [
-            {"role": "user" if t.speaker == turns[0].speaker else "assistant", "name": t.speaker, "content": t.text}
+            {
+                "role": "user" if t.speaker == turns[0].speaker else "assistant",
+                "name": t.speaker,
+                "content": t.text,
+            }
             for t in turns
         ]
         for question in talk.questions:
@@ -122,17 +135,26 @@ def conversation_blocks(talks: list[Conversation], held_out: bool) -> list[Block
     if held_out:
         basis = "Each conversation is judged by a model fitted without it."
         guesses, labels = [], []
-        for model, name, lines in held_out_models([row for talk in talks for row in talk.labelled()]):
+        for model, name, lines in held_out_models(
+            [row for talk in talks for row in talk.labelled()]
+        ):
             models[name] = model
             guesses += replay(lines, model.scorer())
             labels += [row.label for row in lines]
         rows: list[list[Cell]] = [[len(labels), *classification(guesses, labels).values()]]
         note = "Invented and model-labelled, and the cues were written with them in view."
-        blocks.append(Table("Admission on agent lines", ["lines", "precision", "recall", "F1"], rows, note))
+        blocks.append(
+            Table("Admission on agent lines", ["lines", "precision", "recall", "F1"], rows, note)
+        )
     blocks.append(_admission(talks, models, basis))
-    scores = {float(p): _retention(talks, models, p) for p in progress((5, 10, 25, 50), "retention")}
+    scores = {
+        float(p): _retention(talks, models, p) for p in progress((5, 10, 25, 50), "retention")
+    }
     rows = [[name, *(row[name] for row in scores.values())] for name in scores[25]]
-    title, note = "Evidence held, with no question seen", f"Columns are shares of the tokens. {basis}"
+    title, note = (
+        "Evidence held, with no question seen",
+        f"Columns are shares of the tokens. {basis}",
+    )
     blocks.append(Table(title, ["policy", *(f"{p:g}%" for p in scores)], rows, note))
     x_label = "budget, % of the conversation's tokens"
     blocks.append(Chart(title, x_label, "share of evidence held", curves(scores), basis))

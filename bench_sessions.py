@@ -22,7 +22,16 @@ from scenarios import SCENARIOS, varied
 from session_generator import Session
 from simulate import RunTrace, count_once, run_simulation
 
-__all__ = ["budget_chart", "curves", "failure_case", "headline", "noise_table", "pictures", "scenario_table", "sweep"]
+__all__ = [
+    "budget_chart",
+    "curves",
+    "failure_case",
+    "headline",
+    "noise_table",
+    "pictures",
+    "scenario_table",
+    "sweep",
+]
 
 BUDGET = 600  # tokens: about 40 of the generated items
 _CASES = [(name, alike) for name in SCENARIOS for alike in (False, True)]
@@ -46,22 +55,26 @@ def headline(seeds: int) -> Table:
     for name, make in POLICIES.items():
         runs = _runs(make, sessions)
         times = [turns for run in runs for turns in survival_times(run).values()]
-        rows.append([
-            name,
-            fmean(map(frr, runs)),
-            fmean(len(run.evicted.keys() & run.session.facts) for run in runs),
-            fmean(times) if times else None,
-            fmean(map(terminal_survival_rate, runs)),
-            fmean(len(run.rejected) for run in runs),
-            fmean(map(footprint_reduction, runs)),
-            fmean(footprint_reduction(run, by_tokens=True) for run in runs),
-        ])
+        rows.append(
+            [
+                name,
+                fmean(map(frr, runs)),
+                fmean(len(run.evicted.keys() & run.session.facts) for run in runs),
+                fmean(times) if times else None,
+                fmean(map(terminal_survival_rate, runs)),
+                fmean(len(run.rejected) for run in runs),
+                fmean(map(footprint_reduction, runs)),
+                fmean(footprint_reduction(run, by_tokens=True) for run in runs),
+            ]
+        )
     columns = ["policy", "terminal FRR", "facts evicted", "ST", "survival rate", "rejected"]
     note = (
         f"{seeds} seeds, 150 turns, 3 facts with 4 recalls each, 3 noise items a turn, no budget. "
         "FRR: share of facts still held. ST: mean turns to eviction."
     )
-    return Table("The published session", [*columns, "footprint reduction", "by tokens"], rows, note)
+    return Table(
+        "The published session", [*columns, "footprint reduction", "by tokens"], rows, note
+    )
 
 
 def noise_table(seeds: int) -> Table:
@@ -70,8 +83,12 @@ def noise_table(seeds: int) -> Table:
     for name, make in POLICIES.items():
         runs = {noise: _runs(make, sessions) for noise, sessions in levels.items()}
         rows.append([name, *noise_resistance(runs).values()])
-    note = f"{seeds} seeds. With no budget, noise can only hurt the palimpsest, which ages by writes."
-    return Table("NR: terminal FRR by noise items a turn", ["policy", *map(str, levels)], rows, note)
+    note = (
+        f"{seeds} seeds. With no budget, noise can only hurt the palimpsest, which ages by writes."
+    )
+    return Table(
+        "NR: terminal FRR by noise items a turn", ["policy", *map(str, levels)], rows, note
+    )
 
 
 def sweep(seeds: int) -> Table:
@@ -91,7 +108,9 @@ def sweep(seeds: int) -> Table:
 
 def failure_case(seeds: int) -> Table:
     sessions = _sessions(seeds, num_foundational=1, recalls_per_foundational=0)
-    rows: list[list[Cell]] = [[n, fmean(map(frr, _runs(make, sessions)))] for n, make in POLICIES.items()]
+    rows: list[list[Cell]] = [
+        [n, fmean(map(frr, _runs(make, sessions)))] for n, make in POLICIES.items()
+    ]
     note = f"{seeds} seeds. No decay curve saves a fact that is never recalled."
     return Table("A fact that is never recalled", ["policy", "terminal FRR"], rows, note)
 
@@ -101,7 +120,9 @@ def _contest(entry: tuple[str, bool, int, int]) -> dict[str, float]:
     name, alike, seed, budget = entry
     session = SCENARIOS[name](seed, alike)
     needed_until = {mem_id: span.stop for mem_id, span in session.facts.items()}
-    return {who: frr(run_simulation(e, session)) for who, e in contenders(budget, needed_until).items()}
+    return {
+        who: frr(run_simulation(e, session)) for who, e in contenders(budget, needed_until).items()
+    }
 
 
 def _by_contender(results: list[dict[str, float]]) -> dict[str, list[float]]:
@@ -109,12 +130,15 @@ def _by_contender(results: list[dict[str, float]]) -> dict[str, list[float]]:
 
 
 def scenario_table(seeds: int) -> Table:
-    results = parallel(_contest, [(*case, s, BUDGET) for case in _CASES for s in range(seeds)], "scenarios")
+    results = parallel(
+        _contest, [(*case, s, BUDGET) for case in _CASES for s in range(seeds)], "scenarios"
+    )
     rows: list[list[Cell]] = []
     behind = []
     for i, (name, alike) in enumerate(_CASES):
         scores = _by_contender(results[i * seeds : (i + 1) * seeds])
-        rows.append([name, "alike" if alike else "telling", *map(interval if seeds > 1 else fmean, scores.values())])
+        means: list[Cell] = [interval(row) if seeds > 1 else row[0] for row in scores.values()]
+        rows.append([name, "alike" if alike else "telling", *means])
         best = max([*POLICIES, *RIVALS], key=lambda rival: fmean(scores[rival]))
         if (gap := fmean(scores[best]) - fmean(scores["recommended"])) > 0.005:
             behind.append(f"{name}, {rows[-1][1]} ({gap:.2f} behind {best})")

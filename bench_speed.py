@@ -55,7 +55,14 @@ def _turns(engine: MemoryEngine, warm_up: int) -> Callable[[], None]:
 
 def _decision_ms(held: int) -> float:
     config = SessionConfig(session_length=held + 700, noise_per_turn=1)
-    texts = iter([e.content for turn in generate_session(config, alike=True).turns for e in turn if e.content])
+    texts = iter(
+        [
+            e.content
+            for turn in generate_session(config, alike=True).turns
+            for e in turn
+            if e.content
+        ]
+    )
     engine = WeightedAdmissionEngine()
     for i in range(held):
         engine.register(str(i), next(texts), 0, pinned=True)
@@ -66,7 +73,10 @@ def _store_ms(folder: Path, held: int) -> list[Cell]:
     """A turn's save, a bare commit of as many rows, and a load."""
     engine = EbbinghausMemoryEngine(0.2, held / 3 / 1.61)
     turn = _turns(engine, held // 3)
-    with MemoryStore(folder / f"{held}.db") as store, closing(sqlite3.connect(folder / f"bare{held}.db")) as bare:
+    with (
+        MemoryStore(folder / f"{held}.db") as store,
+        closing(sqlite3.connect(folder / f"bare{held}.db")) as bare,
+    ):
         store.save("session", engine)
         bare.execute("CREATE TABLE rows (n INTEGER PRIMARY KEY, text TEXT)")
 
@@ -78,7 +88,11 @@ def _store_ms(folder: Path, held: int) -> list[Cell]:
             with bare:  # 4 items written, 3 deleted and archived, and the session's own row
                 bare.executemany("INSERT INTO rows (text) VALUES (?)", [("x" * 120,)] * 11)
 
-        return [_ms(save, 20), _ms(commit, 20), _ms(lambda: store.load("session", engine), rounds=3)]
+        return [
+            _ms(save, 20),
+            _ms(commit, 20),
+            _ms(lambda: store.load("session", engine), rounds=3),
+        ]
 
 
 def _kilobytes(engine: MemoryEngine, marks: list[int]) -> list[Cell]:
@@ -103,13 +117,27 @@ def speed_tables() -> list[Table]:
             ]
             for held in progress((100, 10_000, 100_000), "time")
         ]
-    columns = ["items held", "us a turn", "ms a decision", "ms a save", "ms a bare commit", "ms a load"]
-    cases = [("ebbinghaus", EbbinghausMemoryEngine(), 10**6), ("recommended", recommended_engine(600), 10**4)]
+    columns = [
+        "items held",
+        "us a turn",
+        "ms a decision",
+        "ms a save",
+        "ms a bare commit",
+        "ms a load",
+    ]
+    cases = [
+        ("ebbinghaus", EbbinghausMemoryEngine(), 10**6),
+        ("recommended", recommended_engine(600), 10**4),
+    ]
     memory: list[list[Cell]] = [
         [name, turns, *_kilobytes(engine, [turns // 10, turns // 2, turns])]
         for name, engine, turns in progress(cases, "memory")
     ]
     return [
-        Table("Time by items held", columns, rows, "A turn is 3 registrations, a recall and a step."),
-        Table("KiB in use", ["policy", "turns", "after a tenth", "after half", "at the end"], memory),
+        Table(
+            "Time by items held", columns, rows, "A turn is 3 registrations, a recall and a step."
+        ),
+        Table(
+            "KiB in use", ["policy", "turns", "after a tenth", "after half", "at the end"], memory
+        ),
     ]

@@ -20,27 +20,42 @@ from report import Block, Cell, Chart, Table, as_html, as_svg, as_text, write
 __all__ = ["log_table"]
 
 
-def log_table(logs: list[History], budgets: Sequence[int], trimmers: Mapping[str, Trimmer]) -> Table:
+def log_table(
+    logs: list[History], budgets: Sequence[int], trimmers: Mapping[str, Trimmer]
+) -> Table:
     rows: list[list[Cell]] = []
     for budget, name in progress([(b, name) for b in budgets for name in trimmers], "replays"):
         figures = measure(((log, budget + system_size(log)) for log in logs), trimmers[name])
         rows.append([budget, name, *figures.values()])
     note = (
-        "The budget is beyond the system prompt. kept: values that the next tool call needs and the "
-        "prompt shows. intact: those in an unaltered message. prefix: tokens that a provider can "
+        "The budget is beyond the system prompt. kept: values that the next tool call needs and "
+        "the prompt shows. intact: those in an unaltered message. prefix: tokens that a provider can "
         "cache. These measure what is in the prompt, not task success."
     )
-    return Table(f"Agent logs: {len(logs)} conversation(s)", ["budget", "trimmer", *figures], rows, note)
+    return Table(
+        f"Agent logs: {len(logs)} conversation(s)", ["budget", "trimmer", *figures], rows, note
+    )
 
 
 def main() -> None:
     parser = make_parser(__doc__)
     add = parser.add_argument
-    add("--seeds", type=positive, help="for every table; default: 50 for the headline, fewer elsewhere")
+    add(
+        "--seeds",
+        type=positive,
+        help="for every table; default: 50 for the headline, fewer elsewhere",
+    )
     add("--locomo", metavar="PATH", help="add admission, retention and search on LoCoMo")
     add("--held-out", action="store_true", help="with --locomo: refit without each conversation")
     add("--logs", metavar="PATH", help="add a replay of agent logs through fit and its rivals")
-    add("--budget", type=positive, nargs="+", default=[2000], metavar="N", help="for --logs; default: 2000")
+    add(
+        "--budget",
+        type=positive,
+        nargs="+",
+        default=[2000],
+        metavar="N",
+        help="for --logs; default: 2000",
+    )
     add("--speed", action="store_true", help="add time and memory")
     add("--no-sessions", action="store_true", help="leave out the generated sessions")
     add("--json", action="store_true", help="print the tables as JSON")
@@ -76,7 +91,10 @@ def main() -> None:
         write(args.svg, as_svg([block for block in blocks if isinstance(block, Chart)][-1]))
     if args.json:
         tables = (block for block in blocks if isinstance(block, Table))
-        rows = {t.title: {"rows": [dict(zip(t.columns, r)) for r in t.rows], "note": t.note} for t in tables}
+        rows = {
+            t.title: {"rows": [dict(zip(t.columns, r)) for r in t.rows], "note": t.note}
+            for t in tables
+        }
         print(json.dumps(rows, indent=1, allow_nan=False))
     else:
         print(as_text(blocks))

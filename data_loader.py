@@ -94,7 +94,9 @@ def _read_text(path: FilePath, name: str) -> str:
 def _too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH):
-        boxes = (v.values() if isinstance(v, dict) else v for v in level if isinstance(v, (dict, list)))
+        boxes = (
+            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, (dict, list))
+        )
         if not (level := [inner for box in boxes for inner in box]):
             return False
     return True
@@ -120,8 +122,14 @@ def _read_records(path: FilePath) -> Records:
             raise ValueError(f"{place}: nested deeper than the limit of {MAX_DEPTH}") from None
         except json.JSONDecodeError as error:
             cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
-            cause = "the JSON is cut off" if cut else f"not valid JSON ({error.msg.removesuffix(' at')})"
-            raise ValueError(f"{name}, line {error.lineno}, column {error.colno}: {cause}") from None
+            cause = (
+                "the JSON is cut off"
+                if cut
+                else f"not valid JSON ({error.msg.removesuffix(' at')})"
+            )
+            raise ValueError(
+                f"{name}, line {error.lineno}, column {error.colno}: {cause}"
+            ) from None
         except ValueError:
             raise ValueError(f"{place}: holds a number with too many digits") from None
         records.append((place, value))
@@ -136,8 +144,10 @@ def _field(place: str, record: Any, key: str, kind: type) -> Any:
     if not isinstance(record, dict):
         raise ValueError(f"{place}: expected an object with {key!r}, found {record!r:.40}")
     if not isinstance(record.get(key), kind):
-        what = {str: "a string", list: "a list", dict: "an object"}[kind]
-        raise ValueError(f"{place}: {key!r} " + (f"must be {what}" if key in record else "is missing"))
+        what: dict[type, str] = {str: "a string", list: "a list", dict: "an object"}
+        raise ValueError(
+            f"{place}: {key!r} " + (f"must be {what[kind]}" if key in record else "is missing")
+        )
     return record[key]
 
 
@@ -181,7 +191,9 @@ def _conversation(place: str, sample: Any, number: int) -> Conversation:
         time = _locomo_time(f"{place}, {key}", parts.get(f"{key}_date_time"))
         for i, turn in enumerate(_field(place, parts, key, list)):
             where = f"{place}, {key}, turn {i}"
-            turn_id, speaker, text = (_field(where, turn, k, str) for k in ("dia_id", "speaker", "text"))
+            turn_id, speaker, text = (
+                _field(where, turn, k, str) for k in ("dia_id", "speaker", "text")
+            )
             turns[turn_id] = ConversationTurn(speaker, text, time)
     questions, ids = [], list(turns)
     for i, entry in enumerate(_field(place, sample, "qa", list)):
@@ -212,11 +224,11 @@ def load_locomo_dataset(path: FilePath, split: str = "all") -> list[LabelledTurn
     Splits are by conversation, in file order: the first 70% are "train", the next 10% "val" and
     the rest "test".
     """
-    shares = {"all": (0, 1), "train": (0, 0.7), "val": (0.7, 0.8), "test": (0.8, 1)}
+    shares = {"all": (0, 10), "train": (0, 7), "val": (7, 8), "test": (8, 10)}
     if split not in shares:
         raise ValueError(f"split must be one of {', '.join(shares)}, not {split!r}")
     talks = load_locomo(path)
-    start, stop = (round(share * len(talks)) for share in shares[split])
+    start, stop = (tenths * len(talks) // 10 for tenths in shares[split])
     return [row for talk in talks[start:stop] for row in talk.labelled()]
 
 
@@ -238,7 +250,7 @@ def _labelled(place: str, record: Any) -> LabelledTurn:
 
 
 def load_labelled(path: FilePath) -> list[LabelledTurn]:
-    """Read LoCoMo, or lines of {"conversation": ..., "text": ..., "label": true} in spoken order."""
+    """Read LoCoMo, or lines of {"conversation": ..., "text": ..., "label": true}, in order."""
     records = _read_records(path)
     if _is_locomo(records):
         return [row for talk in _conversations(records) for row in talk.labelled()]

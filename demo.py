@@ -17,7 +17,7 @@ from contextlib import suppress
 from dataclasses import replace
 from statistics import fmean
 
-from baselines import LRU, POLICIES
+from baselines import LRU, POLICIES, Factory
 from bench_sessions import BUDGET
 from console import check_writable, make_parser, positive, progress, run
 from data_loader import Conversation, load_log
@@ -45,14 +45,19 @@ _MOST_ROWS = 40  # of one log's messages, unless --all is given
 
 
 def _texts(session: Session) -> dict[str, str]:
-    return {e.mem_id: e.content for events in session.turns for e in events if e.content is not None}
+    return {
+        e.mem_id: e.content for events in session.turns for e in events if e.content is not None
+    }
 
 
 def _story(name: str, trace: RunTrace) -> Table:
     """Everything that happened to the facts, and the first of each thing that happened to noise."""
     texts = _texts(trace.session)
     facts = {mem_id: f"fact {i}" for i, mem_id in enumerate(trace.session.facts, 1)}
-    events = [(turn, "recalled" if held else "needed, but gone", facts[k]) for turn, k, held in trace.recalls]
+    events = [
+        (turn, "recalled" if held else "needed, but gone", facts[k])
+        for turn, k, held in trace.recalls
+    ]
     for fate, turns in (("rejected", trace.rejected), ("faded", trace.evicted)):
         noise = [key for key in turns if key not in facts]
         events += [(turns[key], fate, f"noise: {clip(texts[key], 60)}") for key in noise[:1]]
@@ -68,11 +73,21 @@ def session_blocks(seed: int, budget: int | None) -> list[Block]:
     session = generate_session(replace(PUBLISHED, seed=seed))
     engines = {name: make(token_budget=budget) for name, make in POLICIES.items()}
     engines["recommended"] = recommended_engine(budget or BUDGET)
-    traces = {name: run_simulation(engine, session, curves=True) for name, engine in engines.items()}
+    traces = {
+        name: run_simulation(engine, session, curves=True) for name, engine in engines.items()
+    }
     texts = _texts(session)
     facts: list[list[Cell]] = [[f"fact {i}", texts[key]] for i, key in enumerate(session.facts, 1)]
     ending: list[list[Cell]] = [
-        [name, f"{len(t.facts_held[-1])} of {len(facts)}", frr(t), t.sizes[-1], t.tokens[-1], len(t.evicted), len(t.rejected)]
+        [
+            name,
+            f"{len(t.facts_held[-1])} of {len(facts)}",
+            frr(t),
+            t.sizes[-1],
+            t.tokens[-1],
+            len(t.evicted),
+            len(t.rejected),
+        ]
         for name, t in traces.items()
     ]
     about = "Each is recalled four times early on. Three noise items arrive on each of 150 turns."
@@ -80,7 +95,12 @@ def session_blocks(seed: int, budget: int | None) -> list[Block]:
     return [
         Table("Said on turn 1", ["fact", "text"], facts, about),
         *(_story(name, trace) for name, trace in traces.items()),
-        Table("After turn 150", columns, ending, f"The recommended engine has {budget or BUDGET} tokens."),
+        Table(
+            "After turn 150",
+            columns,
+            ending,
+            f"The recommended engine has {budget or BUDGET} tokens.",
+        ),
         forgetting_curves(traces, next(iter(session.facts)), "How fact 1 fades"),
         *(item_timeline(traces[name], f"What {name} holds") for name in ("ebbinghaus", "window")),
     ]
@@ -89,7 +109,11 @@ def session_blocks(seed: int, budget: int | None) -> list[Block]:
 def conversation_blocks(talk: Conversation, budget: int) -> list[Block]:
     session, rows = talk.session(), list[list[Cell]]()
     samples: list[list[Cell]] = []
-    policies = {"recommended": recommended_engine, **POLICIES, "newest that fit": LRU}
+    policies: dict[str, Factory] = {
+        "recommended": recommended_engine,
+        **POLICIES,
+        "newest that fit": LRU,
+    }
     for name in progress([*policies], "policies"):
         engine = policies[name](token_budget=budget)
         trace = run_simulation(engine, session, curves=name == "recommended")
@@ -101,7 +125,8 @@ def conversation_blocks(talk: Conversation, budget: int) -> list[Block]:
             samples.append([name, item.registered_turn, needed, clip(item.content, 70)])
         if name == "recommended":
             timeline = item_timeline(trace, "What the recommended engine holds")
-    title = f"{clip(talk.name, 40)}: {len(talk.turns)} turns, {trace.offered_tokens:,} tokens, kept in {budget:,}"
+    sizes = f"{len(talk.turns)} turns, {trace.offered_tokens:,} tokens"
+    title = f"{clip(talk.name, 40)}: {sizes}, kept in {budget:,}"
     note = (
         f"Evidence is what {len(talk.questions)} later questions need. No policy sees them, and "
         "nothing is recalled. Admission was fitted on LoCoMo; docs/results.md has held-out figures."
@@ -115,7 +140,10 @@ def conversation_blocks(talk: Conversation, budget: int) -> list[Block]:
 
 def _message_timeline(log: History, max_tokens: int, labels: list[str]) -> Timeline:
     shades = {"kept": 1.0, "shortened": 0.5, "ghosted": 0.1}
-    context, rows = MemoryContext(max_tokens), {i: dict[int, float]() for i in range(0, len(log), len(log) // 60 + 1)}
+    context, rows = (
+        MemoryContext(max_tokens),
+        {i: dict[int, float]() for i in range(0, len(log), len(log) // 60 + 1)},
+    )
     stops = [call.at for call in model_calls(log)]
     for number, stop in enumerate(progress(stops, "timeline"), 1):
         with suppress(ValueError):  # reported by the tables, if it matters
@@ -124,45 +152,68 @@ def _message_timeline(log: History, max_tokens: int, labels: list[str]) -> Timel
             if entry["index"] in rows and entry["action"] in shades:
                 rows[entry["index"]][number] = shades[entry["action"]]
     note = "Solid: kept whole. Medium: shortened. Pale: only its values remain. Blank: dropped."
-    return Timeline("Each message as it fades", "model call", [(labels[i], rows[i]) for i in rows], note)
+    return Timeline(
+        "Each message as it fades", "model call", [(labels[i], rows[i]) for i in rows], note
+    )
 
 
 def _last_call(log: History, max_tokens: int, everything: bool, pictures: bool) -> list[Block]:
     context = MemoryContext(max_tokens)
     sent, report = context.fit(log), context.explain()
     in_window = set(map(id, TRIMMERS["window"](max_tokens)(log)))
-    texts = [text_of(raw) for raw in log]
+    texts = [text_of(raw, tool_names=True) for raw in log]
     rows: list[list[Cell]] = [
-        [i, clip(e["role"], 20), e["action"], "kept" if id(log[i]) in in_window else "dropped", e["reason"], clip(texts[i], 44)]
+        [
+            i,
+            clip(e["role"], 20),
+            e["action"],
+            "kept" if id(log[i]) in in_window else "dropped",
+            e["reason"],
+            clip(texts[i], 44),
+        ]
         for i, e in enumerate(report)
     ]
-    note = ", ".join(f"{count} {action}" for action, count in Counter(e["action"] for e in report).items())
+    note = ", ".join(
+        f"{count} {action}" for action, count in Counter(e["action"] for e in report).items()
+    )
     note += f". {size(log):,} tokens became {size(sent):,}."
     if len(rows) > _MOST_ROWS and not everything:
         rows = [*rows[: _MOST_ROWS // 4], [None, *["..."] * 5], *rows[-_MOST_ROWS * 3 // 4 :]]
         note += " Add --all to list every message."
-    blocks: list[Block] = [Table("At the end of the log", ["#", "role", "fit", "window", "why", "text"], rows, note)]
+    blocks: list[Block] = [
+        Table("At the end of the log", ["#", "role", "fit", "window", "why", "text"], rows, note)
+    ]
     ghosts = [text for raw in sent if (text := text_of(raw)).startswith("[ghost:")]
     if lines := [[clip(line, 110)] for text in ghosts for line in text.splitlines()[1:-1]]:
-        blocks.append(Table("What the model is told of the ghosted messages", ["source: key=value"], lines))
+        blocks.append(
+            Table("What the model is told of the ghosted messages", ["source: key=value"], lines)
+        )
     labels = [f"{e['index']} {e['role']}: {text}" for e, text in zip(report, texts)]
     return [*blocks, _message_timeline(log, max_tokens, labels)] if pictures else blocks
 
 
-def log_blocks(logs: list[History], chosen: History, max_tokens: int, everything: bool, pictures: bool) -> list[Block]:
+def log_blocks(
+    logs: list[History], chosen: History, max_tokens: int, everything: bool, pictures: bool
+) -> list[Block]:
     rows: list[list[Cell]] = []
     for name in ("fit", "window"):
         found = measure(((log, max_tokens) for log in progress(logs, name)), TRIMMERS[name])
         kept = f"{round((found['kept'] or 0) * (found['needed'] or 0))} of {found['needed']}"
         rows.append([name, found["saved"], kept, found["prefix"], found["faults"]])
     note = (
-        f"Over the {found['calls']} model call(s) whose history exceeds {max_tokens:,} tokens. A needed "
-        "value is an argument of the next tool call that stood earlier in the log. A faulty call "
+        f"Over the {found['calls']} model call(s) whose history exceeds {max_tokens:,} tokens. "
+        "A needed value is an argument of the next tool call that stood earlier in the log. A faulty call "
         "is invalid, or has lost the user's every message."
     )
     if not found["calls"]:
         note = f"No model call's history exceeds {max_tokens:,} tokens. Try a smaller --max-tokens."
-    columns = ["trimmer", "share of tokens saved", "needed values kept", "cacheable share", "faulty calls"]
+    columns = [
+        "trimmer",
+        "share of tokens saved",
+        "needed values kept",
+        "cacheable share",
+        "faulty calls",
+    ]
     summary = Table(f"{len(logs)} conversation(s) in {max_tokens:,} tokens", columns, rows, note)
     return [summary, *_last_call(chosen, max_tokens, everything, pictures)]
 

@@ -84,8 +84,9 @@ def _text(message: _Message) -> str:
     return "\n".join(filter(None, [message.text("said", "result"), *_arguments(message)]))
 
 
-def text_of(raw: dict[str, Any]) -> str:
-    return _text(_read(raw))
+def text_of(raw: dict[str, Any], tool_names: bool = False) -> str:
+    message = _read(raw)
+    return "".join(f"{name}: " for _, name in message.calls if tool_names) + _text(message)
 
 
 def _used(message: _Message) -> Iterator[str]:
@@ -180,7 +181,9 @@ def model_calls(log: History) -> list[Call]:
     units = read.units(log)
     for before, unit in zip([None, *units], units):
         if before and before.prompts and unit.role == "model":
-            used = {value for message in unit.messages for value in _used(message) if len(value) > 2}
+            used = {
+                value for message in unit.messages for value in _used(message) if len(value) > 2
+            }
             needed = [v for v in sorted(used) if _contains(past, v) and not _contains(prompt, v)]
             calls.append(Call(unit.start, tokens, needed))
         tokens += sum(message.tokens for message in unit.messages)
@@ -211,14 +214,24 @@ def measure(runs: Iterable[tuple[History, int]], trimmer: Trimmer) -> dict[str, 
             sent = [raw for raw in view if read(raw).role != "system"]
             if call.tokens > max_tokens:
                 texts = [(_text(read(raw)), raw in history) for raw in sent] if call.needed else []
-                found = [[whole for text, whole in texts if _contains(text, v)] for v in call.needed]
+                found = [
+                    [whole for text, whole in texts if _contains(text, v)] for v in call.needed
+                ]
                 same = takewhile(lambda pair: pair[0] == pair[1], zip(previous, sent))
                 n.update(calls=1, ns=spent, faults=int(_faulty(read, history, view, max_tokens)))
                 n.update(needed=len(found), kept=sum(map(bool, found)), intact=sum(map(any, found)))
                 n.update(sent=read.size(sent), cached=read.size(raw for raw, _ in same))
                 n.update(whole=call.tokens, saved=call.tokens - read.size(view))
             previous = sent
-    shares = {"kept": "needed", "intact": "needed", "cached": "sent", "saved": "whole", "ns": "calls"}
+    shares = {
+        "kept": "needed",
+        "intact": "needed",
+        "cached": "sent",
+        "saved": "whole",
+        "ns": "calls",
+    }
     kept, intact, prefix, saved, ns = (n[a] / n[b] if n[b] else None for a, b in shares.items())
     figures = {"kept": kept, "intact": intact, "prefix": prefix, "saved": saved}
-    return figures | {key: n[key] for key in ("needed", "faults", "calls")} | {"ms": ns and ns / 1e6}
+    return (
+        figures | {key: n[key] for key in ("needed", "faults", "calls")} | {"ms": ns and ns / 1e6}
+    )

@@ -228,7 +228,7 @@ def _read_item(message: _Message, item: dict[str, Any]) -> None:
 
 
 def _read_opaque(message: _Message, value: Any, path: _Path = ()) -> None:
-    """Charge for the text in a structure we do not know. Only an output, given a path, may be cut."""
+    """Charge for the text in an unknown structure. Only an output, given a path, may be cut."""
     if isinstance(value, str):
         message.parts.append(_Part("result", value, path, 0) if path else _Part("fixed", value))
     elif isinstance(value, list):
@@ -323,6 +323,7 @@ _MAX_VALUES = 200  # from one text
 _SCAN_LIMIT = 40_000  # characters of one text that are searched for values and indexed
 _WORD = re.compile(r"(?<![\w/])[\w/][\w./@:-]{1,118}\w", re.ASCII)
 _TELLING = re.compile(r"[\d_/.@]|[a-z][A-Z]|^[A-Z]{3,6}$").search
+_LOG_FURNITURE = re.compile(r"\d\d:\d\d:\d\d\S*|TRACE|DEBUG|INFO|WARN|ERROR").fullmatch
 _LABEL = re.compile(r"(?:(\w+) )?([^\W\d]\w*)[*\"']*(?: is| was| of)?[ *\"'`:=#$(]+$").search
 _SLIGHT = re.compile(r"^..?$|\d:\d\d").search  # tiny values and clock times are seldom needed
 _NOT_A_LABEL = frozenset("a an and the my your our is it s to of on in for with at or from".split())
@@ -331,16 +332,18 @@ _Values = dict[str, str]  # value -> its key
 
 
 def _scan(text: str, found: _Values, key: str = "") -> None:
-    """Find identifiers, paths and numbers in prose or code, each under the words that lead to it."""
+    """Find identifiers, paths and numbers in prose or code, keyed by the words before each."""
     for match in _WORD.finditer(text, 0, _SCAN_LIMIT):
         value = match[0]
         if value.isalpha() and (value.islower() or value.istitle()):
             continue
-        if value in found or not _TELLING(value):
+        if value in found or not _TELLING(value) or _LOG_FURNITURE(value):
             continue
         if len(found) >= _MAX_VALUES:
             return
         start = match.start()
+        if text[match.end() : match.end() + 1] == "=":  # a key, which its value will bring along
+            continue
         if "/" in value and not value[0].isdigit():
             found[value] = "path"
         elif (text[start - 1 : start] == "=" or re.search(r"\d", value)) and (
@@ -405,7 +408,7 @@ def _read_note(note: str) -> Iterator[tuple[str, _Values]]:
 
 
 def _subject(arguments: _Values) -> str:
-    """What a call is about, if that is plain: its only argument, or the file that it names first."""
+    """What a call is about, if that is plain: its only argument, or the file it names first."""
     first = next(iter(arguments), "")
     plain = len(arguments) == 1 or re.search(r"/.*\.\w+$", first)
     return first.rpartition("/")[2] if plain and re.fullmatch(r"[\w./@-]+", first) else ""
@@ -508,7 +511,9 @@ class _Meter:
                 if part.kind == "thinking" and self.strip_thinking:
                     edits[part.path] = None
                 elif cut := cuts.get((i, part.path)):
-                    parts.append(part._replace(kind=part.kind.replace("media", "fixed"), text=cut[0]))
+                    parts.append(
+                        part._replace(kind=part.kind.replace("media", "fixed"), text=cut[0])
+                    )
                     edits[part.path] = cut[1]
                 else:
                     parts.append(part)
@@ -521,7 +526,11 @@ class _Meter:
     def squeeze(self, units: list[_Unit], tokens: int) -> list[list[_Shown]]:
         """Cut the longest parts until the units fit in `tokens`, or as far as they can be cut."""
         parts = [(i, p) for u in units for i, m in enumerate(u.messages, u.start) for p in m.parts]
-        texts = [(i, p, self.count(p.text)) for i, p in parts if p.path and p.text and p.kind != "thinking"]
+        texts = [
+            (i, p, self.count(p.text))
+            for i, p in parts
+            if p.path and p.text and p.kind != "thinking"
+        ]
         media = [(i, p) for i, p in parts if p.path and p.kind == "media"]
         sizes = sorted(size for *_, size in texts)
         cuts: dict[tuple[int, _Path], tuple[str, Any]] = {}
@@ -680,7 +689,9 @@ class _Memory:
             said = self.units[k].text("said")
             chars, rules = len(said) * (tokens - _MESSAGE_TOKENS) * 4 // (5 * size), _rules(said)
             ends = _shorten(said, max(chars // 2, chars - sum(map(len, rules))), _values(said))
-            shown = self._reworded(k, f" {_CUT} ".join([ends, *(r for r in rules if r not in ends)]))
+            shown = self._reworded(
+                k, f" {_CUT} ".join([ends, *(r for r in rules if r not in ends)])
+            )
             if not rules or _size(shown) > max(tokens, _STANDING_SHARE * self.room + tokens / 2):
                 shown = self.meter.squeeze([self.units[k]], tokens)[0]
             self._briefs[k, tokens] = shown
@@ -703,6 +714,8 @@ class _Memory:
         self._index.add(str(turn), text, unit.messages[0].speaker)
         size = _size(self.whole[turn])
         worth = 1 + (self.standing.scorer.score(said) if said and not unit.answers else 0)
+        if not self.values[turn] and len(_terms(text[:200])) < 2:  # "Go on." is small, and no use
+            worth /= 4
         scale = (self.room / 1000) ** 0.7 * (50 / (size + 20)) ** 0.6
         self._stability[turn] = _UNIT_STABILITY * worth * scale
         self.attention.offer(str(turn), size, turn, self._stability[turn])
@@ -746,13 +759,17 @@ class _Memory:
             tokens = old.tokens if old else max(1, self.meter.count(value + "|"))
             if tokens <= self.max_tokens:
                 self.ghosts[value] = _Ghost(key, source, tokens)
-                self.value_attention.offer(value, tokens, turn, stability / (5 if _SLIGHT(value) else 1))
+                self.value_attention.offer(
+                    value, tokens, turn, stability / (5 if _SLIGHT(value) else 1)
+                )
                 if old and used:
                     self.value_attention.recall(value, turn)
 
 
 def _rules(said: str) -> list[str]:
-    return [sentence.strip() for sentence in _SENTENCE.split(said[:_SCAN_LIMIT]) if _stands(sentence)]
+    return [
+        sentence.strip() for sentence in _SENTENCE.split(said[:_SCAN_LIMIT]) if _stands(sentence)
+    ]
 
 
 # ---- Choosing what to show ---------------------------------------------------------------------
@@ -806,7 +823,7 @@ class _Compaction:
         note_room = min(share, self._pick(values, share)[1])
         for k in map(int, _strongest(memory.attention)):
             self._try(k, memory.whole[k], "recent or reused", target - note_room)
-        note_room = min(self._max_tokens - self._used, max(note_room, target - self._used))
+        note_room = min(self._max_tokens - self._used, max(note_room + 1, target - self._used))
         return self._lay_out(self._note(values, note_room))
 
     def _unit(self, k: int) -> _Newest:
@@ -843,7 +860,7 @@ class _Compaction:
             ("the system messages", "system message", system),
             ("the system and pinned messages", "pinned", memory.fixed),
         ):
-            for k in (j for k in chosen for j in (memory.units[k].needs, k)):
+            for k in (j for i in chosen for j in (memory.units[i].needs, i)):
                 if k is not None and k not in self._kept:
                     self._put(k, memory.whole[k], why)
             if (need := sum(map(_size, self._kept.values()))) > self._max_tokens:
@@ -882,7 +899,9 @@ class _Compaction:
             self._try(k, memory.excerpts[k], "standing rule or detail", ceiling)
         results = any(self._unit(k)[0].answers for k in required) and len(self._kept) <= self._last
         reserve = min(_NOTE_RESERVE * room, _NOTE_PER_OMITTED_TOKEN * memory.total) * results
-        if self._squeeze(required, int(reserve), room // 4) or self._squeeze(required, 0, room // 4):
+        if self._squeeze(required, int(reserve), room // 4) or self._squeeze(
+            required, 0, room // 4
+        ):
             return
         for k in rules:
             self._put(k, None)
@@ -934,6 +953,7 @@ class _Compaction:
     def _note(self, ranked: list[str], tokens: float) -> _Shown | None:
         """A line of values for each source."""
         picked = self._pick(ranked, tokens)[0]
+        tokens = min(self._max_tokens - self._used, 1.05 * tokens + 16)  # the pick is an estimate
         while picked:
             lines: dict[str, _Values] = {}
             for value in picked:
@@ -943,7 +963,7 @@ class _Compaction:
             note = self._meter.note(_NOTE.format(body))
             if note.tokens <= tokens:
                 return note
-            del picked[max(0, int(len(picked) * tokens / note.tokens) - 1) :]
+            del picked[max(0, int(len(picked) * tokens / note.tokens)) :]
         return None
 
     def _lay_out(self, note: _Shown | None) -> list[_Shown]:
@@ -979,7 +999,9 @@ class _Replay:
             whole = memory.meter.show(unit, {})
             view, total = self._view + whole, self._total + sum(m.tokens for m in unit.messages)
             asked = memory.asked_about(unit) if unit.is_request else []
-            plain = unit.role == "user" and not (unit.messages[0].pinned or unit.messages[0].results)
+            plain = unit.role == "user" and not (
+                unit.messages[0].pinned or unit.messages[0].results
+            )
             newest = (unit, whole) if plain else None
             if newest and unit is units[-1]:
                 return self._settle(view, asked, newest)
@@ -996,7 +1018,8 @@ class _Replay:
     def _settle(self, view: list[_Shown], asked: list[int], newest: _Newest | None) -> list[_Shown]:
         """Leave the view alone if it fits and shows what was most asked for, or else compact."""
         memory = self.memory
-        if _size(view) <= memory.max_tokens:
+        late = not newest and memory.units[-1].needs is not None  # its call may be out of view
+        if _size(view) <= memory.max_tokens and not late:
             intact = {entry.source for entry in view if not entry.parts} if asked else set()
             best = asked[: 3 if newest and _asks(newest[0].text("said")) else 1]
             wanted = (memory.whole[k] for k in best if _size(memory.whole[k]) < memory.room)
@@ -1082,14 +1105,16 @@ class MemoryContext:
                     action, reason = "ghosted", "faded; values in the note"
                 else:
                     action, reason = "dropped", "faded; not reused lately"
-                report.append({
-                    "index": i,
-                    "role": self._copies[i].get("role") or self._copies[i]["type"],
-                    "action": action,
-                    "reason": reason,
-                    "tokens": message.tokens,
-                    "tokens_sent": entry.tokens if entry else 0,
-                })
+                report.append(
+                    {
+                        "index": i,
+                        "role": self._copies[i].get("role") or self._copies[i]["type"],
+                        "action": action,
+                        "reason": reason,
+                        "tokens": message.tokens,
+                        "tokens_sent": entry.tokens if entry else 0,
+                    }
+                )
             return report
 
     def apply(self, messages: list[Any], *, count_tokens: object = None) -> None:
@@ -1169,7 +1194,10 @@ def _from_langchain(message: Any) -> dict[str, Any]:
     role = {"human": "user", "ai": "assistant"}.get(kind) or getattr(message, "role", kind)
     calls = [
         {"id": call.get("id"), "function": {"name": call["name"] or "", "arguments": call["args"]}}
-        for call in (*getattr(message, "tool_calls", ()), *getattr(message, "invalid_tool_calls", ()))
+        for call in (
+            *getattr(message, "tool_calls", ()),
+            *getattr(message, "invalid_tool_calls", ()),
+        )
     ]
     plain = {"role": role, "content": message.content, "name": message.name, "tool_calls": calls}
     return plain | {"tool_call_id": getattr(message, "tool_call_id", None)}

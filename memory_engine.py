@@ -494,7 +494,7 @@ class MemoryEngine:
         except (KeyError, TypeError) as error:
             raise ValueError(f"state is damaged: its items lack {error}") from None
         with self._lock:
-            self._restore(state, rows)
+            self._restore(state, _items_from(rows))
             if self._journal:
                 self._journal.replaced()
 
@@ -546,19 +546,20 @@ class MemoryEngine:
             if (mine := ours["settings"].get(name)) != value:
                 raise ValueError(f"state was saved with {name}={value!r}, not {name}={mine!r}")
 
-    def _restore(self, header: Mapping[str, Any], rows: Sequence[Sequence[Any]]) -> None:
-        items, state = _items_from(rows), _json_copy("the saved state", header["state"])
+    def _restore(self, header: Mapping[str, Any], items: list[MemoryItem]) -> None:
         if any(i._born > header["writes"] or i.last_turn > header["turn"] for i in items):
             raise ValueError("state is damaged: an item is newer than the engine")
-        if self._budget is not None:
-            pinned = 0
-            for item in items:
-                pinned += self.tokens(item) * item.pinned
-                if item._priority is None and not item.pinned:
+        former, self.state = self.state, _json_copy("the saved state", header["state"])
+        try:
+            for item in items if self._budget is not None else ():
+                self.tokens(item)
+                if item._priority is None and not item.pinned:  # saved with no budget
                     item._priority = self.priority(item)
-            self._check_pins(pinned)
+            self._check_pins(sum(item._tokens or 0 for item in items if item.pinned))
+        except BaseException:
+            self.state = former
+            raise
         self._turn, self._writes, self._touches = (header[k] for k in ("turn", "writes", "touches"))
-        self.state = state
         self._fill(items)
 
     def _fill(self, items: list[MemoryItem]) -> None:
@@ -594,7 +595,9 @@ class MemoryEngine:
         `recall` need not work on a copy.
         """
         hooks = ("admit", "lifetime", "reinforce")
-        if self._budget is None and all(getattr(type(self), h) is getattr(policy, h) for h in hooks):
+        if self._budget is None and all(
+            getattr(type(self), h) is getattr(policy, h) for h in hooks
+        ):
             sample = MemoryItem("", "", 0, 0)
             if self.admit(sample) and (life := self.lifetime(sample)) is not None:
                 self._uniform = (sample.stability, life + 1)
@@ -1058,7 +1061,7 @@ class _Corpus(Sequence[Any]):
         self.held = self  # where to look for repeats
         self._entries: dict[Any, tuple[_Memory, tuple[str, ...], int]] = {}
         self._near: tuple[tuple[str, ...], list[_Match]] | None = None
-        self._postings: dict[str | tuple[str, ...], dict[Any, None]] = {}
+        self._postings: dict[Sequence[str], dict[Any, None]] = {}
         for key, memory in memories:
             self.add(key, memory)
 
@@ -1111,7 +1114,9 @@ class _Corpus(Sequence[Any]):
             matches = []
             for memory, theirs, size in map(self._entries.__getitem__, keys):
                 shared = len(ours.intersection(theirs))
-                matches.append((shared / math.sqrt(len(ours) * size) if size else 1, memory, theirs))
+                matches.append(
+                    (shared / math.sqrt(len(ours) * size) if size else 1, memory, theirs)
+                )
             self._near = (terms, sorted(matches, key=operator.itemgetter(0), reverse=True)[:3])
         return self._near[1]
 
@@ -1174,20 +1179,22 @@ _TEMPORARY = _phrases(
 )
 _FACT = _phrases(r"is|are|was|were|has|have|had|\w{3,}ed|went|got|made|took|uses|runs|lives")
 _PROGRESS = _phrases(
-    r"""^(?:(?:ok|okay|now|next|first|still|just|alright|great|i'm|i am),? )*(?:let me(?! know)|let's see
-    |i'll (?:now |just |quickly |go )?(?:check|look|take|have a|run|try|start|read|open|get|pull|see)
+    r"""^(?:(?:ok|okay|now|next|first|still|just|alright|great|i'm|i am),? )*
+    (?:let me(?! know)|let's see|i'll (?:now |just |quickly |go )?
+    (?:check|look|take|have a|run|try|start|read|open|get|pull|see)
     |(?:check|look|runn|load|read|work|search|fetch|download|upload|install|build|compil|process
     |wait|retry|scann|start|connect|sync|pull|try|writ|generat|index|analy[sz]|resolv|updat|open
-    |deploy|pars|extract|sav|copy|apply|collect|verify|review|prepar|send|clon|restart|test)ing)
+    |deploy|pars|extract|sav|copy|apply|collect|verify|review|prepar|send|clon|restart|test)ing
+    (?!(?: \w+){0,2} (?:is|are|was|has|should)\b))
     |(?:one|just a|give me a|wait a) (?:moment|minute|sec(?:ond)?)|hold on|hang on|bear with
     |please (?:wait|hold)|stand by|(?:almost|nearly|halfway) (?:done|there|finished|through)
     |in progress|eta|\d+ (?:of|out of) \d+|(?:step|epoch|attempt|batch) \d+|elapsed|remaining"""
 )
-_LOG_OPENING = re.compile(  # a level, a time, an exception, a place in a file, or a bracket
-    r"\W{0,3}(?:(?:TRACE|DEBUG|INFO|NOTICE|WARN(?:ING)?|ERROR|FATAL|CRITICAL|PASS|FAIL)"
+_LOG_OPENING = re.compile(  # a level, a time, an exception, a place in a file, or data
+    r"\W{0,3}(?:(?:TRACE|DEBUG|INFO|NOTICE|WARN(?:ING)?|ERROR|FATAL|CRITICAL|(?:PASS|FAIL)(?:ED)?)\b"
     r"|(?i:trace|debug|info|warn|warning|error|fatal|panic)[:\]\[]|[\w.]+(?:Error|Exception):"
     r"|.{0,12}\d\d:\d\d:\d\d|[\w./-]+\.\w+[:(]\d|\d+:\d+ {2}|\w+=\S+ \w+=)"
-    r"|\s*[\[{<$=]"
+    r'|\s*(?:\{|\[[\d{\["]|\[[\w -]*\d\]|\$ |==)'
 )
 _MACHINE = re.compile(
     r"\b(?:TRACE|DEBUG|INFO|WARN(?:ING)?|ERR(?:OR)?|FATAL|PASS(?:ED)?|FAIL(?:ED|URE)?|SUCCESS\w*)\b"
@@ -1215,49 +1222,45 @@ _SMALL_TALK = _set("""hi hey hello thanks thank thx ty bye goodbye wow great awe
     congrats sorry sure yeah yep yes yup nope ok okay alright agree totally sounds luck welcome
     amazing good fine perfect lol haha hmm oh ah cheers appreciate appreciated worries np gotcha
     understood noted sense interesting wonderful lovely hola gracias vale merci bonjour salut
-    danke hallo ciao grazie obrigado obrigada спасибо привет хорошо 谢谢 你好 好的 あり こん شكرا""")
+    danke hallo ciao grazie obrigado obrigada спасибо привет хорошо 谢谢 你好 好的
+    あり こん شكرا""")
 _ENGLISH = _FILLER | _I | _YOU | _NEGATION | _SMALL_TALK
 _FOREIGN_LETTER = re.compile(r"[^\W\d_a-z]")
 
 
-def _cues(memory: _Memory, history: _Corpus) -> dict[str, float]:
-    """The named inputs of the utility model. Counts enter as ln(1 + n)."""
-    text, log = _text_of(memory), math.log1p
-    lower = text.lower()
+def _statements(sentences: list[str]) -> tuple[list[str], list[str], list[str]]:
+    """All words; those of statements not about the listener; and of those, the speaker's own."""
     words: list[str] = []
-    told: list[str] = []  # the words of statements that are not about the listener
-    own: list[str] = []  # of those, the statements about the speaker
-    sentences = _SENTENCE.split(lower.strip())
+    told: list[str] = []
+    own: list[str] = []
     for sentence in sentences:
         part = _WORD.findall(sentence)
         words += part
         if not sentence.endswith(("?", "？")) and _YOU.isdisjoint(part):
             told += part
             own += () if _I.isdisjoint(part) else part
-    distinct = set(words)
+    return words, told, own
+
+
+def _machine_marks(text: str, words: list[str], impersonal: bool) -> int:
+    """Count the signs that a program wrote this."""
+    marks = len(_MACHINE.findall(text))
+    if impersonal:
+        prose = text.endswith(".") and sum(map(_FILLER.__contains__, words)) >= 3
+        marks += max(0, len(_STATUS.intersection(words)) - prose)  # prose may have one
+        marks += len(_FIGURE.findall(text)) >= max(3, len(words) / 4)
+    return marks
+
+
+def _fact_cues(
+    text: str, words: list[str], told: list[str], own: list[str], history: _Corpus
+) -> dict[str, float]:
+    """Signs that a turn tells something new. Counts enter as ln(1 + n)."""
+    log, distinct = math.log1p, set(words)
+    terms = distinct - _FILLER
+    new = [term for term in terms if not history.uses(term)]
     names = {name.lower() for name in _NAME.findall(text)}
-    terms = tuple(word for word in words if word not in _FILLER)
-    new = [term for term in set(terms) if not history.uses(term)]
-    chatter = len(distinct & _SMALL_TALK)
-    substance = len(set(terms) - _ENGLISH)
-    logged = bool(_LOG_OPENING.match(text))
-    terse = _I.isdisjoint(distinct) and _YOU.isdisjoint(distinct)
-    prose = text.endswith(".") and len(words) - len(terms) >= 3  # allowed one status word
-    status = len(distinct & _STATUS) - prose
-    figures = len(_FIGURE.findall(text))
-    tally = figures >= 3 and 4 * figures >= len(words)
-    machine = 2 * logged + len(_MACHINE.findall(text)) + terse * (max(0, status) + tally)
-    progress = bool(_PROGRESS.search(lower))
-    calm = "!" not in text
-    question = _asks(text) == 2
-    stated = not (question or logged)
-    standing = stated and any(p.search(lower) for p in (_RULE, _DECISION))
-    personal = stated and any(p.search(lower) for p in (_PREFERENCE, _IDENTITY))
-    foreign = len(distinct & _ENGLISH) <= 0.15 * len(distinct) and _FOREIGN_LETTER.search(lower)
-    sober = calm and not (machine or progress or question or chatter)
-    addressed = bool(_ADDRESSED.search(text))
-    brief = len(words) <= 25 and len(sentences) <= 2 and (calm or not (chatter or addressed))
-    facts = {
+    return {
         "rarity": log(math.fsum(1 / (1 + history.uses(word)) for word in set(told) - _FILLER)),
         "new_words": log(len(new)),
         "names": log(len(names)),
@@ -1271,16 +1274,37 @@ def _cues(memory: _Memory, history: _Corpus) -> dict[str, float]:
         "own_story": log(len(own)),
         "own_deeds": log(sum(w in _DID or (len(w) > 4 and w.endswith("ed")) for w in own)),
         "my": "my" in distinct,
-        "news": bool(_NEWS.search(lower)),
-        "new_share": len(new) / max(1, len(set(terms))),
+        "news": bool(_NEWS.search(text.lower())),
+        "new_share": len(new) / max(1, len(terms)),
         "answers": history.asked == 2,
         "answers_at_length": bool(history.asked) * log(len(told)),
         "answers_about_self": bool(history.asked) * log(len(own)),
         "answers_only": bool(history.asked) and "?" not in text,
     }
-    # A log line is full of digits and new words, and none of them counts in its favour.
-    noise = not (standing or personal) and (machine > 1 or ((machine or progress) and len(own) < 12))
-    if noise:
+
+
+def _cues(memory: _Memory, history: _Corpus) -> dict[str, float]:
+    """The named inputs of the utility model."""
+    text, log = _text_of(memory), math.log1p
+    lower = text.lower()
+    sentences = _SENTENCE.split(lower.strip())
+    words, told, own = _statements(sentences)
+    distinct = set(words)
+    chatter, substance = len(distinct & _SMALL_TALK), len(distinct - _ENGLISH)
+    logged, question, calm = bool(_LOG_OPENING.match(text)), _asks(text) == 2, "!" not in text
+    terse = _I.isdisjoint(distinct) and _YOU.isdisjoint(distinct)
+    machine = 2 * logged + _machine_marks(text, words, terse)
+    progress, addressed = bool(_PROGRESS.search(lower)), bool(_ADDRESSED.search(text))
+    stated = not (question or logged)
+    standing = stated and any(p.search(lower) for p in (_RULE, _DECISION))
+    personal = stated and any(p.search(lower) for p in (_PREFERENCE, _IDENTITY))
+    foreign = len(distinct & _ENGLISH) <= 0.15 * len(distinct) and _FOREIGN_LETTER.search(lower)
+    sober = calm and not (machine or progress or question or chatter)
+    brief = len(words) <= 25 and len(sentences) <= 2 and (calm or not (chatter or addressed))
+    suspect = machine > 1 or ((machine or progress) and len(own) < 12)
+    noise = suspect and not (standing or personal)
+    facts = _fact_cues(text, words, told, own, history)
+    if noise:  # a log line is full of digits and new words, and none counts in its favour
         facts = dict.fromkeys(facts, 0)
     return {
         "bias": 1.0,
@@ -1300,7 +1324,7 @@ def _cues(memory: _Memory, history: _Corpus) -> dict[str, float]:
         "temporary": len(words) <= 15 and bool(_TEMPORARY.search(lower)),
         "foreign": bool(foreign) and not (question or chatter or noise) and substance >= 3,
         "log_or_progress": noise,
-        "repeat": history.held.repeats(memory, terms),
+        "repeat": history.held.repeats(memory, tuple(w for w in words if w not in _FILLER)),
     }
 
 
@@ -1350,9 +1374,9 @@ _THRESHOLD = 0.36
 
 # ---- Weighted admission: five features ---------------------------------------------------------
 
-_PROMPT = """Rate how useful this message will be to remember later in a long conversation.
-Standing rules, decisions, preferences and facts about people or systems are useful (7 to 10).
-Greetings, small talk, logs and progress reports are not (0 to 3).
+_PROMPT = """An assistant can remember only part of a long conversation. Standing rules, decisions,
+preferences and facts about people or systems are worth remembering. Greetings, small talk, logs
+and progress reports are not.
 
 Earlier:
 {history}
@@ -1360,7 +1384,7 @@ Earlier:
 Message:
 {text}
 
-Reply with one number from 0 to 10."""
+How useful is the message to remember, from 0 to 10? Answer with the number only."""
 _NUMBER = r"(?<![\w.])(-?\d+(?:\.\d+)?)"
 
 
@@ -1369,7 +1393,9 @@ def _read_rating(reply: Any) -> float:
     text = reply.rpartition("</think>")[2].lower() if isinstance(reply, str) else ""
     text = re.sub(r"\b0 ?(?:to|-|–) ?10\b", "", "" if "<think>" in text else text)
     ratios = re.findall(rf"{_NUMBER}\s*(?:/|out of)\s*(5|10|100)\b", text)
-    labelled = re.findall(rf"(?:score|rating|utility|answer)(?:\W{{1,6}}?| is | of ){_NUMBER}", text)
+    labelled = re.findall(
+        rf"(?:score|rating|utility|answer)(?:\W{{1,6}}?| is | of ){_NUMBER}", text
+    )
     plain = set(labelled or re.findall(_NUMBER, text))
     found = {float(n) / int(scale) for n, scale in ratios} or {float(n) / 10 for n in plain}
     if len(found) != 1 or not 0 <= min(found) <= 1:
@@ -1548,7 +1574,10 @@ class MemoryAdmissionScorer:
         for name, extractor in zip(_FEATURES, self._extractors):
             if not callable(getattr(extractor, "score", None)):
                 raise TypeError(f"{name} must have a score method")
-        for name, hook, weight in (("llm", llm, self.weights[0]), ("embed", embed, self.weights[2])):
+        for name, hook, weight in (
+            ("llm", llm, self.weights[0]),
+            ("embed", embed, self.weights[2]),
+        ):
             if hook and not weight:
                 raise ValueError(f"{name} would never be called: its feature has weight 0")
 
@@ -1614,6 +1643,8 @@ class WeightedAdmissionEngine(MemoryEngine):
     asked a question, since the answer to one is more often needed later.
     """
 
+    _corpus: _Corpus | None
+
     def __init__(self, scorer: MemoryAdmissionScorer | None = None, **shared: Any) -> None:
         super().__init__(**shared)
         if scorer is not None and not isinstance(scorer, MemoryAdmissionScorer):
@@ -1647,12 +1678,14 @@ class WeightedAdmissionEngine(MemoryEngine):
     def _settings(self) -> dict[str, Any]:
         # The fitted defaults are stored as None, so that states still load after a refit.
         chosen = [*self.scorer.weights, self.scorer.threshold]
-        return super()._settings() | {"scorer": None if chosen == [*_WEIGHTS, _THRESHOLD] else chosen}
+        return super()._settings() | {
+            "scorer": None if chosen == [*_WEIGHTS, _THRESHOLD] else chosen
+        }
 
     def _clear(self) -> None:
         super()._clear()
         self._tracking = True
-        self._corpus: _Corpus | None = None  # built at the first decision, so loading is quick
+        self._corpus = None  # built at the first decision, so loading is quick
 
     def _track(self, old: MemoryItem | None, new: MemoryItem | None) -> None:
         super()._track(old, new)
@@ -1697,7 +1730,7 @@ class _RecommendedEngine(WeightedAdmissionEngine):
         return _decay_lifetime(item.stability, self._THRESHOLD)
 
     def priority(self, item: MemoryItem) -> float:
-        """log2 of the value per token, plus a term that rises with time, so old ranks stay valid."""
+        """log2 of the value per token, plus a term that rises with time in place of decay."""
         value = ((self._merit(item) + 1e-9) * (1 + item.recalls)) ** 2
         return math.log2(value / (self.tokens(item) + 10)) + item.last_turn / self._HALF_LIFE
 

@@ -91,7 +91,9 @@ def _split_short(chunk: str) -> tuple[str, ...]:
 
 def _terms(text: str) -> Counter[str]:
     chunks = _CHUNK.findall(unicodedata.normalize("NFKC", text))
-    return Counter(chain.from_iterable(_split_short(c) if len(c) < 80 else _split(c) for c in chunks))
+    return Counter(
+        chain.from_iterable(_split_short(c) if len(c) < 80 else _split(c) for c in chunks)
+    )
 
 
 def _without_ghosts(text: str) -> str:
@@ -143,7 +145,9 @@ class SearchIndex:
         with self._lock:
             self.remove(mem_id)
             self._added += 1
-            self._entries[mem_id] = _Entry(tuple(terms), terms.total(), name, self._added, self._last)
+            self._entries[mem_id] = _Entry(
+                tuple(terms), terms.total(), name, self._added, self._last
+            )
             if self._last is not None:
                 self._entries[self._last].after = mem_id
             self._last = mem_id

@@ -29,7 +29,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from memory_engine import MemoryEngine, MemoryItem, _integer, _number, _row_of, _text
+from memory_engine import MemoryEngine, MemoryItem, _integer, _items_from, _number, _row_of, _text
 
 __all__ = ["ArchivedItem", "ConflictError", "MemoryStore", "StoreError"]
 
@@ -91,11 +91,15 @@ def _id_columns(mem_id: str) -> tuple[int, str]:
 class _Journal:
     """What an engine owes the session that it was last loaded from or saved to."""
 
-    def __init__(self, home: tuple[str, str], revision: str | None, earlier: _Journal | None) -> None:
+    def __init__(
+        self, home: tuple[str, str], revision: str | None, earlier: _Journal | None
+    ) -> None:
         self.home = home  # the store and the session
         # For each session, the revisions that are this engine's own. A failed save adds one,
         # because a commit can go through and its answer still be lost.
-        self.revisions: dict[tuple[str, str], set[str | None]] = dict(earlier.revisions) if earlier else {}
+        self.revisions: dict[tuple[str, str], set[str | None]] = (
+            dict(earlier.revisions) if earlier else {}
+        )
         self.revisions[home] = {revision}
         self.archived = 0  # archive rows ever written, and so the position of the next
         self.rewrite = False
@@ -185,7 +189,7 @@ class MemoryStore:
                 journal.rewrite = True
             else:
                 with self._decoding(session_id):
-                    header, items = dict(json.loads(_unescape(head[1]))), _decode(rows)
+                    header, items = dict(json.loads(_unescape(head[1]))), _items_from(_decode(rows))
                 engine._check_header(header)
                 engine._restore(header, items)
                 journal.archived = head[2]
@@ -212,7 +216,9 @@ class MemoryStore:
                     )
                 moved = journal.home != home
                 self._write_items(session, engine, None if moved or journal.rewrite else journal)
-                archived = self._write_archive(session, journal, archived if moved else journal.archived)
+                archived = self._write_archive(
+                    session, journal, archived if moved else journal.archived
+                )
                 self._run(
                     "UPDATE fading_memory_sessions SET revision = ?, engine = ?, archived = ? "
                     "WHERE session = ?",
@@ -232,7 +238,9 @@ class MemoryStore:
 
     def sessions(self) -> list[str]:
         with self._transaction(write=False):
-            return sorted(_unescape(row[0]) for row in self._run("SELECT session FROM fading_memory_sessions"))
+            return sorted(
+                _unescape(row[0]) for row in self._run("SELECT session FROM fading_memory_sessions")
+            )
 
     def delete(self, session_id: str) -> bool:
         """Erase a session and its archive. Return whether there was one."""
@@ -266,10 +274,17 @@ class MemoryStore:
                 [(session, position) for position, item in journal.items.items() if item is None],
             )
         self._run_many(
-            "INSERT INTO fading_memory_items VALUES (?, ?, ?, ?, ?) ON CONFLICT (session, position) "
+            "INSERT INTO fading_memory_items VALUES (?, ?, ?, ?, ?) "
+            "ON CONFLICT (session, position) "
             "DO UPDATE SET content = excluded.content, fields = excluded.fields",
             [
-                (session, item._born, _escape(item.mem_id), _escape(item.content), _encode(_row_of(item)[2:]))
+                (
+                    session,
+                    item._born,
+                    _escape(item.mem_id),
+                    _escape(item.content),
+                    _encode(_row_of(item)[2:]),
+                )
                 for item in items
             ],
         )
@@ -288,7 +303,13 @@ class MemoryStore:
         self._run_many(
             "INSERT INTO fading_memory_archive VALUES (?, ?, ?, ?, ?, ?)",
             [
-                (session, at, *_id_columns(old.mem_id), _escape(old.content), _encode([old.metadata, old.turn, old.reason]))
+                (
+                    session,
+                    at,
+                    *_id_columns(old.mem_id),
+                    _escape(old.content),
+                    _encode([old.metadata, old.turn, old.reason]),
+                )
                 for at, old in enumerate(journal.departures, start)
             ],
         )
@@ -302,23 +323,22 @@ class MemoryStore:
     def _open(self) -> str:
         """Check that the database is ours, or make it so if it is empty. Return its id."""
         if self._sqlite:
+            # SQLite takes a one-byte file for an empty database, and would write over it.
+            if os.path.isfile(self._name) and os.path.getsize(self._name) == 1:
+                raise StoreError(f"{self._name} is not a fading-memory database")
             with self._errors():
                 self._run("PRAGMA secure_delete = ON")  # or erased text stays in free pages
-        for write in (False, True):
-            with self._transaction(write=write):
-                if self._sqlite:
-                    tables = [row[0] for row in self._run("SELECT name FROM sqlite_master")]
-                else:
+        with self._transaction(write=False):
+            marks = self._marks()
+        if marks is None:
+            with self._transaction(write=True):
+                if not self._sqlite:  # workers that start together take turns
                     self._run("SELECT pg_advisory_xact_lock(?)", (_SETUP_LOCK,))
-                    found = "SELECT tablename FROM pg_tables WHERE schemaname = ANY(current_schemas(false))"
-                    tables = [name for (name,) in self._run(found) if name.startswith("fading_memory")]
-                if write and not tables:
+                if (marks := self._marks()) is None:
+                    marks = [(_SCHEMA_VERSION, uuid.uuid4().hex)]
                     for statement in _SCHEMA:
                         self._run(statement)
-                    self._run("INSERT INTO fading_memory VALUES (?, ?)", (_SCHEMA_VERSION, uuid.uuid4().hex))
-                if write or tables:
-                    marks = self._run("SELECT * FROM fading_memory") if not tables or "fading_memory" in tables else []
-                    break
+                    self._run("INSERT INTO fading_memory VALUES (?, ?)", marks[0])
         if len(marks) != 1:
             raise StoreError(f"{self._name} is not a fading-memory database")
         if marks[0][0] != _SCHEMA_VERSION:
@@ -327,6 +347,19 @@ class MemoryStore:
                 f"{_SCHEMA_VERSION}; upgrade fading-memory"
             )
         return str(marks[0][1])
+
+    def _marks(self) -> list[Any] | None:
+        """The rows of our version table, or None if nothing stands in the way of creating it."""
+        query = "SELECT name FROM sqlite_master"
+        if not self._sqlite:  # a PostgreSQL schema may hold the user's own tables too
+            query = (
+                "SELECT tablename FROM pg_tables WHERE schemaname = ANY(current_schemas(false)) "
+                "AND starts_with(tablename, 'fading_memory')"
+            )
+        tables = [name for (name,) in self._run(query)]
+        if "fading_memory" in tables:
+            return self._run("SELECT * FROM fading_memory")
+        return [] if tables else None
 
     def _head(self, session: str, lock: bool = False) -> tuple[str, str, int] | None:
         query = "SELECT revision, engine, archived FROM fading_memory_sessions WHERE session = ?"
@@ -355,13 +388,16 @@ class MemoryStore:
                 raise StoreError("the store is closed")
             # psycopg's states 2 and 3: the caller has work under way, and it is not ours to end.
             if getattr(getattr(self._db, "info", None), "transaction_status", 0) in (2, 3):
-                raise StoreError("the connection is inside a transaction; commit or roll back first")
+                raise StoreError(
+                    "the connection is inside a transaction; commit or roll back first"
+                )
             explicit = self._sqlite or getattr(self._db, "autocommit", False) is True
             try:
                 if explicit:
                     self._run("BEGIN IMMEDIATE" if write and self._sqlite else "BEGIN")
                 if not self._sqlite:
-                    self._run(f"SET TRANSACTION ISOLATION LEVEL {'READ COMMITTED' if write else 'REPEATABLE READ'}")
+                    level = "READ COMMITTED" if write else "REPEATABLE READ"
+                    self._run(f"SET TRANSACTION ISOLATION LEVEL {level}")
                     self._run(f"SET LOCAL lock_timeout = {max(1, round(self._timeout * 1000))}")
                 yield
                 self._run("COMMIT") if explicit else self._db.commit()

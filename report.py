@@ -85,8 +85,14 @@ def forgetting_curves(traces: dict[str, RunTrace], mem_id: str, title: str) -> C
     series = []
     for name, trace in traces.items():
         curve = trace.strengths.get(mem_id, {})
-        recalls = [(turn, curve[turn]) for turn, key, _ in trace.recalls if key == mem_id and turn in curve]
-        end = [(trace.evicted[mem_id], curve[max(curve)])] if curve and mem_id in trace.evicted else []
+        recalls = [
+            (turn, curve[turn]) for turn, key, _ in trace.recalls if key == mem_id and turn in curve
+        ]
+        end = (
+            [(trace.evicted[mem_id], curve[max(curve)])]
+            if curve and mem_id in trace.evicted
+            else []
+        )
         series.append(Series(name, [*curve.items(), *end], dots=recalls, crosses=end))
     note = "A dot is a recall and a cross an eviction. Admission's strength is the item's score."
     return Chart(title, "turn", "strength", series, note)
@@ -103,7 +109,9 @@ def item_timeline(trace: RunTrace, title: str, most: int = 30) -> Timeline:
         for key, text in texts.items()
         if key in chosen
     ]
-    return Timeline(title, "turn", rows, "* marks what is needed later. A bar pales as its item fades.")
+    return Timeline(
+        title, "turn", rows, "* marks what is needed later. A bar pales as its item fades."
+    )
 
 
 # ---- Text --------------------------------------------------------------------------------------
@@ -146,7 +154,8 @@ svg{background:var(--paper)}svg text{font:13px system-ui,sans-serif;fill:var(--i
 svg .rule{stroke:var(--rule)}svg .title{font-weight:600;font-size:15px}"""
 _PAGE = """body{font:15px/1.5 system-ui,sans-serif;color:var(--ink);background:var(--paper);
 max-width:68rem;margin:2rem auto;padding:0 1rem}h2{font-size:1.05rem;margin:2.2rem 0 .5rem}
-p{color:var(--soft);margin:.4rem 0;max-width:55rem}div{overflow-x:auto}svg{display:block;margin-top:2.2rem}
+p{color:var(--soft);margin:.4rem 0;max-width:55rem}div{overflow-x:auto}
+svg{display:block;margin-top:2.2rem}
 table{border-collapse:collapse;font-size:13px;font-variant-numeric:tabular-nums}
 th,td{padding:.25rem .5rem;border-bottom:1px solid var(--rule);text-align:right;white-space:nowrap}
 .text{text-align:left;white-space:normal}"""
@@ -155,7 +164,12 @@ _WIDTH = 860
 
 def _ticks(low: float, high: float) -> list[float]:
     rough = (high - low) / 8
-    step = next(m * p for p in [10.0 ** math.floor(math.log10(rough))] for m in (1, 2, 5, 10) if m * p >= rough)
+    step = next(
+        m * p
+        for p in [10.0 ** math.floor(math.log10(rough))]
+        for m in (1, 2, 5, 10)
+        if m * p >= rough
+    )
     step = max(step, 1)
     return [i * step for i in range(math.ceil(low / step), math.floor(high / step) + 1)]
 
@@ -178,12 +192,14 @@ class _Frame:
     def svg(self, title: str, x_label: str, marks: list[str]) -> str:
         axis = [_label(8, 20, title, extra=' class="title"')]
         for tick in _ticks(self._low, self._high):
-            axis.append(f'<path class="rule" d="M{self.x(tick):.1f} {self.top}V{self.bottom + 4}"/>')
+            axis.append(
+                f'<path class="rule" d="M{self.x(tick):.1f} {self.top}V{self.bottom + 4}"/>'
+            )
             axis.append(_label(self.x(tick), self.bottom + 20, f"{tick:,.0f}", "middle"))
         axis.append(_label((self.left + self.right) / 2, self.bottom + 42, x_label, "middle"))
         size = f'width="{_WIDTH}" viewBox="0 0 {_WIDTH} {self.bottom + 52}"'
-        head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} role="img"><title>{escape(title)}</title>'
-        return "\n".join([head, *axis, *marks, "</svg>"])
+        head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} role="img">'
+        return "\n".join([head, f"<title>{escape(title)}</title>", *axis, *marks, "</svg>"])
 
 
 def _chart(chart: Chart) -> str:
@@ -205,8 +221,14 @@ def _chart(chart: Chart) -> str:
             f'<g stroke="{colour}" stroke-width="{width}" stroke-linejoin="round" fill="none">',
             f'<polyline stroke-dasharray="{dash}" points="{line}"/>',
             f'<path stroke-dasharray="{dash}" d="M{frame.right + 20} {key}h34"/>',
-            *(f'<circle cx="{frame.x(a):.1f}" cy="{y(b):.1f}" r="3" fill="{colour}"/>' for a, b in series.dots),
-            *(f'<path d="M{frame.x(a) - 5:.1f} {y(b) - 5:.1f}l10 10m0-10l-10 10"/>' for a, b in series.crosses),
+            *(
+                f'<circle cx="{frame.x(a):.1f}" cy="{y(b):.1f}" r="3" fill="{colour}"/>'
+                for a, b in series.dots
+            ),
+            *(
+                f'<path d="M{frame.x(a) - 5:.1f} {y(b) - 5:.1f}l10 10m0-10l-10 10"/>'
+                for a, b in series.crosses
+            ),
             "</g>",
             _label(frame.right + 60, key + 4, series.name),
         ]
@@ -234,8 +256,8 @@ def _timeline(timeline: Timeline) -> str:
         wide = sum(c >= "\u2e80" for c in label[:46])  # CJK takes twice the room
         marks.append(_label(8, top + 11, clip(label, 46 - wide // 2)))
         marks += [
-            f'<rect x="{frame.x(a):.1f}" y="{top}" width="{frame.x(b) - frame.x(a):.1f}" height="13" '
-            f'fill="#2b8cd1" opacity="{shade}" shape-rendering="crispEdges"/>'
+            f'<rect x="{frame.x(a):.1f}" y="{top}" width="{frame.x(b) - frame.x(a):.1f}" '
+            f'height="13" fill="#2b8cd1" opacity="{shade}" shape-rendering="crispEdges"/>'
             for a, b, shade in _runs(strengths)
         ]
     return frame.svg(timeline.title, timeline.x_label, marks)
@@ -266,7 +288,9 @@ def as_html(title: str, blocks: Iterable[Block]) -> str:
         if isinstance(block, Table):
             parts.append(f"<h2>{escape(block.title)}</h2><div>{_table(block)}</div>")
         else:
-            parts.append(f"<div>{_chart(block) if isinstance(block, Chart) else _timeline(block)}</div>")
+            parts.append(
+                f"<div>{_chart(block) if isinstance(block, Chart) else _timeline(block)}</div>"
+            )
         parts += [f"<p>{escape(block.note)}</p>"] * bool(block.note)
     return "\n".join([*parts, "</html>\n"])
 

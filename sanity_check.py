@@ -97,7 +97,9 @@ def admission_chooses() -> bool:
     """admission takes a rule, and turns away a log line, small talk and a repeat"""
     engine = WeightedAdmissionEngine()
     texts = (RULE, "DEBUG worker 7 idle for 250 ms", "Thanks, sounds good!", RULE)
-    return [engine.register(str(i), text, 1) for i, text in enumerate(texts)] == [True] + [False] * 3
+    return [engine.register(str(i), text, 1) for i, text in enumerate(texts)] == [True] + [
+        False
+    ] * 3
 
 
 def said_once_stays() -> bool:

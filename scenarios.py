@@ -1,4 +1,4 @@
-"""Workloads that a policy can lose. Each comes with telling text and with text that is all alike."""
+"""Workloads that a policy can lose. Each comes with telling text, and with text all alike."""
 
 from __future__ import annotations
 

@@ -61,7 +61,7 @@ class SessionConfig:
 
 
 _SLOTS = {
-    "service": "billing checkout search inventory gateway mailer ledger scheduler catalogue reports",
+    "service": "billing checkout search inventory gateway mailer ledger scheduler catalog reports",
     "tool": "Redis Kafka SQLite Terraform Ansible Nginx Grafana Bazel Vault Celery",
     "person": "Amara Jonas Mei Tariq Ines Oskar Lucia Devi Kofi Hana",
     "city": "Porto Osaka Leeds Quito Accra Graz Perth Tartu Cork Pune",
@@ -139,7 +139,7 @@ class SessionBuilder:
         self._events[turn].append(Event(mem_id, self._text("fact")))
 
     def spaced(self, config: SessionConfig) -> list[int]:
-        """Recall turns at the config's jittered offsets, strictly increasing, within the session."""
+        """Recall turns at the jittered offsets, strictly increasing, within the session."""
         count, turns = config.recalls_per_foundational, [1]
         for i, offset in enumerate(config.recall_base_offsets[:count]):
             turn = 1 + round(offset * self.random.uniform(*config.recall_jitter_range))

@@ -123,7 +123,9 @@ def held_out_models(chat: list[LabelledTurn]) -> list[tuple[Model, str, list[Lab
     count = len(by_conversation(chat))
     if count < 2:
         raise ValueError("holding a conversation out needs at least two of them")
-    return parallel(partial(_fit_without, chat), range(count), "refitting without each conversation")
+    return parallel(
+        partial(_fit_without, chat), range(count), "refitting without each conversation"
+    )
 
 
 def refit(chat: list[LabelledTurn], target: Path = Path(memory_engine.__file__)) -> str:
@@ -135,7 +137,9 @@ def refit(chat: list[LabelledTurn], target: Path = Path(memory_engine.__file__))
         f"_WEIGHTS = {tuple(model.weights)}\n"
         f"_THRESHOLD = {model.threshold}\n"
     )
-    fitted = re.compile(r"^_CUE_WEIGHTS = .*?(?=^# End of the fitted block)", re.DOTALL | re.MULTILINE)
+    fitted = re.compile(
+        r"^_CUE_WEIGHTS = .*?(?=^# End of the fitted block)", re.DOTALL | re.MULTILINE
+    )
     source, found = fitted.subn(block, target.read_text(encoding="utf-8"))
     if found != 1:
         raise ValueError(f"{target} has no fitted block to rewrite")

@@ -14,7 +14,7 @@ import operator
 import random
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, product
+from itertools import accumulate, chain, product
 from pathlib import Path
 from statistics import fmean
 
@@ -85,7 +85,9 @@ class WeightOptimizerCV:
         grid = (tuple(tenth / 10 for tenth in weights) for weights in tenths)
         self._grid = [w for w in grid if all(map(operator.ge, w, min_weights))]
         if len(min_weights) != len(_FEATURES) or not self._grid:
-            raise ValueError(f"min_weights must be five numbers that sum to at most 1: {min_weights}")
+            raise ValueError(
+                f"min_weights must be five numbers that sum to at most 1: {min_weights}"
+            )
         self.fold_f1: list[float] = []
         self.cv_f1 = 0.0
         self._best: tuple[Weights, float] | None = None
@@ -121,7 +123,7 @@ class WeightOptimizerCV:
         ]
         truths = [labels for _, labels in folds]
         self.fold_f1 = [classification(*pair)["f1"] for pair in zip(guesses, truths)]
-        self.cv_f1 = classification(sum(guesses, []), sum(truths, []))["f1"]
+        self.cv_f1 = classification([*chain(*guesses)], [*chain(*truths)])["f1"]
         self._best = (best[-1][1], best[-1][2] / _BINS)
         return list(self._best[0]), self._best[1]
 
@@ -141,7 +143,7 @@ class WeightOptimizerCV:
         if len({row.label for talk in talks for row in talk}) < 2:
             raise ValueError("the data needs both true and false labels")
         random.Random(self._seed).shuffle(talks)
-        return [sum(talks[k :: self._n_folds], []) for k in range(self._n_folds)]
+        return [[*chain(*talks[k :: self._n_folds])] for k in range(self._n_folds)]
 
     def _featured(self, rows: list[LabelledTurn]) -> tuple[list[list[float]], list[bool]]:
         recorder = _Recorder(self._scorer)
@@ -161,7 +163,8 @@ def _counts_above(
     bins = _bins(weights, rows)
     wanted, every = Counter(at for at, label in zip(bins, labels) if label), Counter(bins)
     hits, admitted = (
-        list(accumulate(tally[at] for at in range(_BINS, -1, -1)))[:0:-1] for tally in (wanted, every)
+        list(accumulate(tally[at] for at in range(_BINS, -1, -1)))[:0:-1]
+        for tally in (wanted, every)
     )
     return hits, admitted
 
