@@ -29,8 +29,8 @@ def log_table(
         rows.append([budget, name, *figures.values()])
     note = (
         "The budget is beyond the system prompt. kept: values that the next tool call needs and "
-        "the prompt shows. intact: those in an unaltered message. prefix: tokens that a provider can "
-        "cache. These measure what is in the prompt, not task success."
+        "the prompt shows. intact: those in an unaltered message. prefix: tokens that a provider "
+        "can cache. These measure what is in the prompt, not task success."
     )
     return Table(
         f"Agent logs: {len(logs)} conversation(s)", ["budget", "trimmer", *figures], rows, note

@@ -7,7 +7,7 @@
 LOG is a JSON list of messages, {"messages": [...]}, or JSON Lines of either, in OpenAI Chat,
 OpenAI Responses, Anthropic or Ollama form. Use - for standard input. To try one:
 
-    python3 demo.py examples/support_log.json --max-tokens 700
+    python3 demo.py examples/support_log.json --max-tokens 500
 """
 
 from __future__ import annotations
@@ -139,7 +139,7 @@ def conversation_blocks(talk: Conversation, budget: int) -> list[Block]:
 
 
 def _message_timeline(log: History, max_tokens: int, labels: list[str]) -> Timeline:
-    shades = {"kept": 1.0, "shortened": 0.5, "ghosted": 0.1}
+    shades = {"kept": 1.0, "shortened": 0.6, "ghosted": 0.2}
     context, rows = (
         MemoryContext(max_tokens),
         {i: dict[int, float]() for i in range(0, len(log), len(log) // 60 + 1)},
@@ -202,8 +202,8 @@ def log_blocks(
         rows.append([name, found["saved"], kept, found["prefix"], found["faults"]])
     note = (
         f"Over the {found['calls']} model call(s) whose history exceeds {max_tokens:,} tokens. "
-        "A needed value is an argument of the next tool call that stood earlier in the log. A faulty call "
-        "is invalid, or has lost the user's every message."
+        "A needed value is an argument of the next tool call that stood earlier in the log. "
+        "A faulty call is invalid, or has no user message left."
     )
     if not found["calls"]:
         note = f"No model call's history exceeds {max_tokens:,} tokens. Try a smaller --max-tokens."
@@ -244,7 +244,8 @@ def main() -> None:
             chosen = chosen if args.conversation else max(logs, key=len)
             blocks = log_blocks(logs, chosen, max_tokens, args.all, bool(args.html))
     if args.html:
-        write(args.html, as_html("fading-memory demo", blocks))
+        pictures_first = sorted(blocks[1:], key=lambda block: isinstance(block, Table))
+        write(args.html, as_html("fading-memory demo", [blocks[0], *pictures_first]))
     print(as_text(blocks))
 
 

@@ -94,7 +94,10 @@ def forgetting_curves(traces: dict[str, RunTrace], mem_id: str, title: str) -> C
             else []
         )
         series.append(Series(name, [*curve.items(), *end], dots=recalls, crosses=end))
-    note = "A dot is a recall and a cross an eviction. Admission's strength is the item's score."
+    note = (
+        "A dot is a recall and a cross an eviction. Admission's strength is the item's score. "
+        "The recommended engine keeps a faded item for as long as there is room."
+    )
     return Chart(title, "turn", "strength", series, note)
 
 
@@ -147,7 +150,7 @@ def as_text(blocks: Iterable[Block]) -> str:
 
 # The Okabe-Ito palette. Lines differ by dash as well, so colour is never the only cue.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
-_DASHES = ("none", "8 3", "3 3", "10 3 2 3", "1 4")
+_DASHES = ("none", "8 3", "3 3", "10 3 2 3", "14 3")
 _THEME = """:root{color-scheme:light dark;--ink:#1c2024;--soft:#5b6570;--rule:#d9dee3;--paper:#fff}
 @media(prefers-color-scheme:dark){:root{--ink:#e8ebee;--soft:#a3adb8;--rule:#39414a;--paper:#14181c}}
 svg{background:var(--paper)}svg text{font:13px system-ui,sans-serif;fill:var(--ink)}

@@ -99,7 +99,7 @@ class TestScripts(unittest.TestCase):
             "demo.py",
             "-",
             "--max-tokens",
-            700,
+            500,
             "--html",
             self.out,
             input=log,
