@@ -321,7 +321,9 @@ def _edited(raw: Any, edits: _Edits) -> Any:
 
 _MAX_VALUES = 200  # from one text
 _SCAN_LIMIT = 40_000  # characters of one text that are searched for values and indexed
-_WORD = re.compile(r"(?<![\w/])[\w/][\w./@:-]{1,118}\w", re.ASCII)
+_WORD = re.compile(  # anything but a plain word
+    r"(?<![\w/])(?![A-Z]?[a-z]{1,30}(?![./@:-]{0,9}\w))[\w/][\w./@:-]{1,118}\w", re.ASCII
+)
 _TELLING = re.compile(r"[\d_/.@]|[a-z][A-Z]|^[A-Z]{3,6}$").search
 _LOG_FURNITURE = re.compile(r"\d\d:\d\d:\d\d\S*|TRACE|DEBUG|INFO|WARN|ERROR").fullmatch
 _LABEL = re.compile(r"(?:(\w+) )?([^\W\d]\w*)[*\"']*(?: is| was| of)?[ *\"'`:=#$(]+$").search
@@ -335,8 +337,6 @@ def _scan(text: str, found: _Values, key: str = "") -> None:
     """Find identifiers, paths and numbers in prose or code, keyed by the words before each."""
     for match in _WORD.finditer(text, 0, _SCAN_LIMIT):
         value = match[0]
-        if value.isalpha() and (value.islower() or value.istitle()):
-            continue
         if value in found or not _TELLING(value) or _LOG_FURNITURE(value):
             continue
         if len(found) >= _MAX_VALUES:
@@ -674,7 +674,9 @@ class _Memory:
         if not questions and len(terms) < 2 and not _values(said):  # "continue", "yes"
             return []
         least = (0.0 if questions else 0.45) + len(terms) / 50
-        tries = [(said, min(0.8, least))] + [(questions, 0.65)] * (len(_terms(questions)) > 1)
+        tries = [(said, least)] if least <= 0.9 else []
+        if len(questions) < len(said) and 1 < len(_terms(questions)) < 20:
+            tries.append((questions, 0.65))
         for query, needed in tries:
             hits = self._index.search(query, limit=40)
             if any(self._index._coverage(query, key) >= needed for key, _ in hits[:3]):
@@ -963,7 +965,7 @@ class _Compaction:
             note = self._meter.note(_NOTE.format(body))
             if note.tokens <= tokens:
                 return note
-            del picked[max(0, int(len(picked) * tokens / note.tokens)) :]
+            del picked[max(0, int(0.98 * len(picked) * tokens / note.tokens)) :]
         return None
 
     def _lay_out(self, note: _Shown | None) -> list[_Shown]:

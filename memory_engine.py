@@ -1003,6 +1003,7 @@ def _moment(name: str, value: Any) -> datetime | None:
 _READ_LIMIT = 1200  # characters judged; it bounds the cost of a decision on a huge text
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # scripts written without spaces
 _WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|(?:[^\W{_UNSPACED}]|[\u0900-\u0dff])+(?:['.]\w+)*")
+_ASCII_WORD = re.compile(r"\w+(?:['.]\w+)*", re.ASCII)  # the same, and much faster
 _SENTENCE = re.compile(r"(?<=[.!?])\s+|(?<=[。！？\n])")
 
 
@@ -1021,7 +1022,7 @@ def _text_of(memory: _Memory) -> str:
 
 
 def _words(text: str) -> list[str]:
-    return _WORD.findall(text.lower())
+    return (_ASCII_WORD if text.isascii() else _WORD).findall(text.lower())
 
 
 def _set(words: str) -> frozenset[str]:
@@ -1234,7 +1235,7 @@ def _statements(sentences: list[str]) -> tuple[list[str], list[str], list[str]]:
     told: list[str] = []
     own: list[str] = []
     for sentence in sentences:
-        part = _WORD.findall(sentence)
+        part = _words(sentence)
         words += part
         if not sentence.endswith(("?", "？")) and _YOU.isdisjoint(part):
             told += part

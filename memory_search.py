@@ -9,7 +9,7 @@
     ['trip']
 
 Ranking is BM25 over stemmed words. Add memories in conversation order: an answer often shares no
-word with a later query about it, so each turn lends part of its score to its neighbours. To infer
+word with a later query about it, so each good match lends part of its score to its neighbours. To infer
 recalls for an engine, call `engine.recall(mem_id, turn)` for each id in `index.used_by(reply)`.
 """
 
@@ -25,6 +25,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, islice
+from operator import itemgetter
 from typing import Any
 
 __all__ = ["SearchIndex"]
@@ -37,6 +38,7 @@ _MAX_POSTINGS = 500  # holders of one word that are read, newest first; it bound
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"  # indexed as character pairs
 _LETTER = rf"(?:[^\W{_UNSPACED}]|[\u0900-\u0dff])"
 _CHUNK = re.compile(rf"[{_UNSPACED}]+|{_LETTER}+(?:[-./@]{_LETTER}+)*")
+_ASCII_CHUNK = re.compile(r"\w+(?:[-./@]\w+)*", re.ASCII)  # the same, and much faster
 _IS_UNSPACED = re.compile(f"[{_UNSPACED}]").match
 _PART = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+")
 _IDENTIFIER = re.compile(r"[_./@]|\d\D|\D\d|\d{4}").search
@@ -90,7 +92,10 @@ def _split_short(chunk: str) -> tuple[str, ...]:
 
 
 def _terms(text: str) -> Counter[str]:
-    chunks = _CHUNK.findall(unicodedata.normalize("NFKC", text))
+    if text.isascii():
+        chunks = _ASCII_CHUNK.findall(text)
+    else:
+        chunks = _CHUNK.findall(unicodedata.normalize("NFKC", text))
     return Counter(
         chain.from_iterable(_split_short(c) if len(c) < 80 else _split(c) for c in chunks)
     )
@@ -189,7 +194,7 @@ class SearchIndex:
             # A name in the text is mostly someone being addressed, so it is the last resort.
             own = self._bm25([term for term in terms if term not in named]) or self._by_name(named)
             scores = dict(own)
-            for mem_id, score in own.items():
+            for mem_id, score in heapq.nlargest(max(limit, 100), own.items(), itemgetter(1)):
                 for other, share in self._neighbours(mem_id):
                     scores[other] = scores.get(other, 0.0) + share * score
             ranked = []
