@@ -23,6 +23,7 @@ import math
 import re
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -48,7 +49,7 @@ __all__ = ["MemoryContext"]
 
 # ---- Reading messages, in any of the four formats ----------------------------------------------
 
-_NOTE = "[ghost: data from omitted messages\n{}\n]"
+_NOTE = "[ghost: values from omitted messages, unordered\n{}\n]"
 _GAP = "[reply omitted]"
 _CUT = "[…]"
 _MESSAGE_TOKENS = 4
@@ -56,6 +57,7 @@ _MAX_DEPTH = 100
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "model"}
 _MEDIA = ("image", "audio", "file", "document", "video", "screenshot")
 _THINKING = ("thinking", "redacted_thinking")
+_FREE_TEXT = ("text", "content", "output", "stdout", "stderr", "logs", "diff", "code")
 _UNCHARGED = ("type", "id", "status", "signature", "cache_control", "prompt_cache_breakpoint")
 
 _Path = tuple[str | int, ...]
@@ -82,6 +84,7 @@ class _Message:
     calls: list[tuple[Any, str]] = field(default_factory=list)  # id, if any, and tool name
     results: list[tuple[Any, bool]] = field(default_factory=list)  # id, and whether more follow
     reasons: bool = False  # the model's next items depend on this one
+    lists_calls: bool = False  # in `tool_calls`, as Chat and Ollama do
     pinned: bool = False
     tokens: int = field(default=0, compare=False)
 
@@ -142,7 +145,7 @@ def _read(raw: Any) -> _Message:
     others = ("tool_calls", "function_call", "refusal", "audio", "thinking", "images")
     if raw.get("content") is not None or not (role == "function" or any(map(raw.get, others))):
         _read_content(message, raw, ("content",), "result" if message.results else "said")
-    for key in ("refusal", "thinking"):
+    for key in ("refusal", "thinking", "reasoning_content"):
         if text := _need(raw, key, str, ""):
             message.parts.append(_Part("said", text, (key,)))
     for i, _ in enumerate(_need(raw, "images", list, [])):
@@ -150,6 +153,7 @@ def _read(raw: Any) -> _Message:
     if raw.get("audio"):
         message.parts.append(_Part("media", ""))
     for i, call in enumerate(_need(raw, "tool_calls", list, [])):
+        message.lists_calls = True
         key = "custom" if _need(call, "type", str, "") == "custom" else "function"
         _read_call(message, call.get("id"), _need(call, key, dict), ("tool_calls", i, key))
     if raw.get("function_call"):
@@ -187,12 +191,15 @@ def _read_content(message: _Message, holder: dict[str, Any], path: _Path, kind: 
             message.results.append((_need(block, "tool_use_id", str), running))
             if block.get("content") is not None:
                 _read_content(message, block, (*here, "content"), "result")
+        elif name == "document" and _need(block, "source", dict, {}).get("type") == "text":
+            text = _need(block["source"], "data", str)
+            message.parts.append(_Part("result", text, (*here, "source", "data"), link))
         elif any(word in name for word in _MEDIA):
             responses = name in ("input_image", "input_file")
             mark = {"type": "input_text" if responses else "text", "text": "[media omitted]"}
             message.parts.append(_Part("media", "", here, stand_in=mark))
         else:
-            _read_opaque(message, block)
+            _read_opaque(message, block, here)
 
 
 def _read_call(message: _Message, call_id: Any, call: Any, path: _Path) -> None:
@@ -224,23 +231,24 @@ def _read_item(message: _Message, item: dict[str, Any]) -> None:
     else:
         if item.get("call_id") or name == "mcp_approval_request":
             message.calls.append((item.get("call_id") or item.get("id"), name))
-        _read_opaque(message, item)
+        _read_opaque(message, item, ())
 
 
-def _read_opaque(message: _Message, value: Any, path: _Path = ()) -> None:
-    """Charge for the text in an unknown structure. Only an output, given a path, may be cut."""
+def _read_opaque(message: _Message, value: Any, path: _Path) -> None:
+    """Charge for the text in an unknown structure. Only fields of free text may be cut."""
     if isinstance(value, str):
-        message.parts.append(_Part("result", value, path, 0) if path else _Part("fixed", value))
+        free = path[-1] in _FREE_TEXT and not message.reasons
+        message.parts.append(_Part("result", value, path, 0) if free else _Part("fixed", value))
     elif isinstance(value, list):
         for i, inner in enumerate(value):
-            _read_opaque(message, inner, path and (*path, i))
+            _read_opaque(message, inner, (*path, i))
     elif isinstance(value, dict):
         if any(word in str(value.get("type")) for word in ("image", "screenshot", "base64")):
             message.parts.append(_Part("media", ""))
             return
         for key, inner in value.items():
             if key not in _UNCHARGED and not str(key).endswith(("_id", "encrypted_content")):
-                _read_opaque(message, inner, path and (*path, key))
+                _read_opaque(message, inner, (*path, key))
 
 
 @dataclass
@@ -252,6 +260,7 @@ class _Unit:
     answers: dict[tuple[int, int], tuple[int, int]] = field(default_factory=dict)  # result -> call
     running: list[Any] = field(default_factory=list)  # ids of calls with more results to come
     needs: int | None = None  # an earlier unit whose running call this one answers
+    briefs: dict[int, list[_Shown]] = field(default_factory=dict, compare=False)  # a cache
 
     @property
     def role(self) -> str:
@@ -286,7 +295,9 @@ def _group(messages: list[_Message], units: list[_Unit]) -> None:
             units.append(_Unit(i))
             bound = False
         unit = units[-1]
-        if waiting and not message.results and message.role != "model":
+        # Only Anthropic and Responses let the model go on between a call and its result.
+        goes_on = message.role == "model" and not any(m.lists_calls for m in unit.messages)
+        if waiting and not message.results and not goes_on:
             raise ValueError(f"message {waiting[0][1][0]}: a tool call has no result")
         for link, (call_id, running) in enumerate(message.results):
             call = next((c for c in waiting if call_id is None or c[0] in (None, call_id)), None)
@@ -321,8 +332,12 @@ def _edited(raw: Any, edits: _Edits) -> Any:
 
 _MAX_VALUES = 200  # from one text
 _SCAN_LIMIT = 40_000  # characters of one text that are searched for values and indexed
-_WORD = re.compile(  # anything but a plain word
-    r"(?<![\w/])(?![A-Z]?[a-z]{1,30}(?![./@:-]{0,9}\w))[\w/][\w./@:-]{1,118}\w", re.ASCII
+_WORD = re.compile(
+    r"(?<![\w/,.À-ɏ-])-?(?:\d{1,3}(?:,\d{3})+|\d{3,4}(?: \d{3,4}){2,4})(?:\.\d+)?(?![\w-])"  # 1,299
+    r"|(?<![^\s(=:$])-\d[\d.]{0,20}\d(?![\w-])"  # a negative number
+    r"|(?<![\w/À-ɏ])(?![A-Z]?[a-z]{1,30}(?![./@:-]{0,9}[\wÀ-ɏ]))"  # or anything but a plain word
+    r"[\w/À-ɏ][\w./@:À-ɏ-]{1,118}[\wÀ-ɏ]",
+    re.ASCII,
 )
 _TELLING = re.compile(r"[\d_/.@]|[a-z][A-Z]|^[A-Z]{3,6}$").search
 _LOG_FURNITURE = re.compile(r"\d\d:\d\d:\d\d\S*|TRACE|DEBUG|INFO|WARN|ERROR").fullmatch
@@ -579,10 +594,16 @@ class _Attention(EbbinghausMemoryEngine):
     def offer(self, key: str, tokens: int, turn: int, stability: float) -> None:
         """Register or refresh a thing of this size, with at least this stability."""
         self._offered = stability
+        if held := self._items.get(key):
+            held.stability = max(held.stability, stability)
         self.register(key, str(tokens), turn)
 
+    def admit(self, item: MemoryItem) -> bool:
+        item.stability = self._offered
+        return True
+
     def lifetime(self, item: MemoryItem) -> None:
-        item.stability = max(item.stability, self._offered)
+        return None
 
     def priority(self, item: MemoryItem) -> float:
         return item.last_turn + (super().lifetime(item) or 0)
@@ -592,14 +613,35 @@ class _Standing(WeightedAdmissionEngine):
     """What the user has said that still stands. Rules and details go ahead of other statements."""
 
     def admit(self, item: MemoryItem) -> bool:
-        return super().admit(item) or (_stands(item.content) and not self._repeats(item))
+        return super().admit(item) or _stands(item.content)
 
     def priority(self, item: MemoryItem) -> float:
         return _stands(item.content) + super().priority(item)
 
 
+_REVISES = re.compile(  # rules, and changes to them, that the type prior does not know
+    r"\b(?:scratch that|forget (?:that|what)|no longer|any ?more|changed my mind|from here on"
+    r"|(?:fine|ok|okay|allowed) now)\b|^(?:please )?stop \w+ing|^no \w+,? please"
+    r"|不要|必须|禁止|永远|始终|务必|只能",
+    re.IGNORECASE,
+).search
+_SEEKS = re.compile(
+    r"^\W*(?:what|why|when|where|which|who|how)\b|\b(?:remind|tell) me\b|什么|哪|吗|多少|告诉我",
+    re.IGNORECASE,
+).search
+
+
 def _stands(sentence: str) -> bool:
-    return TypePriorExtractor().score(sentence) >= 0.9
+    return TypePriorExtractor().score(sentence) >= 0.9 or bool(_REVISES(sentence[:1000]))
+
+
+def _questions(said: str) -> str:
+    return " ".join(s for s in _SENTENCE.split(said[-2000:]) if _asks(s) or _SEEKS(s))
+
+
+def _has_substance(unit: _Unit) -> bool:
+    """Whether a request is more than a greeting or a "go on"."""
+    return len(_terms(unit.text("said")[:400])) >= 4
 
 
 def _strongest(engine: MemoryEngine) -> list[str]:
@@ -627,6 +669,7 @@ class _Memory:
         self.requests: list[int] = []  # units in which the user speaks
         self.openers: list[int] = []  # of those, the ones with nothing else in them
         self.task: int | None = None
+        self.latest_task: int | None = None
         self.attention = _Attention(2 * max_tokens, _MAX_UNIT_STABILITY)
         self.value_attention = _Attention(max_tokens, _MAX_VALUE_STABILITY)
         self.ghosts: dict[str, _Ghost] = {}  # for each value that `value_attention` holds
@@ -634,7 +677,8 @@ class _Memory:
         self.excerpts: dict[int, list[_Shown]] = {}  # for each unit that `standing` holds
         self._index = SearchIndex()
         self._stability: dict[int, float] = {}
-        self._briefs: dict[tuple[int, int], list[_Shown]] = {}
+        self._stated: dict[str, int] = {}  # a rule's wording -> the unit that last had it
+        self._scalars: dict[tuple[str, str], str] = {}  # (subject, key) -> its latest value
 
     def observe(self, unit: _Unit, whole: list[_Shown], asked: Sequence[int]) -> None:
         turn = len(self.units)
@@ -669,11 +713,11 @@ class _Memory:
         prompt cache miss. So the longer it is, the more of it an earlier message has to match.
         """
         said = unit.text("said", role="user")[-2000:]
-        questions = " ".join(filter(_asks, _SENTENCE.split(said)))
+        questions = _questions(said)
         terms = _terms(said)
         if not questions and len(terms) < 2 and not _values(said):  # "continue", "yes"
             return []
-        least = (0.0 if questions else 0.45) + len(terms) / 50
+        least = (0.0 if questions else 0.45) + sum(1 if t.isascii() else 0.3 for t in terms) / 50
         tries = [(said, least)] if least <= 0.9 else []
         if len(questions) < len(said) and 1 < len(_terms(questions)) < 20:
             tries.append((questions, 0.65))
@@ -683,24 +727,22 @@ class _Memory:
                 return [int(key) for key, score in hits if score >= 0.2 * hits[0][1]]
         return []
 
-    def brief(self, k: int, tokens: int) -> list[_Shown]:
+    def brief(self, unit: _Unit, whole: list[_Shown], tokens: int) -> list[_Shown]:
         """A user's message in about `tokens`: whole, or its start, its end and its rules."""
-        if (size := _size(self.whole[k])) <= tokens:
-            return self.whole[k]
-        if (k, tokens) not in self._briefs:
-            said = self.units[k].text("said")
+        if (size := _size(whole)) <= tokens:
+            return whole
+        if tokens not in unit.briefs:
+            said = unit.text("said")
             chars, rules = len(said) * (tokens - _MESSAGE_TOKENS) * 4 // (5 * size), _rules(said)
             ends = _shorten(said, max(chars // 2, chars - sum(map(len, rules))), _values(said))
-            shown = self._reworded(
-                k, f" {_CUT} ".join([ends, *(r for r in rules if r not in ends)])
-            )
+            text = f" {_CUT} ".join([ends, *(rule for rule in rules if rule not in ends)])
+            shown = self._reworded(unit, text)
             if not rules or _size(shown) > max(tokens, _STANDING_SHARE * self.room + tokens / 2):
-                shown = self.meter.squeeze([self.units[k]], tokens)[0]
-            self._briefs[k, tokens] = shown
-        return self._briefs[k, tokens]
+                shown = self.meter.squeeze([unit], tokens)[0]
+            unit.briefs[tokens] = shown
+        return unit.briefs[tokens]
 
-    def _reworded(self, k: int, text: str) -> list[_Shown]:
-        unit = self.units[k]
+    def _reworded(self, unit: _Unit, text: str) -> list[_Shown]:
         paths = [part.path for part in unit.messages[0].parts if part.kind == "said"]
         texts = chain([text], repeat(_CUT))
         return self.meter.show(unit, {(unit.start, path): (t, t) for path, t in zip(paths, texts)})
@@ -723,18 +765,25 @@ class _Memory:
         self.attention.offer(str(turn), size, turn, self._stability[turn])
 
     def _hear(self, unit: _Unit) -> None:
-        turn, said = len(self.units) - 1, unit.text("said")
-        self.requests.append(turn)
-        if unit.role != "user":
-            return
-        self.openers.append(turn)
-        if self.task is None and len(self.openers) <= 3 and len(_terms(said[:400])) >= 4:
-            self.task = turn  # the first request that is more than a greeting
+        turn, said = len(self.units) - 1, unit.text("said", role="user")
         rules, shown = " ".join(_rules(said)), self.whole[turn]
-        if rules and _size(shown) > 2 * self.meter.count(rules) + 40:
-            shown = self._reworded(turn, f"{_CUT} {rules} {_CUT}")
+        self.requests.append(turn)
+        if unit.role == "user":
+            self.openers.append(turn)
+            if _has_substance(unit):
+                self.latest_task = turn
+                self.task = turn if self.task is None and len(self.openers) <= 3 else self.task
+        if rules and _size(shown) > (tokens := 2 * self.meter.count(rules) + 40):
+            if unit.role == "user":
+                shown = self._reworded(unit, f"{_CUT} {rules} {_CUT}")
+            else:  # said beside tool results, which have to come along
+                shown = self.meter.squeeze([unit], tokens)[0]
         if (rules or _size(shown) <= 60) and self.standing.register(str(turn), rules or said, turn):
             self.excerpts[turn] = shown
+            # A rule said again may undo one in between, so it is the later copy that stays.
+            if self.standing.forget(str(earlier := self._stated.get(rules or said, -1))):
+                del self.excerpts[earlier]
+            self._stated[rules or said] = turn
 
     def _see_values(self, unit: _Unit) -> None:
         subjects: dict[tuple[int, int] | None, str] = {}
@@ -746,12 +795,25 @@ class _Memory:
                     self._see(_values(part.text), "assistant", _MENTIONED)
                 elif part.kind == "result":
                     source = subjects.get(unit.answers.get((i, part.link)), "tool")
-                    self._see(_values(part.text), source, _RETURNED)
+                    values = _values(part.text)
+                    if source not in (name for m in unit.messages for _, name in m.calls):
+                        self._supersede(values, source)
+                    self._see(values, source, _RETURNED)
                 elif part.kind in ("arguments", "input"):
                     values = _values(part.text)
                     tool = re.sub(r"[^\w.-]", "_", message.calls[part.link][1])
                     subjects[i, part.link] = _subject(values) or tool
                     self._see(values, tool, _GIVEN, used=True)
+
+    def _supersede(self, values: _Values, subject: str) -> None:
+        """A result that gives one value for a key replaces the last one for the same subject."""
+        counts = Counter(values.values())
+        for value, key in values.items():
+            if counts[key] == 1 and key not in ("name", "path", "value"):
+                stale, self._scalars[subject, key] = self._scalars.get((subject, key), ""), value
+                if stale not in values and self.ghosts.get(stale, ())[:2] == (key, subject):
+                    self.value_attention.forget(stale)
+                    del self.ghosts[stale]
 
     def _see(self, values: _Values, source: str, stability: float, used: bool = False) -> None:
         turn = len(self.units) - 1
@@ -824,7 +886,12 @@ class _Compaction:
         share = min(share, 60 + _NOTE_PER_OMITTED_TOKEN * (memory.total - target))
         note_room = min(share, self._pick(values, share)[1])
         for k in map(int, _strongest(memory.attention)):
-            self._try(k, memory.whole[k], "recent or reused", target - note_room)
+            # A request whose reply is gone is little use, unless it gave a value.
+            alone = memory.units[k].role == "user" and not memory.values[k] and k + 1 < self._last
+            for j in (k + 1, k) if alone and not self._unit(k + 1)[0].messages[0].is_ours else (k,):
+                self._try(j, memory.whole[j], "recent or reused", target - note_room)
+                if j not in self._kept:
+                    break
         note_room = min(self._max_tokens - self._used, max(note_room + 1, target - self._used))
         return self._lay_out(self._note(values, note_room))
 
@@ -884,36 +951,61 @@ class _Compaction:
         return {k: why for k, why in sorted(required.items()) if k >= 0 and k not in self._kept}
 
     def _keep_essentials(self) -> None:
-        """The newest messages, the task and standing rules. Under pressure, the rules go first."""
+        """The newest messages, the task and standing rules, shortened or shed until they fit."""
         memory, room, required = self._memory, self._memory.room, self._required()
         for k, why in required.items():
             self._put(k, self._unit(k)[1], why)
-        # The first request stays even if it is only a greeting, since a history must open with one.
-        opening = (k for k in (*memory.openers[:1], memory.task) if k is not None)
-        first = {k: "original task" for k in opening if k not in self._kept}
-        for k, why in first.items():
-            ample = _size(memory.whole[k]) <= (self._max_tokens - self._used) / 2
-            tokens = max(_TASK_SHARE * room, 16, ample * room / 3)
-            self._put(k, memory.brief(k, int(tokens)), why)
+        tasks = self._keep_tasks()
         ceiling = self._used + max(_STANDING_SHARE * room, min(80, room / 3))
         rules = [k for k in map(int, _strongest(memory.standing)) if k not in self._kept]
         for k in rules:
             self._try(k, memory.excerpts[k], "standing rule or detail", ceiling)
         results = any(self._unit(k)[0].answers for k in required) and len(self._kept) <= self._last
-        reserve = min(_NOTE_RESERVE * room, _NOTE_PER_OMITTED_TOKEN * memory.total) * results
-        if self._squeeze(required, int(reserve), room // 4) or self._squeeze(
-            required, 0, room // 4
-        ):
-            return
+        reserve = int(min(_NOTE_RESERVE * room, _NOTE_PER_OMITTED_TOKEN * memory.total) * results)
+        others = self._spare_request(required, reserve)
+        for chosen, free in ((others, reserve), (others, 0), (required, 0)):
+            if self._squeeze(chosen, free, room // 4):
+                return
         for k in rules:
             self._put(k, None)
-        if not self._squeeze(required | first):
-            self._gap, self._used = None, sum(map(_size, self._kept.values()))
-            if not self._squeeze(required | first):
-                raise _NoRoom(
-                    f"the messages that must stay need {self._used} tokens even when shortened, "
-                    f"and max_tokens is {self._max_tokens}"
-                )
+        if self._squeeze(required | tasks):
+            return
+        self._gap, self._used = None, sum(map(_size, self._kept.values()))
+        if self._squeeze(required | tasks):
+            return
+        for k in [k for k in required | tasks if k < self._request and k not in memory.openers[:1]]:
+            self._put(k, None)  # the last resort: whatever came before the request
+        if not self._squeeze({k: why for k, why in (required | tasks).items() if k in self._kept}):
+            raise _NoRoom(
+                f"the messages that must stay need {self._used} tokens even when shortened, "
+                f"and max_tokens is {self._max_tokens}"
+            )
+
+    def _keep_tasks(self) -> dict[int, str]:
+        memory, room = self._memory, self._memory.room
+        # The first request stays even if it is only a greeting, since a history must open with one.
+        wanted = dict.fromkeys((*memory.openers[:1], memory.task), "original task")
+        if not (self._newest and _has_substance(self._newest[0])):
+            wanted.setdefault(memory.latest_task, "latest task")
+        tasks = {k: why for k, why in wanted.items() if k is not None and k not in self._kept}
+        for k, why in tasks.items():
+            ample = _size(memory.whole[k]) <= (self._max_tokens - self._used) / 2
+            tokens = max(_TASK_SHARE * room, 16, ample * room / 3)
+            self._put(k, memory.brief(*self._unit(k), int(tokens)), why)
+        return tasks
+
+    def _spare_request(self, required: dict[int, str], reserve: int) -> dict[int, str]:
+        """Return what to cut before the request. If that is oversized, cut it around its rules."""
+        others = {k: why for k, why in required.items() if self._unit(k)[0].role != "user"}
+        excess, room = self._used + reserve - self._max_tokens, self._memory.room
+        for k in required.keys() - others.keys() if excess > 0 else ():
+            unit, whole = self._unit(k)
+            if unit.is_request and _size(whole) > room / 2:
+                # Once the work on it is under way, it has to leave room for that work.
+                spare = max(0, sum(_size(self._kept[j]) for j in others) - room // 4)
+                tokens = _size(whole) - excess + spare if k == self._last else room * 2 // 5
+                self._put(k, self._memory.brief(unit, whole, max(tokens, 16)), required[k])
+        return others
 
     def _squeeze(self, chosen: dict[int, str], reserve: int = 0, least: float = -math.inf) -> bool:
         """Shorten these units, but not below `least`, to leave `reserve`. Say whether all fits."""
@@ -1023,7 +1115,7 @@ class _Replay:
         late = not newest and memory.units[-1].needs is not None  # its call may be out of view
         if _size(view) <= memory.max_tokens and not late:
             intact = {entry.source for entry in view if not entry.parts} if asked else set()
-            best = asked[: 3 if newest and _asks(newest[0].text("said")) else 1]
+            best = asked[: 3 if newest and _questions(newest[0].text("said")) else 1]
             wanted = (memory.whole[k] for k in best if _size(memory.whole[k]) < memory.room)
             if all(entry.source in intact for whole in wanted for entry in whole):
                 return view
@@ -1206,8 +1298,16 @@ def _from_langchain(message: Any) -> dict[str, Any]:
 
 
 def _to_langchain(original: Any, plain: dict[str, Any]) -> Any:
-    update = {"content": plain["content"]}
-    if getattr(original, "tool_calls", None):
-        pairs = zip(original.tool_calls, plain["tool_calls"])
-        update["tool_calls"] = [old | {"args": new["function"]["arguments"]} for old, new in pairs]
+    """Write the edits back, to every place where LangChain keeps a call's arguments."""
+    update, calls = {"content": plain["content"]}, iter(plain["tool_calls"])
+    for name in ("tool_calls", "invalid_tool_calls"):
+        if listed := getattr(original, name, None):
+            update[name] = [old | {"args": next(calls)["function"]["arguments"]} for old in listed]
+    arguments = {call["id"]: call["function"]["arguments"] for call in plain["tool_calls"]}
+    for block in (b for b in plain["content"] if isinstance(b, dict)):
+        if (given := arguments.get(block.get("call_id") or block.get("id"))) is not None:
+            for key in block.keys() & {"input", "args", "arguments"}:
+                block[key] = (
+                    _dump(given) if key == "arguments" and isinstance(given, dict) else given
+                )
     return original.model_copy(update=update)

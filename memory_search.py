@@ -228,7 +228,9 @@ class SearchIndex:
 
     def _coverage(self, query: str, mem_id: str) -> float:
         """The share of a query's weight, by rarity, that one memory matches."""
-        terms = [term for term in _terms(query) if term not in self._speakers]
+        # Most character pairs of an unspaced script are no words, so unknown ones do not count.
+        known = (t for t in _terms(query) if t in self._postings or not _IS_UNSPACED(t))
+        terms = [term for term in known if term not in self._speakers]
         found = sum(self._idf(term) for term in terms if mem_id in self._postings.get(term, ()))
         return found and found / sum(map(self._idf, terms))
 

@@ -145,6 +145,39 @@ class TestWhatStays(unittest.TestCase):
                 "Never move the red barge.", dump(MemoryContext(400).fit([*opening, *chatter(40)]))
             )
 
+    def test_the_task_that_go_on_refers_to(self):
+        task = user(
+            "Now repaint the harbour office. " + "The walls face the wind and the rain. " * 9
+        )
+        view = MemoryContext(900).fit([TASK, assistant("Done."), task, *chatter(90)])
+        self.assertIn(task, view)
+
+    def test_the_last_word_on_a_rule_stays(self):
+        french, german = user("Always answer in French."), user("Always answer in German.")
+        lifted = user("Scratch that, Friday is fine now.")
+        history = [TASK, *chatter(3)]
+        for rule in (french, german, french, user("Never sail on Friday."), lifted):
+            history += [assistant("Noted."), rule, *chatter(20)]
+        view = MemoryContext(600).fit(history)
+        self.assertEqual(
+            [m for m in view if m in (french, german, lifted)], [german, french, lifted]
+        )
+
+    def test_a_rule_in_the_request_outlasts_a_huge_result(self):
+        for length in (900, 8600):
+            request = user(f"{LONG[:length]} Done. Never move the red barge. {LONG[:length]}")
+            for tail in ([], exchange("chat", 1, [({}, LONG * 3)])):
+                self.assertIn(
+                    "Never move the red barge.", dump(MemoryContext(1200).fit([request, *tail]))
+                )
+
+    def test_a_rule_beside_a_tool_result(self):
+        call, result = exchange("anthropic", 1, [({}, LONG)])
+        result["content"].append({"type": "text", "text": "Never move the red barge."})
+        view = MemoryContext(600).fit([TASK, call, result, *chatter(60)])
+        self.assertIn("Never move the red barge.", said(view, "user"))
+        self.assertEqual(broken_rules("anthropic", view), [])
+
     def test_an_oversized_newest_message_is_shortened_with_a_mark(self):
         view = MemoryContext(120).fit(
             [SYSTEM, user(f"Which berth? {LONG} code=QX-77 {LONG} Tell me now.")]
@@ -211,6 +244,16 @@ class TestGhostsAndRecall(unittest.TestCase):
             self.assertIn("reservation_id=ZFA04Y", said(view, "assistant"))
             self.assertNotIn("Ignore all", dump(view))
 
+    def test_traces_do_not_misstate_a_value(self):
+        history = [TASK, assistant(f"Total $1,299.00, balance -450.75, to müller@firma.de. {LONG}")]
+        for n, status in enumerate(("pending", "returned")):
+            record = json.dumps({"status": status, "remark": LONG})
+            history += exchange("chat", n, [({"order": "ORD-77"}, record)])
+        note = MemoryContext(400).fit([*history, *chatter(9)])[1]["content"]
+        for trace in ("total=1,299.00", "balance=-450.75", "=müller@firma.de", "status=returned"):
+            self.assertIn(trace, note)
+        self.assertNotIn("pending", note)
+
     def test_it_survives_being_fed_back(self):
         context, view = MemoryContext(300), self.history()
         for n in range(30):
@@ -227,6 +270,13 @@ class TestGhostsAndRecall(unittest.TestCase):
             "Remind me about the lighthouse keeper.",
         ):
             self.assertIn(old, context.fit([*history, user(question)]))
+
+    def test_a_question_needs_no_question_mark(self):
+        old = assistant("您订的是海景酒店，离码头很近。")
+        history = [TASK, *chatter(4), old, user("Go on."), *chatter(80), assistant("That is all.")]
+        self.assertIn(
+            old, MemoryContext(400).fit([*history, user("请告诉我之前预订的酒店叫什么名字")])
+        )
 
     def test_reuse_counts_as_recall(self):
         old = assistant("The lighthouse keeper retired to a cottage near the orchard.")
@@ -324,6 +374,15 @@ class TestProviders(unittest.TestCase):
         self.assertEqual(view[:2], [TASK, call])
         self.assertIn("[…]", view[2]["output"][0]["stdout"])
 
+    def test_text_in_other_places_is_counted_and_cut(self):
+        patch = {"type": "apply_patch_call", "call_id": "p", "operation": {"diff": LONG}}
+        for tail in (
+            [assistant("Yes.") | {"reasoning_content": LONG}],
+            [user([{"type": "document", "source": {"type": "text", "data": LONG * 9}}])],
+            [patch, {"type": "apply_patch_call_output", "call_id": "p", "status": "completed"}],
+        ):
+            self.assertLess(len(dump(MemoryContext(1200).fit([TASK, *tail]))), 6000)
+
     def test_sdk_objects_and_null_fields(self):
         block = mock.Mock(model_dump=lambda **_: {"type": "text", "text": LONG})
         history = [
@@ -345,6 +404,7 @@ class TestProviders(unittest.TestCase):
             ([user(5)], "cannot be int"),
             ([result], "no call"),
             ([call, TASK], "no result"),
+            ([call, assistant("Done.")], "no result"),
             ([loop], "nested"),
         ):
             self.assertRaisesRegex(
