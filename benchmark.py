@@ -66,7 +66,7 @@ def main() -> None:
         parser.error("--held-out needs --locomo")
     if args.no_sessions and not (args.locomo or (not args.svg and (args.logs or args.speed))):
         parser.error("--no-sessions leaves nothing to " + ("draw" if args.svg else "run"))
-    check_writable(args.html, args.svg)
+    check_writable(args.html, args.svg, inputs=[args.locomo, args.logs])
     talks = load_locomo(args.locomo) if args.locomo else None
     logs = load_histories(args.logs) if args.logs else None
 

@@ -29,12 +29,14 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def check_writable(*paths: str | None) -> None:
+def check_writable(*paths: str | None, inputs: Sequence[str | None] = ()) -> None:
     """Refuse an output path that cannot work now, and not after the long run."""
     for path in map(Path, filter(None, paths)):
         if path.is_dir() or not path.parent.is_dir():
             cause = "it is a folder" if path.is_dir() else "its folder does not exist"
             raise ValueError(f"cannot write {path}: {cause}")
+        if path.resolve() in (Path(name).resolve() for name in inputs if name):
+            raise ValueError(f"cannot write {path}: it is the input")
 
 
 def progress(items: Sequence[T], label: str) -> Iterator[T]:

@@ -228,7 +228,7 @@ def main() -> None:
     add("--seed", type=int, default=0, help="for the generated session")
     add("--html", metavar="FILE", help="also write a page with pictures")
     args = parser.parse_args()
-    check_writable(args.html)
+    check_writable(args.html, inputs=[args.log])
     if args.log is None:
         blocks = session_blocks(args.seed, args.max_tokens)
     else:

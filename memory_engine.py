@@ -512,7 +512,7 @@ class MemoryEngine:
     def _settings(self) -> dict[str, Any]:
         """The constructor's plain arguments, where they are kept under their own names."""
         plain = (bool, int, float, str, type(None))
-        found = {name: getattr(self, name, ...) for name in _arguments_of(type(self))}
+        found = {name: getattr(self, name, ...) for name in _arguments_of(type(self).__mro__)}
         return {
             name: repr(value) if isinstance(value, float) and not math.isfinite(value) else value
             for name, value in found.items()
@@ -613,6 +613,8 @@ class MemoryEngine:
             item.metadata = metadata
         if not self._fits(item, old) or not (old or self.admit(item) or item.pinned):
             return False
+        if self._touches >= item._touch:
+            raise RuntimeError("admit must not call register or recall")
         self._place(item, old)
         if old and self._journal and old.content != item.content:
             self._journal.left(old, item.last_turn, "corrected")
@@ -645,6 +647,9 @@ class MemoryEngine:
 
     def _place(self, item: MemoryItem, old: MemoryItem | None) -> None:
         """Ask the policy when the item leaves, then put it in the place of `old`."""
+        if not self._uniform:  # whatever the hooks set has to survive being stored
+            item.stability = _number("item.stability", item.stability + 0.0)
+            item.score = _number("item.score", item.score + 0.0)
         deadline = life = None if item.pinned else self.lifetime(item)
         if life is not None:
             if type(life) is not int:
@@ -743,10 +748,10 @@ class MemoryEngine:
             raise failure
 
 
-def _arguments_of(policy: type) -> Iterator[str]:
-    for cls in policy.__mro__:
-        if code := getattr(inspect.unwrap(vars(cls).get("__init__", len)), "__code__", None):
-            yield from code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
+@lru_cache(maxsize=64)
+def _arguments_of(classes: tuple[type, ...]) -> list[str]:
+    constructors = (vars(cls)["__init__"] for cls in classes if "__init__" in vars(cls))
+    return [name for init in constructors for name in inspect.signature(init).parameters]
 
 
 # ---- Ebbinghaus: retention = exp(-t / S) -------------------------------------------------------
@@ -876,18 +881,21 @@ class PalimpsestMemoryEngine(MemoryEngine):
         self, decay_factor: float = 0.85, min_opacity: float = 0.01, **shared: Any
     ) -> None:
         super().__init__(**shared)
-        self.decay_factor = _number("decay_factor", decay_factor, "(0, 1]")
-        self.min_opacity = _number("min_opacity", min_opacity, "[0, 1]")
+        self._factor = _number("decay_factor", decay_factor, "(0, 1]")
+        self._floor = _number("min_opacity", min_opacity, "[0, 1]")
+
+    decay_factor = property(lambda self: self._factor)
+    min_opacity = property(lambda self: self._floor)
 
     def lifetime(self, item: MemoryItem) -> int | None:
         """Counted in writes, not turns."""
-        factor, floor = self.decay_factor, self.min_opacity
+        factor, floor = self._factor, self._floor
         if factor == 1 or floor == 0:
             return None
         return _last_held(math.log(floor, factor), lambda writes: factor**writes >= floor)
 
     def strength(self, item: MemoryItem, turn: int) -> float:
-        return 1.0 if item.pinned else self.decay_factor ** (self._writes - item._written)
+        return 1.0 if item.pinned else self._factor ** (self._writes - item._written)
 
     def write(self, content: str, timestamp: str | float | None = None) -> str | None:
         """Register under a new id and return it, or None if the content exceeds the budget."""
@@ -1032,7 +1040,6 @@ def _set(words: str) -> frozenset[str]:
 _FILLER = _set("""a an the and or but so if as of in on at to for from with by is are was were be
     been am do does did it it's its this that that's there i i'm i've me my we our us you your have
     has had just really very also again please remember reminder said mentioned""")
-_NEGATION = _set("not no never don't doesn't can't cannot won't isn't aren't without stop")
 
 
 def _terms(text: str) -> tuple[str, ...]:
@@ -1122,17 +1129,17 @@ class _Corpus(Sequence[Any]):
         return self._near[1]
 
     def repeats(self, memory: _Memory, terms: tuple[str, ...]) -> bool:
-        """Whether a held memory says all this, in this order, and little else."""
-        whole = _whole_text(memory)
-        if len(whole) > _READ_LIMIT:  # the unread part may differ
-            return any(_whole_text(other) == whole for _, other, _ in self.near(terms))
-        return any(
-            similarity > 0.7
-            and 0 < 0.7 * len(other) <= len(terms) <= len(other)
-            and _common_subsequence(terms, other) == len(terms)
-            and _NEGATION.intersection(terms) == _NEGATION.intersection(other)
-            for similarity, _, other in self.near(terms)
-        )
+        """Whether a held memory says the same. One sign or small word can reverse a meaning."""
+        close = [other for similarity, other, _ in self.near(terms) if similarity > 0.99]
+        return bool(close) and _wording(memory) in map(_wording, close)
+
+
+def _wording(memory: _Memory) -> list[str]:
+    """A text without its case, spacing, sentence marks, articles and lead-in."""
+    text = re.sub(
+        r"^(?:again|reminder|remember|as i (?:said|mentioned))\W+", "", _whole_text(memory).lower()
+    )
+    return re.sub(r"[.,:;!。！，]+(?!\S)|\b(?:the|please)\b", " ", text).split()
 
 
 def _asks(memory: _Memory) -> int:
@@ -1225,6 +1232,7 @@ _SMALL_TALK = _set("""hi hey hello thanks thank thx ty bye goodbye wow great awe
     understood noted sense interesting wonderful lovely hola gracias vale merci bonjour salut
     danke hallo ciao grazie obrigado obrigada спасибо привет хорошо 谢谢 你好 好的
     あり こん شكرا""")
+_NEGATION = _set("not no never don't doesn't can't cannot won't isn't aren't without stop")
 _ENGLISH = _FILLER | _I | _YOU | _NEGATION | _SMALL_TALK
 _FOREIGN_LETTER = re.compile(r"[^\W\d_a-z]")
 
@@ -1392,14 +1400,15 @@ _NUMBER = r"(?<![\w.])(-?\d+(?:\.\d+)?)"
 def _read_rating(reply: Any) -> float:
     """Read "7", "7/10", "Score: 7" or '{"score": 7}', after any reasoning. Never guess."""
     text = reply.rpartition("</think>")[2].lower() if isinstance(reply, str) else ""
-    text = re.sub(r"\b0 ?(?:to|-|–) ?10\b", "", "" if "<think>" in text else text)
+    text = re.sub(r"\b[01] ?(?:to|-|–) ?10\b", "", "" if "<think>" in text else text)
     ratios = re.findall(rf"{_NUMBER}\s*(?:/|out of)\s*(5|10|100)\b", text)
     labelled = re.findall(
         rf"(?:score|rating|utility|answer)(?:\W{{1,6}}?| is | of ){_NUMBER}", text
     )
     plain = set(labelled or re.findall(_NUMBER, text))
     found = {float(n) / int(scale) for n, scale in ratios} or {float(n) / 10 for n in plain}
-    if len(found) != 1 or not 0 <= min(found) <= 1:
+    fraction = not ratios and 0 < min(found, default=0) < 0.1  # 0.8 may mean 8 out of 10
+    if len(found) != 1 or fraction or not 0 <= min(found) <= 1:
         raise ScoringError(f"the llm's reply holds no single rating from 0 to 10: {reply!r:.200}")
     return found.pop()
 
@@ -1624,15 +1633,16 @@ class MemoryAdmissionScorer:
 
     def _features(self, given: MemoryCandidate | _Memory, wanted: Sequence[float]) -> list[float]:
         candidate = given if isinstance(given, MemoryCandidate) else MemoryCandidate(given)
+        turn = candidate.turn
+        if not isinstance(turn, ConversationTurn):
+            turn = ConversationTurn("", _whole_text(turn))
         history: Any = candidate.conversation_history
         held: Any = candidate.existing_memories
         indexed = _Corpus.of("conversation_history", history)
         indexed.held = _Corpus.of("existing_memories", held)
         given_to = [(indexed,), (history,), (indexed.held,), (candidate.current_time,), ()]
         return [
-            _number(f"the {name} score", extractor.score(candidate.turn, *extra), "[0, 1]")
-            if weight
-            else 0.0
+            _number(f"the {name} score", extractor.score(turn, *extra), "[0, 1]") if weight else 0.0
             for name, extractor, extra, weight in zip(_FEATURES, self._extractors, given_to, wanted)
         ]
 
@@ -1677,11 +1687,10 @@ class WeightedAdmissionEngine(MemoryEngine):
         return self._corpus
 
     def _settings(self) -> dict[str, Any]:
-        # The fitted defaults are stored as None, so that states still load after a refit.
-        chosen = [*self.scorer.weights, self.scorer.threshold]
-        return super()._settings() | {
-            "scorer": None if chosen == [*_WEIGHTS, _THRESHOLD] else chosen
-        }
+        # The fitted defaults are stored by name, so that states still load after a refit.
+        chosen = {"weights": self.scorer.weights, "threshold": self.scorer.threshold}
+        default = {"weights": list(_WEIGHTS), "threshold": _THRESHOLD}
+        return super()._settings() | {"scorer": "default" if chosen == default else chosen}
 
     def _clear(self) -> None:
         super()._clear()
@@ -1726,7 +1735,7 @@ class _RecommendedEngine(WeightedAdmissionEngine):
         return _retention(turn - item.last_turn, item.stability)
 
     def lifetime(self, item: MemoryItem) -> int | None:
-        if item.recalls or self._merit(item) >= self._WORTH_KEEPING:
+        if self._merit(item) >= self._WORTH_KEEPING:
             return None
         return _decay_lifetime(item.stability, self._THRESHOLD)
 
@@ -1736,7 +1745,9 @@ class _RecommendedEngine(WeightedAdmissionEngine):
         return math.log2(value / (self.tokens(item) + 10)) + item.last_turn / self._HALF_LIFE
 
     def _merit(self, item: MemoryItem) -> float:
-        return item.score / self.scorer.threshold if self.scorer.threshold else 1.0
+        """The score over the threshold. A recall or a correction shows that it is at least 1."""
+        merit = item.score / self.scorer.threshold if self.scorer.threshold else 1.0
+        return max(merit, 1.0) if item.recalls or item._written > item._born else merit
 
     def _clear(self) -> None:
         super()._clear()

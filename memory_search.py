@@ -9,8 +9,8 @@
     ['trip']
 
 Ranking is BM25 over stemmed words. Add memories in conversation order: an answer often shares no
-word with a later query about it, so each good match lends part of its score to its neighbours. To infer
-recalls for an engine, call `engine.recall(mem_id, turn)` for each id in `index.used_by(reply)`.
+word with a later query about it, so each good match lends part of its score to its neighbours.
+To infer recalls for an engine, call `engine.recall(mem_id, turn)` for each of `used_by(reply)`.
 """
 
 from __future__ import annotations

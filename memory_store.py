@@ -105,7 +105,10 @@ class _Journal:
         self.rewrite = False
         self.items: dict[int, MemoryItem | None] = {}  # by position; None for one that has gone
         self.departures: list[ArchivedItem] = []
-        self.forgotten: set[str] = set()
+        # Ids to erase from each session's archive, so that saving a copy does not cancel that.
+        self.forgotten: dict[tuple[str, str], set[str]] = earlier.forgotten if earlier else {}
+        self.forgotten[home] = set()
+        self.barred: set[tuple[str, str]] = set()  # sessions that `load` did not find
 
     def changed(self, item: MemoryItem) -> None:
         self.items[item._born] = item
@@ -119,7 +122,8 @@ class _Journal:
         if item is not None:
             self.items[item._born] = None
         self.departures = [old for old in self.departures if old.mem_id != mem_id]
-        self.forgotten.add(mem_id)
+        for owed in self.forgotten.values():
+            owed.add(mem_id)
 
     def replaced(self) -> None:
         self.rewrite = True
@@ -177,24 +181,28 @@ class MemoryStore:
     def load(self, session_id: str, engine: MemoryEngine) -> bool:
         """Replace the engine's contents with the session's. If there is none, return False.
 
-        Either way the engine logs its changes from now on, for the next `save`.
+        Either way a new engine logs its changes from now on, for the next `save`.
         """
         session = _session_key(session_id)
         with _lock_of(engine):
             with self._transaction(write=False):
                 head = self._head(session)
                 rows = self._rows("fading_memory_items", session)
-            journal = _Journal((self._id, session), head and head[0], engine._journal)  # type: ignore[arg-type]
+            home, earlier = (self._id, session), _journal_of(engine)
             if head is None:
-                journal.rewrite = True
-            else:
-                with self._decoding(session_id):
-                    header, items = dict(json.loads(_unescape(head[1]))), _items_from(_decode(rows))
-                engine._check_header(header)
-                engine._restore(header, items)
-                journal.archived = head[2]
-            engine._journal = journal
-            return head is not None
+                if earlier and any(map(any, earlier.revisions.values())):
+                    earlier.barred.add(home)
+                else:
+                    engine._journal = _Journal(home, None, earlier)
+                    engine._journal.replaced()
+                return False
+            with self._decoding(session_id):
+                header, items = dict(json.loads(_unescape(head[1]))), _items_from(_decode(rows))
+            engine._check_header(header)
+            engine._restore(header, items)
+            engine._journal = journal = _Journal(home, head[0], earlier)
+            journal.archived = head[2]
+            return True
 
     def save(self, session_id: str, engine: MemoryEngine) -> None:
         """Write what has changed, in one transaction, unless another worker got there first."""
@@ -202,17 +210,21 @@ class MemoryStore:
         home, revision = (self._id, session), uuid.uuid4().hex
         with _lock_of(engine):
             header = _encode(engine._header())
-            if not isinstance(engine._journal, _Journal):
-                engine._journal = _Journal(home, None, None)
-                engine._journal.rewrite = True
-            journal = engine._journal
+            if (journal := _journal_of(engine)) is None:
+                engine._journal = journal = _Journal(home, None, None)
+                journal.replaced()
+            if home in journal.barred:  # or one user's memory would become the next one's
+                raise ValueError(
+                    f"load found no session {session_id!r}, and this engine still holds another "
+                    "or a deleted one; start a new session with a new engine"
+                )
             ours = journal.revisions.setdefault(home, {None})
             with self._transaction(write=True):
                 stored, _, archived = self._head(session, lock=True) or (None, "", 0)
                 if stored not in ours or (stored is None and not self._claim(session)):
                     raise ConflictError(
-                        f"session {session_id!r} was saved or deleted by another engine since "
-                        "this one loaded it; load it, redo the change and save again"
+                        f"session {session_id!r} was saved or deleted by another engine; "
+                        "load it, redo the change and save again"
                     )
                 moved = journal.home != home
                 self._write_items(session, engine, None if moved or journal.rewrite else journal)
@@ -296,7 +308,10 @@ class MemoryStore:
             self._run(remove + "position >= ?", (session, start))
         self._run_many(
             remove + "id_hash = ? AND mem_id = ?",
-            [(session, *_id_columns(mem_id)) for mem_id in journal.forgotten],
+            [
+                (session, *_id_columns(mem_id))
+                for mem_id in journal.forgotten.get((self._id, session), ())
+            ],
         )
         if self._limit == 0:  # turned off, which is no reason to erase what is already there
             return start
@@ -435,6 +450,10 @@ def _session_key(session_id: str) -> str:
     if not 0 < len(session_id) <= _MAX_SESSION_ID:
         raise ValueError(f"session_id must have 1 to {_MAX_SESSION_ID} characters")
     return _escape(session_id)
+
+
+def _journal_of(engine: MemoryEngine) -> _Journal | None:
+    return engine._journal if isinstance(engine._journal, _Journal) else None
 
 
 def _lock_of(engine: MemoryEngine) -> threading.RLock:

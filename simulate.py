@@ -34,22 +34,26 @@ def run_simulation(engine: MemoryEngine, session: Session, *, curves: bool = Fal
 
     With `curves`, the trace also records each held item's strength on each turn.
     """
-    trace = RunTrace(session)
+    trace, held = RunTrace(session), dict[str, int]()  # the size of each held item
     for turn, events in enumerate(session.turns, 1):
         for event in events:
             if event.content is None:
                 trace.recalls.append((turn, event.mem_id, engine.recall(event.mem_id, turn)))
                 continue
-            trace.offered_tokens += engine.tokens(MemoryItem("", event.content, turn, turn))
+            tokens = engine.tokens(MemoryItem("", event.content, turn, turn))
+            trace.offered_tokens += tokens
             if engine.register(event.mem_id, event.content, turn):
+                held[event.mem_id] = tokens
                 trace.evicted.pop(event.mem_id, None)
                 trace.registered.setdefault(event.mem_id, turn)
             else:
                 trace.rejected[event.mem_id] = turn
-        trace.evicted.update(dict.fromkeys(engine.step(turn), turn))
-        trace.facts_held.append(set(filter(engine.is_present, session.facts)))
+        for mem_id in engine.step(turn):
+            trace.evicted[mem_id] = turn
+            held.pop(mem_id, None)
+        trace.facts_held.append(set(filter(engine.is_present, held.keys() & session.facts.keys())))
         trace.sizes.append(engine.working_set_size())
-        trace.tokens.append(engine.token_count())
+        trace.tokens.append(sum(held.values()))
         if curves:
             for item in engine.items():
                 trace.strengths.setdefault(item.mem_id, {})[turn] = engine.strength(item, turn)

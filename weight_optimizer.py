@@ -180,7 +180,7 @@ def main() -> None:
         "--refit", action="store_true", help="rewrite the fitted constants in memory_engine.py"
     )
     args = parser.parse_args()
-    check_writable(args.output)
+    check_writable(args.output, inputs=[args.data])
     data = load_labelled(args.data)
     if args.refit:
         from utility_model import refit  # it imports this module

@@ -65,6 +65,8 @@ class TestDefaultScorer(unittest.TestCase):
             ("We only use Python 3.12", True),
             ("Do not use the staging database for load tests.", True),
             ("Use the staging database for load tests.", True),
+            ("My blood type is A+.", True),
+            ("My blood type is A-.", True),
         ):
             self.assertEqual(engine.register(text, text, 1), admitted, text)
         engine.forget("We only use Python 3.11")
@@ -92,7 +94,9 @@ class TestDefaultScorer(unittest.TestCase):
         self.assertAlmostEqual(scorer.score(candidate), 0.1 * sum(features[:4]) + 0.6 * 0.9)
 
     def test_a_feature_can_be_replaced_and_is_checked(self):
-        scorer = MemoryAdmissionScorer([0, 0, 0, 0, 1], 0.5, type_prior=mock.Mock(score=len))
+        scorer = MemoryAdmissionScorer(
+            [0, 0, 0, 0, 1], 0.5, type_prior=mock.Mock(score=lambda turn: len(turn.text))
+        )
         self.assertEqual((scorer.should_admit("x"), scorer.should_admit("")), (True, False))
         self.assertRaisesRegex(ValueError, "type_prior", scorer.score, "xx")
 
@@ -158,7 +162,17 @@ class TestHooks(unittest.TestCase):
             )
 
     def test_a_failure_or_an_unreadable_reply_is_reported_and_changes_nothing(self):
-        for reply in ("", "no idea", "3 or 8", "42", "-2", "<think>7", None, OSError("down")):
+        for reply in (
+            "",
+            "no idea",
+            "3 or 8",
+            "42",
+            "-2",
+            "<think>7",
+            "0.8",
+            None,
+            OSError("down"),
+        ):
             engine = WeightedAdmissionEngine(
                 MemoryAdmissionScorer(llm=mock.Mock(side_effect=[reply]))
             )

@@ -175,6 +175,26 @@ class TestRecommended(unittest.TestCase):
         self.assertFalse(engine.register("again", "Never deploy on Fridays.", 1))
         self.assertEqual((engine.step(3), engine.step(5000)), ([], ["log"]))
 
+    def test_a_contradiction_is_no_repeat(self):
+        engine = recommended_engine(1000)
+        for text in (
+            "The alarm is off.",
+            "The alarm is on.",
+            "Balance: 500",
+            "Balance: -500",
+            "Fly to Oslo",
+            "Fly from Oslo",
+        ):
+            self.assertTrue(engine.register(text, text, 1), text)
+
+    def test_a_correction_does_not_expire_with_the_junk_it_replaced(self):
+        engine = recommended_engine(1000)
+        play(
+            engine,
+            [("register", "k", "ok", 1), ("register", "k", "I am allergic to penicillin.", 2)],
+        )
+        self.assertEqual(engine.step(99), [])
+
     def test_a_newcomer_gets_time_to_earn_a_recall_in_a_full_engine(self):
         engine = recommended_engine(200)
         for turn in range(60):
@@ -201,6 +221,19 @@ class TestOwnPolicy(unittest.TestCase):
             self.assertRaises(ZeroDivisionError, engine.recall, "a", 2)
             self.assertEqual(engine.to_dict(), before)
             self.assertEqual(engine.step(3), ["a"])
+
+    def test_what_could_not_be_stored_is_refused_at_once(self):
+        for error, word, slip in (
+            (ValueError, "item.stability", lambda _, item: setattr(item, "stability", math.inf)),
+            (
+                RuntimeError,
+                "admit",
+                lambda engine, item: item.mem_id == "a" and engine.register("b", "", 1),
+            ),
+        ):
+            engine = type("Slip", (MemoryEngine,), {"admit": lambda *a, f=slip: f(*a) or True})()
+            self.assertRaisesRegex(error, word, engine.register, "a", "text", 1)
+            self.assertFalse(engine.is_present("a"))
 
 
 class TestVersion1States(unittest.TestCase):

@@ -112,6 +112,7 @@ class TestScripts(unittest.TestCase):
         for arguments, cause in (
             (["demo.py", self.out], "No such file"),
             (["demo.py", "LICENSE"], "line 1"),
+            (["demo.py", self.out, "--html", self.out], "it is the input"),
             (["demo.py", LOG, "--max-tokens", 5], "system messages need"),
             (["benchmark.py", "--locomo", LOG], "'conversation' is missing"),
             (["benchmark.py", "--html", self.out / "x"], "folder does not exist"),

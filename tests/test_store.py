@@ -188,6 +188,23 @@ class Suite:
             self.store.save(session, engine)
             self.assertEqual(self.loaded(session=session).to_dict(), engine.to_dict())
 
+    def test_a_used_engine_cannot_leak_into_a_new_or_deleted_session(self):
+        engine = self.saved()
+        self.store.delete("s")
+        for session in ("other", "s"):
+            self.assertFalse(self.store.load(session, engine))
+            self.assertRaisesRegex(ValueError, "new engine", self.store.save, session, engine)
+        self.assertEqual(self.store.sessions(), [])
+
+    def test_saving_a_copy_does_not_cancel_an_erasure(self):
+        engine = self.saved()
+        engine.register("m0", "corrected", 2)
+        self.store.save("s", engine)
+        engine.forget("m0")
+        for session in ("copy", "s"):
+            self.store.save(session, engine)
+        self.assertEqual(self.store.archived("s"), [])
+
     def test_any_text_round_trips(self):
         self.store, long_id = self.open(), random.Random(0).randbytes(9000).hex()
         self.store.load(AWKWARD, engine := MemoryEngine())
