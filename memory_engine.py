@@ -246,8 +246,6 @@ class MemoryEngine:
     else it must remember across a restart goes in the JSON dict `self.state`.
     """
 
-    _ages_by_writes = False
-
     def __init__(
         self,
         *,
@@ -263,6 +261,7 @@ class MemoryEngine:
         self._lock = threading.RLock()
         self.state: dict[str, Any] = {}
         self._turn = self._writes = self._touches = 0
+        self._ages_by_writes = False
         self._clear()
 
     def _clear(self) -> None:
@@ -314,26 +313,28 @@ class MemoryEngine:
             _text("mem_id", mem_id)
             _text("content", content)
             mem_id, content = str.__str__(mem_id), str.__str__(content)  # a subclass's plain value
-        plain = pinned is False and metadata is None
-        if not plain:
+        shortcut = self._uniform
+        if pinned is not False or metadata is not None:
             if type(pinned) is not bool:
                 raise TypeError(f"pinned must be True or False, not {pinned!r}")
-            metadata = None if metadata is None else _json_copy("metadata", metadata)
+            shortcut, metadata = (
+                None,
+                None if metadata is None else _json_copy("metadata", metadata),
+            )
         self._lock.acquire()  # half the cost of `with`, in the three calls made every turn
         try:
             if type(current_turn) is not int or current_turn < self._turn:
                 current_turn = self._checked(current_turn)
-            writes, touches = self._writes + 1, self._touches + 1
             item = _NewItem()
             item.mem_id = mem_id
             item.content = content
             item.registered_turn = item.last_turn = current_turn
-            item._born = item._written = writes
-            item._touch = touches
-            if self._uniform and plain and not self._journal and mem_id not in self._items:
-                item.stability, span = self._uniform
+            item._born = item._written = writes = self._writes + 1
+            item._touch = touches = self._touches + 1
+            if shortcut is not None and self._journal is None and mem_id not in self._items:
+                item.stability, span = shortcut
                 item._deadline = deadline = current_turn + span
-                bucket = self._due.get(deadline) or self._bucket(deadline)
+                bucket = self._due[deadline] if deadline in self._due else self._bucket(deadline)
                 self._items[mem_id] = bucket[mem_id] = item
             elif not self._offer(item, pinned, metadata):
                 return False
@@ -680,10 +681,11 @@ class MemoryEngine:
                     self._deadlines = sorted(self._due)
 
     def _bucket(self, deadline: int) -> dict[str, MemoryItem]:
-        if deadline not in self._due:
-            self._due[deadline] = {}
+        bucket = self._due.get(deadline)
+        if bucket is None:
+            bucket = self._due[deadline] = {}
             heappush(self._deadlines, deadline)
-        return self._due[deadline]
+        return bucket
 
     def _track(self, old: MemoryItem | None, new: MemoryItem | None) -> None:
         """Keep the budget's totals and queues in step as `old` gives way to `new`."""
@@ -875,12 +877,11 @@ class PalimpsestMemoryEngine(MemoryEngine):
     '[ghost: first] / second / third'
     """
 
-    _ages_by_writes = True
-
     def __init__(
         self, decay_factor: float = 0.85, min_opacity: float = 0.01, **shared: Any
     ) -> None:
         super().__init__(**shared)
+        self._ages_by_writes = True
         self._factor = _number("decay_factor", decay_factor, "(0, 1]")
         self._floor = _number("min_opacity", min_opacity, "[0, 1]")
 
