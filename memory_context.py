@@ -677,6 +677,7 @@ class _Memory:
         self.excerpts: dict[int, list[_Shown]] = {}  # for each unit that `standing` holds
         self._index = SearchIndex()
         self._stability: dict[int, float] = {}
+        self._requested: set[str] = set()
         self._stated: dict[str, int] = {}  # a rule's wording -> the unit that last had it
         self._scalars: dict[tuple[str, str], str] = {}  # (subject, key) -> its latest value
 
@@ -715,7 +716,8 @@ class _Memory:
         said = unit.text("said", role="user")[-2000:]
         questions = _questions(said)
         terms = _terms(said)
-        if not questions and len(terms) < 2 and not _values(said):  # "continue", "yes"
+        routine = said in self._requested or (len(terms) < 2 and not _values(said))
+        if routine and not questions:  # "continue", or "run the tests" once more
             return []
         least = (0.0 if questions else 0.45) + sum(1 if t.isascii() else 0.3 for t in terms) / 50
         tries = [(said, least)] if least <= 0.9 else []
@@ -768,6 +770,7 @@ class _Memory:
         turn, said = len(self.units) - 1, unit.text("said", role="user")
         rules, shown = " ".join(_rules(said)), self.whole[turn]
         self.requests.append(turn)
+        self._requested.add(said)
         if unit.role == "user":
             self.openers.append(turn)
             if _has_substance(unit):
@@ -1033,15 +1036,16 @@ class _Compaction:
         picked: list[str] = []
         labels: set[str | tuple[str, str]] = set()
         spent: float = self._meter.note(_NOTE).tokens
+        ghosts = self._memory.ghosts
         for value in filterfalse(self._visible().__contains__, ranked):
-            key, source, cost = self._memory.ghosts[value]
-            cost += (source not in labels) * (len(source) // 4 + 1)
-            cost += ((source, key) not in labels) * (len(key) // 4 + 1)
+            key, source, cost = ghosts[value]
+            if (source, key) not in labels:
+                cost += len(key) // 4 + 1 + (source not in labels) * (len(source) // 4 + 1)
+                labels.update((source, (source, key)))
             spent += 0.9 * cost  # counted one by one, values come out dearer than in a line
             if spent > tokens:
                 break
             picked.append(value)
-            labels.update((source, (source, key)))
         return picked, spent if picked else 0
 
     def _note(self, ranked: list[str], tokens: float) -> _Shown | None:

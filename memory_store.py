@@ -412,8 +412,8 @@ class MemoryStore:
                     self._run("BEGIN IMMEDIATE" if write and self._sqlite else "BEGIN")
                 if not self._sqlite:
                     level = "READ COMMITTED" if write else "REPEATABLE READ"
-                    self._run(f"SET TRANSACTION ISOLATION LEVEL {level}")
-                    self._run(f"SET LOCAL lock_timeout = {max(1, round(self._timeout * 1000))}")
+                    wait = f"SET LOCAL lock_timeout = {max(1, round(self._timeout * 1000))}"
+                    self._run(f"SET TRANSACTION ISOLATION LEVEL {level}; {wait}")
                 yield
                 self._run("COMMIT") if explicit else self._db.commit()
             except BaseException:

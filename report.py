@@ -167,13 +167,8 @@ _WIDTH = 860
 
 def _ticks(low: float, high: float) -> list[float]:
     rough = (high - low) / 8
-    step = next(
-        m * p
-        for p in [10.0 ** math.floor(math.log10(rough))]
-        for m in (1, 2, 5, 10)
-        if m * p >= rough
-    )
-    step = max(step, 1)
+    power = 10 ** max(0, math.floor(math.log10(rough)))
+    step = next(m * power for m in (1, 2, 5, 10) if m * power >= rough)
     return [i * step for i in range(math.ceil(low / step), math.floor(high / step) + 1)]
 
 
