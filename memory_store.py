@@ -152,7 +152,7 @@ class MemoryStore:
             self._failures: Any = sqlite3.Error
             with self._errors():
                 self._db: Any = sqlite3.connect(
-                    database, self._timeout, isolation_level=None, check_same_thread=False
+                    database, timeout=self._timeout, isolation_level=None, check_same_thread=False
                 )
         elif hasattr(database, "cursor") and not isinstance(database, sqlite3.Connection):
             self._db, self._failures = database, getattr(database, "Error", Exception)
