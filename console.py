@@ -55,7 +55,14 @@ def progress(items: Sequence[T], label: str) -> Iterator[T]:
 def parallel(work: Callable[[T], R], items: Sequence[T], label: str) -> list[R]:
     """Map over the items on every core. Ctrl-C reaches this process alone, which ends the rest."""
     workers = max(1, min(len(items), os.cpu_count() or 1))
-    with multiprocessing.Pool(workers, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
+    mask = getattr(signal, "pthread_sigmask", None)
+    before = mask and mask(signal.SIG_BLOCK, [signal.SIGINT])  # until the workers ignore it
+    try:
+        pool = multiprocessing.Pool(workers, signal.signal, (signal.SIGINT, signal.SIG_IGN))
+    finally:
+        if mask:
+            mask(signal.SIG_SETMASK, before)
+    with pool:
         results = pool.imap(work, items)
         return [next(results) for _ in progress(items, label)]
 

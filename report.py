@@ -94,10 +94,9 @@ def forgetting_curves(traces: dict[str, RunTrace], mem_id: str, title: str) -> C
             else []
         )
         series.append(Series(name, [*curve.items(), *end], dots=recalls, crosses=end))
-    note = (
-        "A dot is a recall and a cross an eviction. Admission's strength is the item's score. "
-        "The recommended engine keeps a faded item for as long as there is room."
-    )
+    note = "A dot is a recall and a cross an eviction. Admission's strength is the item's score."
+    if "recommended" in traces:
+        note += " The recommended engine keeps a faded item for as long as there is room."
     return Chart(title, "turn", "strength", series, note)
 
 
@@ -156,12 +155,12 @@ _THEME = """:root{color-scheme:light dark;--ink:#1c2024;--soft:#5b6570;--rule:#d
 svg{background:var(--paper)}svg text{font:13px system-ui,sans-serif;fill:var(--ink)}
 svg .rule{stroke:var(--rule)}svg .title{font-weight:600;font-size:15px}"""
 _PAGE = """body{font:15px/1.5 system-ui,sans-serif;color:var(--ink);background:var(--paper);
-max-width:68rem;margin:2rem auto;padding:0 1rem}h2{font-size:1.05rem;margin:2.2rem 0 .5rem}
+max-width:82rem;margin:2rem auto;padding:0 1rem}h2{font-size:1.05rem;margin:2.2rem 0 .5rem}
 p{color:var(--soft);margin:.4rem 0;max-width:55rem}div{overflow-x:auto}
 svg{display:block;margin-top:2.2rem}
 table{border-collapse:collapse;font-size:13px;font-variant-numeric:tabular-nums}
 th,td{padding:.25rem .5rem;border-bottom:1px solid var(--rule);text-align:right;white-space:nowrap}
-.text{text-align:left;white-space:normal}"""
+.text{text-align:left}"""
 _WIDTH = 860
 
 

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -172,10 +173,14 @@ class TestScripts(unittest.TestCase):
     def test_progress_on_a_terminal_then_ctrl_c(self):
         ours, theirs = os.openpty()
         self.addCleanup(os.close, ours)
+        # A background job starts with Ctrl-C ignored, and its children would inherit that.
+        self.addCleanup(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         command = [sys.executable, "benchmark.py"]
         with subprocess.Popen(command, cwd=ROOT, stderr=theirs, start_new_session=True) as process:
             shown = b""
             while b"sessions: 3/" not in shown:
+                self.assertTrue(select.select([ours], [], [], 60)[0], shown)
                 shown += os.read(ours, 999)
             os.killpg(process.pid, signal.SIGINT)
         os.write(theirs, b"end")
