@@ -300,11 +300,15 @@ def _checked(place: str, history: History, places: Sequence[str] = ()) -> Histor
     return history
 
 
+def _lowered_records(path: FilePath) -> Records:
+    return [(place, _lower_keys(record)) for place, record in _read_records(path)]
+
+
 def load_log(path: FilePath) -> list[History] | list[Conversation]:
     """Read chat histories, or LoCoMo's conversations if that is what the file holds."""
-    records = [(place, _lower_keys(record)) for place, record in _read_records(path)]
+    records = _lowered_records(path)
     return _conversations(records) if _is_locomo(records) else _histories(records)
 
 
 def load_histories(path: FilePath) -> list[History]:
-    return _histories([(place, _lower_keys(record)) for place, record in _read_records(path)])
+    return _histories(_lowered_records(path))

@@ -38,21 +38,15 @@ from report import (
     write,
 )
 from scenarios import PUBLISHED
-from session_generator import Session, generate_session
+from session_generator import generate_session
 from simulate import RunTrace, run_simulation
 
 _MOST_ROWS = 40  # of one log's messages, unless --all is given
 
 
-def _texts(session: Session) -> dict[str, str]:
-    return {
-        e.mem_id: e.content for events in session.turns for e in events if e.content is not None
-    }
-
-
 def _story(name: str, trace: RunTrace) -> Table:
     """Everything that happened to the facts, and the first of each thing that happened to noise."""
-    texts = _texts(trace.session)
+    texts = trace.session.texts()
     facts = {mem_id: f"fact {i}" for i, mem_id in enumerate(trace.session.facts, 1)}
     events = [
         (turn, "recalled" if held else "needed, but gone", facts[k])
@@ -76,7 +70,7 @@ def session_blocks(seed: int, budget: int | None) -> list[Block]:
     traces = {
         name: run_simulation(engine, session, curves=True) for name, engine in engines.items()
     }
-    texts = _texts(session)
+    texts = session.texts()
     facts: list[list[Cell]] = [[f"fact {i}", texts[key]] for i, key in enumerate(session.facts, 1)]
     ending: list[list[Cell]] = [
         [

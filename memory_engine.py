@@ -1450,8 +1450,7 @@ class UtilityExtractor:
     def score(self, memory: _Memory, conversation_history: Sequence[_Memory] = ()) -> float:
         history = _Corpus.of("conversation_history", conversation_history)
         if self._llm is None:
-            cues = _cues(memory, history)
-            return _logistic(sum(weight * cues[cue] for cue, weight in self._cue_weights.items()))
+            return _utility(_cues(memory, history), self._cue_weights)
         text = _text_of(memory)
         earlier = "\n".join(_text_of(turn)[:300] for turn in history.newest(2)) or "(nothing)"
         prompt = _PROMPT.format(history=earlier, text=text)
@@ -1459,6 +1458,10 @@ class UtilityExtractor:
 
     def _rate(self, prompts: list[str]) -> list[float]:
         return [_read_rating(_call_hook("llm", self._llm, prompt)) for prompt in prompts]
+
+
+def _utility(cues: Mapping[str, float], weights: Mapping[str, float]) -> float:
+    return _logistic(sum(weight * cues[cue] for cue, weight in weights.items()))
 
 
 def _logistic(x: float) -> float:

@@ -102,7 +102,7 @@ def forgetting_curves(traces: dict[str, RunTrace], mem_id: str, title: str) -> C
 
 def item_timeline(trace: RunTrace, title: str, most: int = 30) -> Timeline:
     """Some facts and an even sample of the rest, in order of arrival."""
-    texts = {e.mem_id: e.content for events in trace.session.turns for e in events if e.content}
+    texts = trace.session.texts()
     facts = [key for key in texts if key in trace.session.facts]
     others = [key for key in texts if key not in trace.session.facts]
     chosen = {key for keys in (facts, others) for key in keys[:: 2 * len(keys) // most + 1]}

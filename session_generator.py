@@ -28,6 +28,11 @@ class Session:
     turns: list[list[Event]]  # turn 1 comes first
     facts: dict[str, range]  # each foundational fact, and the turns on which it should be held
 
+    def texts(self) -> dict[str, str]:
+        """Each item's latest content, in order of arrival."""
+        events = (event for turn in self.turns for event in turn)
+        return {event.mem_id: event.content for event in events if event.content is not None}
+
 
 @dataclass(frozen=True)
 class SessionConfig:

@@ -14,7 +14,7 @@ from typing import Any
 import memory_engine
 from console import parallel
 from data_loader import LabelledTurn, load_labelled
-from memory_engine import MemoryAdmissionScorer, UtilityExtractor, _cues, _logistic
+from memory_engine import MemoryAdmissionScorer, UtilityExtractor, _cues, _logistic, _utility
 from weight_optimizer import WeightOptimizerCV, by_conversation, replay
 
 __all__ = ["Model", "fit_model", "held_out_models", "refit"]
@@ -47,7 +47,7 @@ class _CueRecorder:
 
     def score(self, memory: Any, history: Any) -> float:
         self.rows.append(cues := _cues(memory, history))
-        return _logistic(sum(weight * cues[cue] for cue, weight in self._cue_weights.items()))
+        return _utility(cues, self._cue_weights)
 
 
 def _dot(a: Sequence[float], b: Sequence[float]) -> float:
