@@ -17,6 +17,7 @@ from typing import Any
 
 from memory_context import MemoryContext
 from memory_engine import ConversationTurn
+from memory_formats import MessageError
 from session_generator import Event, Session
 
 __all__ = [
@@ -293,10 +294,9 @@ def _checked(place: str, history: History, places: Sequence[str] = ()) -> Histor
     """Have `fit` read the history, and say where in the file any message that it refuses stands."""
     try:
         MemoryContext(sys.maxsize, count_tokens=len).fit(history)
-    except ValueError as error:
-        where, _, cause = str(error).partition(": ")
-        where = places[int(where.split()[1])] if places else f"{place}, {where}"
-        raise ValueError(f"{where}: {cause}") from None
+    except MessageError as error:
+        where = places[error.index] if places else f"{place}, message {error.index}"
+        raise ValueError(f"{where}: {error.cause}") from None
     return history
 
 

@@ -7,7 +7,7 @@
 LOG is a JSON list of messages, {"messages": [...]}, or JSON Lines of either, in OpenAI Chat,
 OpenAI Responses, Anthropic or Ollama form. Use - for standard input. To try one:
 
-    python3 demo.py examples/support_log.json --max-tokens 500
+    python3 demo.py examples/support_log.json --max-tokens 600
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from data_loader import Conversation, load_log
 from log_replay import TRIMMERS, History, measure, model_calls, size, system_size, text_of
 from memory_context import MemoryContext
 from memory_engine import recommended_engine
+from memory_formats import find_notes
 from metrics import evidence_held, frr
 from report import (
     Block,
@@ -145,7 +146,7 @@ def _message_timeline(log: History, max_tokens: int, labels: list[str]) -> Timel
         for entry in context.explain():
             if entry["index"] in rows and entry["action"] in shades:
                 rows[entry["index"]][number] = shades[entry["action"]]
-    note = "Solid: kept whole. Medium: shortened. Pale: only its values remain. Blank: dropped."
+    note = "Solid: kept whole. Medium: shortened. Pale: a line in a note. Blank: dropped."
     return Timeline(
         "Each message as it fades", "model call", [(labels[i], rows[i]) for i in rows], note
     )
@@ -177,11 +178,12 @@ def _last_call(log: History, max_tokens: int, everything: bool, pictures: bool) 
     blocks: list[Block] = [
         Table("At the end of the log", ["#", "role", "fit", "window", "why", "text"], rows, note)
     ]
-    ghosts = [text for raw in sent if (text := text_of(raw)).startswith("[ghost:")]
-    if lines := [[clip(line, 110)] for text in ghosts for line in text.splitlines()[1:-1]]:
-        blocks.append(
-            Table("What the model is told of the ghosted messages", ["source: key=value"], lines)
-        )
+    given = set(map(id, log))
+    notes = (note for raw in sent if id(raw) not in given for note in find_notes(text_of(raw)))
+    if lines := [[clip(line, 110)] for note in notes for line in note.splitlines() if line != "]"]:
+        more = "Add --all to list every line." * (len(lines) > _MOST_ROWS and not everything)
+        title = "What the model is told of the messages left out"
+        blocks.append(Table(title, ["note"], lines[-_MOST_ROWS:] if more else lines, more))
     labels = [f"{e['index']} {e['role']}: {text}" for e, text in zip(report, texts)]
     return [*blocks, _message_timeline(log, max_tokens, labels)] if pictures else blocks
 
@@ -190,22 +192,29 @@ def log_blocks(
     logs: list[History], chosen: History, max_tokens: int, everything: bool, pictures: bool
 ) -> list[Block]:
     rows: list[list[Cell]] = []
-    for name in ("fit", "window"):
+    for name in ("fit", "window", "stepped"):
         found = measure(((log, max_tokens) for log in progress(logs, name)), TRIMMERS[name])
         kept = f"{round((found['kept'] or 0) * (found['needed'] or 0))} of {found['needed']}"
-        rows.append([name, found["saved"], kept, found["prefix"], found["faults"]])
+        shares = [found[key] for key in ("said", "acted", "quoted")]
+        rows.append([name, *shares, kept, found["saved"], found["bill"], found["faults"]])
     note = (
         f"Over the {found['calls']} model call(s) whose history exceeds {max_tokens:,} tokens. "
-        "A needed value is an argument of the next tool call that stood earlier in the log. "
-        "A faulty call is invalid, or has no user message left."
+        "The share shown of the user's newest words (said), of the newest changes (acted), and of "
+        "the text that the next edit replaces (quoted). A needed value is an argument of the next "
+        "tool call that stood earlier in the log. The bill is the input cost with prompt caching, "
+        "against sending everything. A faulty call is invalid, or has no user message left. The "
+        "stepped window keeps the first request, and cuts the rest to 60% when it is full."
     )
     if not found["calls"]:
         note = f"No model call's history exceeds {max_tokens:,} tokens. Try a smaller --max-tokens."
     columns = [
         "trimmer",
-        "share of tokens saved",
+        "said",
+        "acted",
+        "quoted",
         "needed values kept",
-        "cacheable share",
+        "tokens saved",
+        "bill",
         "faulty calls",
     ]
     summary = Table(f"{len(logs)} conversation(s) in {max_tokens:,} tokens", columns, rows, note)

@@ -82,8 +82,13 @@ def estimate_tokens(text: str) -> int:
     9
     """
     _text("text", text)
-    extra_bytes = len(text.encode("utf-8", "surrogatepass")) - len(text)
-    return len(_TOKEN.findall(text)) + math.ceil(0.4 * extra_bytes)
+    if len(text) > 100_000:  # a list of its pieces would take twenty times its size
+        pieces = sum(1 for _ in _TOKEN.finditer(text))
+    else:
+        pieces = len(_TOKEN.findall(text))
+    if text.isascii():
+        return pieces
+    return pieces + math.ceil(0.4 * (len(text.encode("utf-8", "surrogatepass")) - len(text)))
 
 
 def _text(name: str, value: Any) -> None:
@@ -91,7 +96,7 @@ def _text(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be a string, not {type(value).__name__}")
 
 
-def _integer(name: str, value: Any, least: float = -math.inf) -> int:
+def check_integer(name: str, value: Any, least: float = -math.inf) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if value < least:
@@ -115,7 +120,7 @@ def _number(name: str, value: Any, within: str = _ANY) -> float:
     return float(value)
 
 
-def _function(name: str, value: Any) -> Any:
+def check_function(name: str, value: Any) -> Any:
     if value is not None and not callable(value):
         raise TypeError(f"{name} must be callable, not {type(value).__name__}")
     return value
@@ -253,9 +258,11 @@ class MemoryEngine:
         count_tokens: Callable[[str], int] = estimate_tokens,
         on_evict: Callable[[MemoryItem, str], object] | None = None,
     ) -> None:
-        self._budget = None if token_budget is None else _integer("token_budget", token_budget, 1)
-        self._count_tokens = _function("count_tokens", count_tokens) or estimate_tokens
-        self._on_evict = _function("on_evict", on_evict)
+        self._budget = (
+            None if token_budget is None else check_integer("token_budget", token_budget, 1)
+        )
+        self._count_tokens = check_function("count_tokens", count_tokens) or estimate_tokens
+        self._on_evict = check_function("on_evict", on_evict)
         self._journal: _Journal | None = None
         self._uniform: tuple[float, int] | None = None  # see `_shortcut`
         self._lock = threading.RLock()
@@ -372,7 +379,7 @@ class MemoryEngine:
     def step(self, current_turn: int) -> list[str]:
         """Evict what has faded, then what the budget has no room for. Return those ids."""
         if type(current_turn) is not int:
-            current_turn = _integer("current_turn", current_turn)
+            current_turn = check_integer("current_turn", current_turn)
         self._lock.acquire()
         try:
             if current_turn < self._turn:
@@ -437,7 +444,9 @@ class MemoryEngine:
     def tokens(self, item: MemoryItem) -> int:
         """Return an item's size, counted when it is first needed."""
         if item._tokens is None:
-            item._tokens = _integer("count_tokens' result", self._count_tokens(item.content), 0)
+            item._tokens = check_integer(
+                "count_tokens' result", self._count_tokens(item.content), 0
+            )
         return item._tokens
 
     def get(self, mem_id: str) -> MemoryItem | None:
@@ -576,7 +585,7 @@ class MemoryEngine:
     # leaves the engine as it was.
 
     def _checked(self, turn: Any) -> int:
-        checked = _integer("current_turn", turn)
+        checked = check_integer("current_turn", turn)
         if checked < self._turn:
             raise ValueError(f"current_turn {turn} is earlier than the latest turn, {self._turn}")
         return checked
@@ -763,7 +772,7 @@ def _retention(turns: float, stability: float) -> float:
     return math.exp(-turns / stability)
 
 
-def _reinforced(stability: float, recalls: int) -> float:
+def reinforced(stability: float, recalls: int) -> float:
     """S * (1 + ln(1 + count)), where the count includes the registration."""
     return stability * (1 + math.log(2 + recalls))
 
@@ -812,17 +821,17 @@ class EbbinghausMemoryEngine(MemoryEngine):
 
     def reinforce(self, item: MemoryItem) -> None:
         if item.stability < (cap := self._cap or _MAX_STABILITY):
-            item.stability = min(cap, _reinforced(item.stability, item.recalls))
+            item.stability = min(cap, reinforced(item.stability, item.recalls))
 
     def strength(self, item: MemoryItem, turn: int) -> float:
         return _retention(turn - item.last_turn, item.stability)
 
     def lifetime(self, item: MemoryItem) -> int | None:
-        return _decay_lifetime(item.stability, self._threshold)
+        return decay_lifetime(item.stability, self._threshold)
 
 
 @lru_cache(maxsize=256)
-def _decay_lifetime(stability: float, threshold: float) -> int:
+def decay_lifetime(stability: float, threshold: float) -> int:
     estimate = -stability * math.log(threshold)
     return _last_held(estimate, lambda turns: _retention(turns, stability) >= threshold)
 
@@ -835,7 +844,7 @@ class RecencyOnlyBaseline(MemoryEngine):
 
     def __init__(self, window_size: int = 15, **shared: Any) -> None:
         super().__init__(**shared)
-        self._window = _integer("window_size", window_size, 0)
+        self._window = check_integer("window_size", window_size, 0)
         self._shortcut(RecencyOnlyBaseline)
 
     window_size = property(lambda self: self._window)
@@ -920,7 +929,7 @@ class PalimpsestMemoryEngine(MemoryEngine):
 
     def layer(self, i: int) -> Layer:
         layers = self._layers()
-        if not -len(layers) <= _integer("i", i) < len(layers):
+        if not -len(layers) <= check_integer("i", i) < len(layers):
             raise IndexError(f"there is no layer {i}: {len(layers)} are held")
         return layers[i]
 
@@ -1013,7 +1022,7 @@ _READ_LIMIT = 1200  # characters judged; it bounds the cost of a decision on a h
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # scripts written without spaces
 _WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|(?:[^\W{_UNSPACED}]|[\u0900-\u0dff])+(?:['.]\w+)*")
 _ASCII_WORD = re.compile(r"\w+(?:['.]\w+)*", re.ASCII)  # the same, and much faster
-_SENTENCE = re.compile(r"(?<=[.!?])\s+|(?<=[。！？\n])")
+SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？\n])")
 
 
 def _whole_text(memory: _Memory) -> str:
@@ -1066,7 +1075,7 @@ class _Corpus(Sequence[Any]):
     """Earlier memories with an index of their words, so that a look-up need not read them all."""
 
     def __init__(self, memories: Iterable[tuple[Any, _Memory]] = ()) -> None:
-        self.asked = 0  # what `_asks` says of the turn before the candidate
+        self.asked = 0  # what `asks` says of the turn before the candidate
         self.held = self  # where to look for repeats
         self._entries: dict[Any, tuple[_Memory, tuple[str, ...], int]] = {}
         self._near: tuple[tuple[str, ...], list[_Match]] | None = None
@@ -1081,7 +1090,7 @@ class _Corpus(Sequence[Any]):
         if isinstance(memories, str) or not isinstance(memories, Iterable):
             raise TypeError(f"{name} must be a list, not {type(memories).__name__}")
         corpus = _Corpus(enumerate(memories))
-        corpus.asked = sum(map(_asks, corpus.newest(1)))
+        corpus.asked = sum(map(asks, corpus.newest(1)))
         return corpus
 
     def __len__(self) -> int:
@@ -1143,7 +1152,7 @@ def _wording(memory: _Memory) -> list[str]:
     return re.sub(r"[.,:;!。！，]+(?!\S)|\b(?:the|please)\b", " ", text).split()
 
 
-def _asks(memory: _Memory) -> int:
+def asks(memory: _Memory) -> int:
     """2 if a text ends on a question, 1 if it has one near its end, or else 0."""
     end = _whole_text(memory)[-300:].rstrip()
     return any(mark in end for mark in "?？؟") + end.endswith(("?", "？", "؟"))
@@ -1238,6 +1247,34 @@ _ENGLISH = _FILLER | _I | _YOU | _NEGATION | _SMALL_TALK
 _FOREIGN_LETTER = re.compile(r"[^\W\d_a-z]")
 
 
+_COMMAND = r"(?:^\W*(?:(?:and|but|also|ok|remember|please),? )*|[,;:] (?:and |but )?(?:please )?)"
+_STRICT_RULE = _phrases(  # stricter than `_RULE`, which is only one cue among many
+    rf"""{_COMMAND}(?:(?:always|never)(?! (?:mind|give|forget|let|been|there|here|happy|good|great
+    |love|had|thought|done|heard|seen|\w+ing|\w+[^e]ed|an?|the|so|on|in)\b)
+    |(?:don't|do not)(?! (?:worry|forget|let|be|get|give|hesitate|quit|stop|know|think|you)\b)
+    |avoid|only use|use only|stop \w+ing|no \w+,? please)
+    |(?<!it )(?<!that )(?<!this )(?<!you )(?<!they )(?<!a )(?<=\w )must
+    (?! have| feel|'ve|-| be (?:so|really|such|very|an?|great|\w+ing)\b)
+    |must (?:not|never|always|only)|mustn't|should (?:always|never)|we (?:only|never|always) use
+    |you (?:must|have to) (?:ask|check|use|run|keep)|from now on|going forward|at all times
+    |under no circumstances|not allowed|forbidden|mandatory|off.limits|allergic to
+    |without (?:asking|checking|telling|(?:\w+ )?(?:approval|permission))
+    |niemals|ab sofort|auf keinen fall|verboten|^\w+e (?:immer|nie|nur)|^bitte (?:immer|nie|keine?)
+    |nunca|siempre|a partir de ahora|prohibido|sempre|jamais|toujours|désormais|interdit|non \w+ mai
+    |никогда|всегда|нельзя|запрещено"""
+)
+_UNSPACED_RULE = re.compile(
+    "不要|必须|禁止|永远|始终|务必|只能|必ず|絶対に|常に|ないでください|절대|항상|반드시"
+)
+
+
+def is_rule(sentence: str) -> bool:
+    """Whether a sentence plainly lays down a standing rule, a ban or a safety fact."""
+    text = _text_of(sentence)
+    is_worded_so = _STRICT_RULE.search(text.lower()) or _UNSPACED_RULE.search(text)
+    return bool(is_worded_so) and not (asks(text) == 2 or _LOG_OPENING.match(text))
+
+
 def _statements(sentences: list[str]) -> tuple[list[str], list[str], list[str]]:
     """All words; those of statements not about the listener; and of those, the speaker's own."""
     words: list[str] = []
@@ -1297,11 +1334,11 @@ def _cues(memory: _Memory, history: _Corpus) -> dict[str, float]:
     """The named inputs of the utility model."""
     text, log = _text_of(memory), math.log1p
     lower = text.lower()
-    sentences = _SENTENCE.split(lower.strip())
+    sentences = SENTENCE_END.split(lower.strip())
     words, told, own = _statements(sentences)
     distinct = set(words)
     chatter, substance = len(distinct & _SMALL_TALK), len(distinct - _ENGLISH)
-    logged, question, calm = bool(_LOG_OPENING.match(text)), _asks(text) == 2, "!" not in text
+    logged, question, calm = bool(_LOG_OPENING.match(text)), asks(text) == 2, "!" not in text
     terse = _I.isdisjoint(distinct) and _YOU.isdisjoint(distinct)
     machine = 2 * logged + _machine_marks(text, words, terse)
     progress, addressed = bool(_PROGRESS.search(lower)), bool(_ADDRESSED.search(text))
@@ -1425,7 +1462,7 @@ class _Cache:
     """The newest `size` results, under digests so that no forgotten text lingers."""
 
     def __init__(self, size: int) -> None:
-        self._size = _integer("cache_size", size, 0)
+        self._size = check_integer("cache_size", size, 0)
         self._values: dict[bytes, Any] = {}
 
     def fetch(self, texts: list[str], compute: Callable[[list[str]], list[Any]]) -> list[Any]:
@@ -1443,7 +1480,7 @@ class UtilityExtractor:
     """How likely a turn is to be needed later: a logistic model over cues, or an LLM's rating."""
 
     def __init__(self, llm: Callable[[str], str] | None = None, *, cache_size: int = 1024) -> None:
-        self._llm = _function("llm", llm)
+        self._llm = check_function("llm", llm)
         self._cache = _Cache(cache_size)
         self._cue_weights: Mapping[str, float] = _CUE_WEIGHTS
 
@@ -1488,7 +1525,7 @@ class NoveltyExtractor:
     def __init__(
         self, embed: Callable[[list[str]], Any] | None = None, *, cache_size: int = 4096
     ) -> None:
-        self._embed = _function("embed", embed)
+        self._embed = check_function("embed", embed)
         self._cache = _Cache(cache_size)
 
     def score(self, memory: _Memory, existing_memories: Sequence[_Memory] = ()) -> float:
@@ -1671,7 +1708,7 @@ class WeightedAdmissionEngine(MemoryEngine):
         held.asked = self.state.get("asked", 0)
         item.score = self.scorer.score(MemoryCandidate(_as_turn(item), held, held))
         self.state.pop("asked", None)
-        if asked := _asks(item):
+        if asked := asks(item):
             self.state["asked"] = asked
         return item.score >= self.scorer.threshold
 
@@ -1732,7 +1769,7 @@ class _RecommendedEngine(WeightedAdmissionEngine):
         return admitted or not self._repeats(item)
 
     def reinforce(self, item: MemoryItem) -> None:
-        grown = _reinforced(max(item.stability, self._STABILITY), item.recalls)
+        grown = reinforced(max(item.stability, self._STABILITY), item.recalls)
         item.stability = min(grown, self._MAX_STABILITY)
 
     def strength(self, item: MemoryItem, turn: int) -> float:
@@ -1741,7 +1778,7 @@ class _RecommendedEngine(WeightedAdmissionEngine):
     def lifetime(self, item: MemoryItem) -> int | None:
         if self._merit(item) >= self._WORTH_KEEPING:
             return None
-        return _decay_lifetime(item.stability, self._THRESHOLD)
+        return decay_lifetime(item.stability, self._THRESHOLD)
 
     def priority(self, item: MemoryItem) -> float:
         """log2 of the value per token, plus a term that rises with time in place of decay."""
@@ -1763,7 +1800,7 @@ class _RecommendedEngine(WeightedAdmissionEngine):
     def _queue_key(self, item: MemoryItem) -> float:
         if item._faded:
             return super()._queue_key(item)
-        return item.last_turn + _decay_lifetime(item.stability, self._THRESHOLD)
+        return item.last_turn + decay_lifetime(item.stability, self._THRESHOLD)
 
     def _victim(self) -> str:
         _, new, used = self._queues
@@ -1794,4 +1831,4 @@ def recommended_engine(token_budget: int, **shared: Any) -> MemoryEngine:
     budget, the faded item with the least value per token goes first. Live items may fill only
     part of the budget, so a flood of them cannot push out a rule that was said once.
     """
-    return _RecommendedEngine(token_budget=_integer("token_budget", token_budget, 1), **shared)
+    return _RecommendedEngine(token_budget=check_integer("token_budget", token_budget, 1), **shared)

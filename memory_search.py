@@ -91,7 +91,7 @@ def _split_short(chunk: str) -> tuple[str, ...]:
     return tuple(_split(chunk))
 
 
-def _terms(text: str) -> Counter[str]:
+def terms_of(text: str) -> Counter[str]:
     if text.isascii():
         chunks = _ASCII_CHUNK.findall(text)
     else:
@@ -145,8 +145,8 @@ class SearchIndex:
 
     def add(self, mem_id: str, text: str, speaker: str | None = None) -> None:
         """Index a memory as the newest one, replacing any that has this id."""
-        terms = _terms(_text("text", text))
-        name = frozenset(() if speaker is None else _terms(_text("speaker", speaker)))
+        terms = terms_of(_text("text", text))
+        name = frozenset(() if speaker is None else terms_of(_text("speaker", speaker)))
         with self._lock:
             self.remove(mem_id)
             self._added += 1
@@ -188,7 +188,7 @@ class SearchIndex:
             raise TypeError(f"limit must be an integer, not {limit!r}")
         if limit < 0:
             raise ValueError(f"limit must be at least 0, not {limit}")
-        terms = _terms(_text("query", query))
+        terms = terms_of(_text("query", query))
         with self._lock:
             named = self._speakers.keys() & terms.keys()
             # A name in the text is mostly someone being addressed, so it is the last resort.
@@ -210,7 +210,7 @@ class SearchIndex:
         One rare identifier is enough. Plain words count when there are two or more and they make
         up a fair share of the memory. Pass the model's reply, never the prompt.
         """
-        terms = _terms(_without_ghosts(_text("text", text)))
+        terms = terms_of(_without_ghosts(_text("text", text)))
         with self._lock:
             rare = min(20, 2 + len(self._entries) // 50)
             evidence: dict[str, list[str]] = {}
@@ -227,9 +227,8 @@ class SearchIndex:
             return [mem_id for *_, mem_id in sorted(used, reverse=True)]
 
     def _coverage(self, query: str, mem_id: str) -> float:
-        """The share of a query's weight, by rarity, that one memory matches."""
         # Most character pairs of an unspaced script are no words, so unknown ones do not count.
-        known = (t for t in _terms(query) if t in self._postings or not _IS_UNSPACED(t))
+        known = (t for t in terms_of(query) if t in self._postings or not _IS_UNSPACED(t))
         terms = [term for term in known if term not in self._speakers]
         found = sum(self._idf(term) for term in terms if mem_id in self._postings.get(term, ()))
         return found and found / sum(map(self._idf, terms))
@@ -262,3 +261,8 @@ class SearchIndex:
                 if (at := getattr(self._entries[at], side)) is None:
                     break
                 yield at, share
+
+
+def coverage(index: SearchIndex, query: str, mem_id: str) -> float:
+    """The share of a query's weight, by rarity, that one memory matches. For the library's use."""
+    return index._coverage(query, mem_id)

@@ -29,7 +29,15 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from memory_engine import MemoryEngine, MemoryItem, _integer, _items_from, _number, _row_of, _text
+from memory_engine import (
+    MemoryEngine,
+    MemoryItem,
+    _items_from,
+    _number,
+    _row_of,
+    _text,
+    check_integer,
+)
 
 __all__ = ["ArchivedItem", "ConflictError", "MemoryStore", "StoreError"]
 
@@ -140,7 +148,9 @@ class MemoryStore:
     def __init__(
         self, database: Any, *, archive_limit: int | None = None, timeout: float = 30.0
     ) -> None:
-        self._limit = None if archive_limit is None else _integer("archive_limit", archive_limit, 0)
+        self._limit = (
+            None if archive_limit is None else check_integer("archive_limit", archive_limit, 0)
+        )
         self._timeout = _number("timeout", timeout, "(0, 1e6]")
         self._lock = threading.RLock()
         self._closed = False

@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import pairwise
 
 FORMATS = ("chat", "responses", "anthropic", "ollama")
 PROSE = (
@@ -40,7 +41,7 @@ def picture(form, text):
     )
 
 
-def exchange(form, n, pairs, think=False):
+def exchange(form, n, pairs, think=False, tool="look"):
     """Calls and their results, from (arguments, output) pairs. Chat reuses its ids."""
     calls = [(f"c{n}_{i}", arguments, output) for i, (arguments, output) in enumerate(pairs)]
     if form == "chat":
@@ -48,15 +49,15 @@ def exchange(form, n, pairs, think=False):
             {
                 "id": c[-1],
                 "type": "function",
-                "function": {"name": "look", "arguments": json.dumps(a)},
+                "function": {"name": tool, "arguments": json.dumps(a)},
             }
             for c, a, _ in calls
         ]
         results = [{"role": "tool", "tool_call_id": c[-1], "content": o} for c, _, o in calls]
         return [assistant(None) | {"tool_calls": made}, *results]
     if form == "ollama":
-        made = [{"function": {"name": "look", "arguments": a}} for _, a, _ in calls]
-        results = [{"role": "tool", "tool_name": "look", "content": o} for *_, o in calls]
+        made = [{"function": {"name": tool, "arguments": a}} for _, a, _ in calls]
+        results = [{"role": "tool", "tool_name": tool, "content": o} for *_, o in calls]
         return [
             assistant("") | {"tool_calls": made} | ({"thinking": "Hmm."} if think else {}),
             *results,
@@ -65,8 +66,7 @@ def exchange(form, n, pairs, think=False):
         reasoning = [{"type": "reasoning", "id": f"rs{n}", "summary": []}] * think
         mark = {"id": f"rs{n}-call"} if think else {}
         made = [
-            {"type": "function_call", "call_id": c, "name": "look", "arguments": json.dumps(a)}
-            | mark
+            {"type": "function_call", "call_id": c, "name": tool, "arguments": json.dumps(a)} | mark
             for c, a, _ in calls
         ]
         return [
@@ -75,7 +75,7 @@ def exchange(form, n, pairs, think=False):
             *({"type": "function_call_output", "call_id": c, "output": o} for c, _, o in calls),
         ]
     thinking = [{"type": "thinking", "thinking": "Hmm.", "signature": f"sig{n}"}] * think
-    made = [{"type": "tool_use", "id": c, "name": "look", "input": a} for c, a, _ in calls]
+    made = [{"type": "tool_use", "id": c, "name": tool, "input": a} for c, a, _ in calls]
     return [
         assistant(thinking + made),
         user([{"type": "tool_result", "tool_use_id": c, "content": o} for c, _, o in calls]),
@@ -152,3 +152,75 @@ def broken_rules(form, messages):
             arguments = call["arguments"] if form == "ollama" else json.loads(call["arguments"])
             problems += [f"{i}: arguments are no object"] * (not isinstance(arguments, dict))
     return problems + ["a call has no result"] * bool(waiting)
+
+
+def kept_order(messages):
+    """The rules of strict chat templates that a history keeps."""
+    kinds = "".join("c" if m.get("tool_calls") else m.get("role", "?")[0] for m in messages)
+    spoken = "".join(kind for kind in kinds if kind in "ua")
+    rules = {
+        "alternation": not spoken.startswith("a") and all(a != b for a, b in pairwise(spoken)),
+        "no call after a reply": "ac" not in kinds,
+        "no user after a result": "tu" not in kinds,
+    }
+    return {rule for rule, holds in rules.items() if holds}
+
+
+def passages(messages):
+    """All that a model reads, as (speaker, text). A call's text is its name and its arguments."""
+    for m in messages:
+        for key in ("reasoning", "reasoning_content", "thinking"):
+            if m.get(key):
+                yield "thought", m[key]
+        if m.get("role") == "tool" or "output" in m:
+            yield "result", m.get("output") or "".join(b["text"] for b in blocks(m))
+        for block in blocks(m) if m.get("role") != "tool" else ():
+            if block["type"] == "tool_result":
+                yield "result", "".join(b["text"] for b in blocks(block))
+            elif "text" in block or "thinking" in block:
+                yield (
+                    m["role"] if "text" in block else "thought",
+                    block.get("text", block.get("thinking")),
+                )
+        for name, arguments in calls_in(m):
+            given = (
+                arguments
+                if isinstance(arguments, str)
+                else json.dumps(arguments, ensure_ascii=False)
+            )
+            yield "call", name + given
+
+
+def calls_in(message):
+    listed = [call["function"] for call in message.get("tool_calls") or []]
+    listed += [message] if message.get("type") == "function_call" else []
+    used = [(b["name"], b["input"]) for b in blocks(message) if b["type"] == "tool_use"]
+    return used + [(call["name"], call["arguments"]) for call in listed]
+
+
+def shown(messages, *speakers):
+    return "\n".join(text for who, text in passages(messages) if who in speakers or not speakers)
+
+
+def characters(messages):
+    """The size of a history with `count_tokens=len`, counted without the product's help."""
+    return sum(4 + sum(len(text) for _, text in passages([m])) for m in messages)
+
+
+def step(tool, arguments, output, form="chat", n=0):
+    """One call and its result."""
+    text = output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
+    return exchange(form, n, [(arguments, text)], tool=tool)
+
+
+def chatter(turns, start=0):
+    """Turns with nothing in them to keep. They open with a reply and end on a request."""
+    pairs = (
+        [assistant(f"Berth {n} is in order. " + "Nothing is amiss. " * 6), user("Go on.")]
+        for n in range(start, start + turns)
+    )
+    return [message for pair in pairs for message in pair]
+
+
+TASK = user("Audit the moorings of the north quay.")
+LONG = "The water is calm and the ropes are sound. " * 200

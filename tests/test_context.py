@@ -2,6 +2,7 @@ import copy
 import json
 import pickle
 import random
+import tracemalloc
 import unittest
 from itertools import pairwise
 from unittest import mock
@@ -11,28 +12,26 @@ from memory_context import MemoryContext
 from memory_engine import estimate_tokens
 from tests.histories import (
     FORMATS,
+    LONG,
     PICTURE,
+    TASK,
     assistant,
     blocks,
     broken_rules,
+    characters,
+    chatter,
     exchange,
+    kept_order,
     picture,
     random_history,
     said,
+    shown,
+    step,
     user,
 )
+from tests.support import FIXTURES
 
 SYSTEM = {"role": "system", "content": "You keep the harbour's books."}
-TASK = user("Audit the moorings of the north quay.")
-LONG = "The water is calm and the ropes are sound. " * 200
-
-
-def chatter(turns, start=0):
-    pairs = (
-        [assistant(f"Berth {n} is in order. " + "Nothing is amiss. " * 6), user("Go on.")]
-        for n in range(start, start + turns)
-    )
-    return [message for pair in pairs for message in pair]
 
 
 def dump(messages):
@@ -51,6 +50,19 @@ class TestRandomHistories(unittest.TestCase):
         self.assertEqual(said(view, "system"), said(history, "system"))
         self.assertNotIn("SECRET", said(view, "system", "user"))
         self.assertEqual(view[-1].get("role"), history[-1].get("role"))
+        if form in ("chat", "ollama"):
+            self.assertLessEqual(kept_order(history), kept_order(view))
+
+    def test_the_budget_holds_by_a_count_that_is_not_the_products(self):
+        for form in FORMATS:
+            history = [TASK]
+            for n in range(40):
+                pairs = [({"berth": f"B{n}"}, LONG[: 50 * (n % 7)])]
+                history += exchange(form, n, pairs, n % 2, tool="inspect_the_mooring_" * 3)
+                history += [assistant(f"Berth {n} is sound."), user("Next, please.")] * (n % 3 == 0)
+                view = MemoryContext(1500, count_tokens=len).fit(history)
+                self.assertLessEqual(characters(view), 1500)
+            self.assertGreater(characters(view), 1000)
 
     def test_every_call_is_valid_and_a_fresh_object_agrees_with_a_warm_one(self):
         for form, budget, messages, stops in self.cases():
@@ -71,7 +83,6 @@ class TestRandomHistories(unittest.TestCase):
                 view = context.fit(view + messages[start:stop])
                 self.check(form, budget, messages[:stop], view)
                 self.assertEqual(context.fit(view), view)
-                self.assertLessEqual(dump(view).count("[ghost:"), 1)
 
     def test_edits_and_branches(self):
         for form in FORMATS:
@@ -183,7 +194,8 @@ class TestWhatStays(unittest.TestCase):
             [SYSTEM, user(f"Which berth? {LONG} code=QX-77 {LONG} Tell me now.")]
         )
         self.assertRegex(
-            view[1]["content"], r"^Which berth\?.*\[… cut: code=QX-77 …\].*Tell me now\.$"
+            view[1]["content"],
+            r"^Which berth\?.*\[… [\d,]+ characters of #1 omitted …\].*Tell me now\.\n.*code=QX-77",
         )
         for form in FORMATS:
             view = MemoryContext(150).fit(
@@ -249,8 +261,8 @@ class TestGhostsAndRecall(unittest.TestCase):
         for n, status in enumerate(("pending", "returned")):
             record = json.dumps({"status": status, "remark": LONG})
             history += exchange("chat", n, [({"order": "ORD-77"}, record)])
-        note = MemoryContext(400).fit([*history, *chatter(9)])[1]["content"]
-        for trace in ("total=1,299.00", "balance=-450.75", "=müller@firma.de", "status=returned"):
+        note = said(MemoryContext(400).fit([*history, *chatter(9)]), "assistant")
+        for trace in ("total=$1,299.00", "balance=-450.75", "müller@firma.de", "status=returned"):
             self.assertIn(trace, note)
         self.assertNotIn("pending", note)
 
@@ -264,19 +276,38 @@ class TestGhostsAndRecall(unittest.TestCase):
         old = assistant("The lighthouse keeper retired to a cottage near the orchard, long ago.")
         history = [TASK, *chatter(4), old, user("Go on."), *chatter(80), assistant("That is all.")]
         context = MemoryContext(400)
-        self.assertNotIn(old, context.fit([*history, user("Go on.")]))
+        self.assertNotIn(old["content"], shown(context.fit([*history, user("Go on.")])))
         for question in (
             "Where did the lighthouse keeper retire?",
             "Remind me about the lighthouse keeper.",
         ):
-            self.assertIn(old, context.fit([*history, user(question)]))
+            self.assertIn(old["content"], shown(context.fit([*history, user(question)])))
 
     def test_a_question_needs_no_question_mark(self):
         old = assistant("您订的是海景酒店，离码头很近。")
         history = [TASK, *chatter(4), old, user("Go on."), *chatter(80), assistant("That is all.")]
-        self.assertIn(
-            old, MemoryContext(400).fit([*history, user("请告诉我之前预订的酒店叫什么名字")])
-        )
+        view = MemoryContext(400).fit([*history, user("请告诉我之前预订的酒店叫什么名字")])
+        self.assertIn(old["content"], said(view, "assistant"))
+
+    def test_what_is_asked_about_goes_behind_the_cached_prefix_for_one_turn(self):
+        old = assistant("The lighthouse keeper retired to a cottage near the orchard, long ago.")
+        history = [TASK, *chatter(4), old, user("Go on."), *chatter(110), assistant("That is all.")]
+        context, question = MemoryContext(4000), user("Where did the lighthouse keeper retire?")
+        before = context.fit(history[:-1])
+        view = context.fit([*history, question])
+        self.assertNotIn(old["content"], shown(before))
+        self.assertEqual((view[: len(before)], view[-1]), (before, question))
+        self.assertRegex(shown(view[len(before) :]), r"(?s)#8, from earlier.*retired.*end of what")
+        self.assertLessEqual(kept_order([*history, question]), kept_order(view))
+        later = [*history, question, assistant("By the orchard."), user("Go on.")]
+        self.assertEqual(context.fit(later), [*before, *later[-4:]])
+
+    def test_a_long_result_that_is_asked_about_shows_the_matching_lines(self):
+        lines = [f"crate {n} holds plain rope" for n in range(900)]
+        lines[500] = "crate 500 holds the brass sextant"
+        history = [TASK, *step("list_crates", {}, "\n".join(lines)), *chatter(60)]
+        view = MemoryContext(1500).fit([*history, assistant("Yes."), user("Where is the sextant?")])
+        self.assertIn(lines[500], shown(view, "result"))
 
     def test_reuse_counts_as_recall(self):
         old = assistant("The lighthouse keeper retired to a cottage near the orchard.")
@@ -284,16 +315,9 @@ class TestGhostsAndRecall(unittest.TestCase):
             ("I visited the keeper's cottage.", True),
             ("I went for a long walk.", False),
         ):
-            history = [
-                TASK,
-                old,
-                user("Go on."),
-                *chatter(25),
-                assistant(echo),
-                user("Go on."),
-                *chatter(5),
-            ]
-            self.assertEqual(old in MemoryContext(400).fit(history), kept)
+            history = [TASK, *chatter(2), old, user("Go on."), *chatter(30), assistant(echo)]
+            history += [user("Go on."), *chatter(9)]
+            self.assertEqual(old["content"] in shown(MemoryContext(1000).fit(history)), kept)
 
     def test_explain(self):
         context, history = MemoryContext(300), [*self.history(), assistant(LONG), user("Go on.")]
@@ -301,7 +325,7 @@ class TestGhostsAndRecall(unittest.TestCase):
         view, report = context.fit(history), context.explain()
         self.assertEqual([entry["index"] for entry in report], list(range(len(history))))
         self.assertEqual((report[0]["action"], report[0]["reason"]), ("kept", "original task"))
-        self.assertEqual((report[5]["action"], report[-2]["action"]), ("dropped", "shortened"))
+        self.assertEqual((report[9]["action"], report[-2]["action"]), ("dropped", "shortened"))
         self.assertEqual(report[-2]["tokens_sent"], size([view[-2]]))
         context.fit(self.history())
         self.assertEqual(context.explain()[2]["action"], "ghosted")
@@ -328,6 +352,31 @@ class TestCaching(unittest.TestCase):
             self.assertLess(count.call_count, 10)
             self.assertNotIn("cache_control", dump(view))
 
+    def test_a_clock_in_the_system_prompt_costs_no_new_work(self):
+        count = mock.Mock(side_effect=estimate_tokens)
+        context, history = MemoryContext(3000, count_tokens=count), [TASK, *chatter(200)]
+        context.fit([{"role": "system", "content": "It is 09:00."}, *history])
+        count.reset_mock()
+        later = [{"role": "system", "content": "It is 09:01."}, *history]
+        self.assertEqual(context.fit(later), MemoryContext(3000).fit(later))
+        self.assertEqual(count.call_count, 1)
+
+    def test_a_cold_call_plans_once(self):
+        def counted(turns):
+            count = mock.Mock(side_effect=estimate_tokens)
+            MemoryContext(1000, count_tokens=count).fit([TASK, *chatter(turns)])
+            return count.call_count - 2 * turns
+
+        self.assertLess(counted(2000), 2 * counted(100))
+
+    def test_a_huge_result_is_not_copied_many_times(self):
+        output = "step 1 of the build is fine\n" * 20_000
+        history = [TASK, *step("shell", {"command": "make all"}, output)]
+        tracemalloc.start()
+        self.addCleanup(tracemalloc.stop)
+        MemoryContext(2000).fit(history)
+        self.assertLess(tracemalloc.get_traced_memory()[1], 5 * len(output))
+
     def test_changing_the_result_or_pickling_does_not_change_later_results(self):
         context, history = (
             MemoryContext(120),
@@ -352,7 +401,58 @@ class TestProviders(unittest.TestCase):
         self.assertNotIn("signature", dump(MemoryContext(400).fit(history)))
         view = MemoryContext(400, thinking="keep").fit(history)
         opening = max(i for i, message in enumerate(view) if message == user("Go on."))
-        self.assertEqual((view[opening + 1], view[-2]), (rounds[0], rounds[-2]))
+        self.assertEqual(
+            (view[opening + 1], view[-2]["content"][0]), (rounds[0], rounds[-2]["content"][0])
+        )
+
+    def test_thinking_stays_for_as_long_as_nothing_before_it_changes(self):
+        def thoughtless(messages):
+            return [b for m in messages for b in blocks(m) if b["type"] != "thinking"]
+
+        context, history, sent_before, kept = MemoryContext(2500), [TASK], {}, 0
+        for n in range(70):
+            view = context.fit(history)
+            for i, message in enumerate(view):
+                for block in (b for b in blocks(message) if b["type"] == "thinking"):
+                    self.assertEqual(thoughtless(view[:i]), sent_before[block["signature"]])
+                    kept += size(history) > 2500
+            sent_before[f"sig{n}"] = thoughtless(view)
+            output = f"The pilot boat is named Heron{n}. {LONG[:300]}"
+            history = history + exchange("anthropic", n, [({"n": n}, output)], think=True)
+            if n % 5 == 4:
+                history += [assistant("Checked."), user(f"Which boat is Heron{n // 4}?")]
+        self.assertGreater(kept, 20)
+
+    def test_reasoning_is_counted_wherever_it_travels(self):
+        text = LONG[:2000]
+        for extra in (
+            {"reasoning": text},
+            {"reasoning_content": text},
+            {"thinking": text},
+            {"reasoning_details": [{"type": "reasoning.text", "text": text}]},
+            {"reasoning_details": [{"type": "reasoning.encrypted", "data": "QUJD" * 700}]},
+            {"thinking_blocks": [{"type": "thinking", "thinking": text, "signature": "s"}]},
+            {"content": [{"type": "reasoning", "reasoning": text}]},
+            {"content": [{"type": "redacted_thinking", "data": "QUJD" * 700}]},
+        ):
+            history = [TASK, *[assistant("Yes.") | extra, user("Go on.")] * 9]
+            self.assertGreater(size(history), 9 * 400, extra)
+            self.assertLess(len(dump(MemoryContext(1200).fit(history))), 9000, extra)
+
+    def test_an_interrupted_call_is_repaired_even_when_the_history_fits(self):
+        for form in FORMATS:
+            both = exchange(form, 1, [({"n": 1}, "first"), ({"n": 2}, "second")], think=True)
+            if form == "anthropic":
+                del both[-1]["content"][1]
+            none = exchange(form, 2, [({"n": 3}, "third")])[:-1]
+            for cut in (both if form == "anthropic" else both[:-1], none):
+                history = [TASK, *cut, user("Stop that."), assistant("Stopped."), user("Go on.")]
+                for messages in (history, history + chatter(40)):
+                    view = MemoryContext(500).fit(messages)
+                    self.assertEqual(broken_rules(form, view), [])
+                    self.assertIn("interrupted", shown(view))
+                    self.assertLessEqual(kept_order(messages), kept_order(view))
+                self.assertIn("Stop that.", said(view, "user"))
 
     def test_a_late_result_stays_with_its_running_call(self):
         call, result = exchange("anthropic", 1, [({}, "started")])
@@ -372,7 +472,7 @@ class TestProviders(unittest.TestCase):
         }
         view = MemoryContext(100).fit([TASK, call, output])
         self.assertEqual(view[:2], [TASK, call])
-        self.assertIn("[…]", view[2]["output"][0]["stdout"])
+        self.assertIn("#2 omitted", view[2]["output"][0]["stdout"])
 
     def test_text_in_other_places_is_counted_and_cut(self):
         patch = {"type": "apply_patch_call", "call_id": "p", "operation": {"diff": LONG}}
@@ -390,10 +490,10 @@ class TestProviders(unittest.TestCase):
             assistant([block]) | {"refusal": None, "tool_calls": None, "audio": None},
             user("Go on."),
         ]
-        self.assertIn("[…]", blocks(MemoryContext(100).fit(history)[1])[0]["text"])
+        self.assertIn("#1 omitted", blocks(MemoryContext(300).fit(history)[1])[0]["text"])
 
     def test_malformed_messages_are_named_by_index(self):
-        call, result = exchange("chat", 1, [({}, "ok")])
+        _, result = exchange("chat", 1, [({}, "ok")])
         loop = {"role": "user"}
         loop["content"] = [loop]
         for bad, cause in (
@@ -403,8 +503,6 @@ class TestProviders(unittest.TestCase):
             ([user(None)], "'content' is missing"),
             ([user(5)], "cannot be int"),
             ([result], "no call"),
-            ([call, TASK], "no result"),
-            ([call, assistant("Done.")], "no result"),
             ([loop], "nested"),
         ):
             self.assertRaisesRegex(
@@ -413,3 +511,27 @@ class TestProviders(unittest.TestCase):
         self.assertRaisesRegex(ValueError, "empty", MemoryContext(9).fit, [])
         self.assertRaisesRegex(TypeError, "list", MemoryContext(9).fit, "hello")
         self.assertRaisesRegex(ValueError, "max_tokens", MemoryContext, 0)
+        self.assertRaisesRegex(ValueError, "'look'", MemoryContext, 9, tool_kinds={"look": "see"})
+        self.assertRaisesRegex(TypeError, "tool_kinds", MemoryContext, 9, tool_kinds=["look"])
+        self.assertRaisesRegex(TypeError, "is_observation", MemoryContext, 9, is_observation=1)
+
+
+class TestStoredByTheFirstRelease(unittest.TestCase):
+    def test_its_note_is_read(self):
+        note = (
+            "[ghost: values from omitted messages, unordered\nget_order: order_id=ORD-904|ORD-77\n]"
+        )
+        rule = user("Never move the red barge.")
+        history = [TASK, assistant(note), rule, assistant("[reply omitted]"), user("Go on.")]
+        self.assertEqual(MemoryContext(300).fit(history), history)
+        for n in range(30):
+            history = MemoryContext(300).fit(history + chatter(1, n))
+        self.assertIn("order_id=ORD-904, order_id=ORD-77", said(history, "assistant"))
+        self.assertIn(rule, history)
+        self.assertNotIn("reply omitted", dump(history))
+
+    def test_its_pickle_loads(self):
+        context = pickle.loads((FIXTURES / "context_v1.pickle").read_bytes())
+        history = [TASK, *chatter(40), assistant("Show me."), picture("chat", "Is it sound?")]
+        twin = MemoryContext(900, count_tokens=len, media_tokens=85, thinking="keep")
+        self.assertEqual(context.fit(history), twin.fit(history))

@@ -203,7 +203,9 @@ class TestLogReplay(unittest.TestCase):
             kept = {
                 name: measure([(log, 250)], trimmer)["kept"] for name, trimmer in TRIMMERS.items()
             }
-            self.assertEqual(kept, {"fit": 1, "fit, fed back": 1, "window": 0, "masking": 0})
+            self.assertEqual(
+                kept, {"fit": 1, "fit, fed back": 1, "window": 0, "stepped": 0, "masking": 0}
+            )
 
     def test_faults_are_noticed(self):
         log = [

@@ -100,7 +100,7 @@ class TestScripts(unittest.TestCase):
             "demo.py",
             "-",
             "--max-tokens",
-            500,
+            600,
             "--html",
             self.out,
             input=log,

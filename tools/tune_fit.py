@@ -1,0 +1,52 @@
+"""Replay logs through `fit` with its tuned numbers as they are, then with each change.
+
+python3 tools/tune_fit.py logs.jsonl 8000 32000 --set TAIL_SHARE=0.3 "HEADROOM=(0.2, 0.4)"
+"""
+
+import sys
+from ast import literal_eval
+from functools import partial
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # not needed once installed
+
+import memory_planner
+from benchmark import log_table
+from console import make_parser, positive, run
+from data_loader import load_histories
+from log_replay import TRIMMERS, Fit, Trimmer
+from report import as_text
+
+NUMBERS = {
+    name[1:]: value
+    for name, value in vars(memory_planner).items()
+    if name.isupper() and isinstance(value, (int, float, tuple))
+}
+
+
+def fit_with(changes: dict[str, object], max_tokens: int) -> Fit:
+    for name, value in (NUMBERS | changes).items():
+        setattr(memory_planner, f"_{name}", value)
+    return TRIMMERS["fit"](max_tokens)
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("logs")
+    parser.add_argument("budget", type=positive, nargs="+", help="tokens beyond the system prompt")
+    parser.add_argument("--set", nargs="+", default=[], metavar="NAME=VALUE")
+    args = parser.parse_args()
+    trimmers: dict[str, Trimmer] = {"as tuned": partial(fit_with, {})}
+    for setting in args.set:
+        name, _, value = setting.partition("=")
+        if name not in NUMBERS:
+            parser.error(f"{name!r} is not one of {', '.join(NUMBERS)}")
+        try:
+            trimmers[setting] = partial(fit_with, {name: literal_eval(value)})
+        except (SyntaxError, ValueError):
+            parser.error(f"{setting!r} must give a number, or a pair of them")
+    print(as_text([log_table(load_histories(args.logs), args.budget, trimmers)]))
+
+
+if __name__ == "__main__":
+    run(main)
