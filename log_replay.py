@@ -27,7 +27,7 @@ from typing import Any
 
 from memory_context import MemoryContext
 from memory_engine import estimate_tokens
-from memory_excerpts import Digest, Ghost, parsed
+from memory_excerpts import Digest, Ghost, Settings, parsed
 from memory_formats import Group, Message, Meter, edited, read, regroup
 
 __all__ = ["TRIMMERS", "Call", "measure", "model_calls", "size", "system_size", "text_of"]
@@ -228,7 +228,7 @@ def model_calls(log: History) -> list[Call]:
     changes: dict[str, Ghost] = {}
     groups = seen.groups(log)
     for before, group in zip([None, *groups], [*groups, None]):
-        made = [g for g in Digest(group, _METER, {}, True).ghosts if g.is_call] if group else []
+        made = [g for g in Digest(group, Settings(_METER)).ghosts if g.is_call] if group else []
         if before and not before.is_reply and (group is None or group.role == "model"):
             used = sorted({value for value in _used(made) if len(value) > 2})
             old = (str(v) for call in made for k, v in call.arguments.items() if k[:3] == "old")

@@ -16,30 +16,53 @@ file holds the public class, and what it remembers from one call to the next.
 
 from __future__ import annotations
 
+import hashlib
+import logging
+import re
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from itertools import accumulate, takewhile
+from typing import Any, NamedTuple
 
 from memory_engine import check_function, check_integer, estimate_tokens
-from memory_excerpts import TOOL_KINDS
+from memory_excerpts import (
+    RECALL_TOOL,
+    RECALLED,
+    SUMMARY,
+    TOOL_KINDS,
+    Digest,
+    Settings,
+    clip,
+    end_before,
+    masked,
+    water_level,
+)
 from memory_formats import (
+    MESSAGE_TOKENS,
     Entry,
     Group,
     Message,
     MessageError,
     Meter,
+    declared,
     dump,
     plain,
     read,
     regroup,
+    size,
+    system_parts,
+    tools_text,
     write,
 )
-from memory_planner import Plan, Planner
+from memory_planner import NoRoom, Plan, Planner, common_length, matching_spans
+from memory_search import SearchIndex
 
 __all__ = ["MemoryContext"]
+
+_LOG = logging.getLogger(__name__)
 
 
 def _checked_count(count_tokens: Callable[[str], int], text: str) -> int:
@@ -60,6 +83,23 @@ def _checked_kinds(tool_kinds: Mapping[str, str] | None) -> dict[str, str]:
     return dict(tool_kinds or {})
 
 
+def _check_history(messages: Sequence[Any]) -> None:
+    if isinstance(messages, (str, bytes)) or not isinstance(messages, Sequence):
+        raise TypeError(f"messages must be a list, not {type(messages).__name__}")
+    if not messages:
+        raise ValueError("messages is empty")
+
+
+class _Fit(NamedTuple):
+    """The last call of `fit`."""
+
+    plan: Plan
+    messages: list[Message]
+    apart: tuple[str, str]  # the tools and the system prompt
+    stats: dict[str, Any]
+    system: Sequence[Any] = ()  # its opening system messages
+
+
 class MemoryContext:
     """Fits chat histories into `max_tokens`, system messages included.
 
@@ -70,6 +110,9 @@ class MemoryContext:
     `tool_kinds` maps a tool's name to "read", "change", "latest" or "keep", where its name would
     mislead. `is_observation` says whether a user-role message is tool output or a harness's
     reminder, or returns None to leave that to the defaults.
+
+    `summarize(text, previous)` may add a summary of what has left, and `summaries` is a mapping in
+    which workers share those.
 
     Newer Anthropic models reject a thinking block once anything before it has changed, so a
     compaction removes the blocks before it. With `thinking="keep"` they stay with their messages.
@@ -85,31 +128,57 @@ class MemoryContext:
         thinking: str = "strip",
         tool_kinds: Mapping[str, str] | None = None,
         is_observation: Callable[[Any], object] | None = None,
+        summarize: Callable[[str, str], str] | None = None,
+        summaries: MutableMapping[str, str] | None = None,
     ) -> None:
         if thinking not in ("strip", "keep"):
             raise ValueError(f"thinking must be 'strip' or 'keep', not {thinking!r}")
-        self._max_tokens = check_integer("max_tokens", max_tokens, 1)
+        if summaries is not None and not hasattr(summaries, "__setitem__"):
+            raise TypeError(f"summaries must be a mutable mapping, not {type(summaries).__name__}")
+        self.max_tokens = max_tokens
         self._count_tokens = check_function("count_tokens", count_tokens) or estimate_tokens
         self._media_tokens = check_integer("media_tokens", media_tokens, 0)
         self._pin = check_function("pin", pin)
         self._thinking = thinking
         self._tool_kinds = _checked_kinds(tool_kinds)
         self._is_observation = check_function("is_observation", is_observation)
+        self._summarize = check_function("summarize", summarize)
+        self._summaries = summaries
+        self._meter = Meter(partial(_checked_count, self._count_tokens), self._media_tokens)
+        self._count_apart = lru_cache(2)(self._meter.count)  # the system prompt and the tools
+        self._summarizer = _Summarizer(summarize, summaries) if summarize else None
         self._lock = threading.RLock()
         self._reset()
 
     def _reset(self) -> None:
-        self._meter = Meter(partial(_checked_count, self._count_tokens), self._media_tokens)
         self._copies: list[Any] = []
         self._messages: list[Message] = []
         self._groups: list[Group] = []
-        self._planner = Planner(self._meter, self._tool_kinds, self._thinking == "keep")
-        self._plan = Plan([], {})
+        self._planner = self._new_planner(can_recall=False)
+        self._archive = _Archive(self._meter)
+        self._last = _Fit(Plan([], {}), [], ("", ""), {})
+
+    def _new_planner(self, can_recall: bool) -> Planner:
+        settings = Settings(self._meter, self._tool_kinds, self._thinking == "keep", can_recall)
+        return Planner(settings, self._summarizer)
+
+    @property
+    def max_tokens(self) -> int:
+        return self._max_tokens
+
+    @max_tokens.setter
+    def max_tokens(self, tokens: int) -> None:
+        self._max_tokens = check_integer("max_tokens", tokens, 1)
+
+    @property
+    def stats(self) -> dict[str, Any]:
+        """What the last `fit` took in and sent, and whether it compacted. Empty before one."""
+        return dict(self._last.stats)
 
     def __getstate__(self) -> dict[str, Any]:
         """The settings alone: all else is a cache."""
-        names = ("max_tokens", "count_tokens", "media_tokens", "pin", "thinking", "tool_kinds")
-        return {name: getattr(self, f"_{name}") for name in (*names, "is_observation")}
+        names = "max_tokens count_tokens media_tokens pin thinking tool_kinds is_observation"
+        return {name: vars(self)[f"_{name}"] for name in (*names.split(), "summarize", "summaries")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if meter := state.get("_meter"):  # as release 0.1 pickled it
@@ -117,12 +186,40 @@ class MemoryContext:
             state["thinking"] = "strip" if state.pop("strip_thinking") else "keep"
         MemoryContext.__init__(self, **state)
 
-    def fit(self, messages: Sequence[Any]) -> list[Any]:
+    def fit(
+        self,
+        messages: Sequence[Any],
+        *,
+        system: Any = None,
+        tools: Any = None,
+        max_tokens: int | None = None,
+    ) -> list[Any]:
         """Return the history to send: valid, within the budget, and in the format given.
 
-        The input is never changed. Messages that stay as they were are the same objects.
+        `system` and `tools` are what you send apart from the messages: they are counted, and not
+        returned. `max_tokens` replaces the budget for this call. The input is never changed, and
+        messages that stay as they were are the same objects.
         """
-        return [write(entry, messages) for entry in self._planned(messages, messages)]
+        entries = self._planned(messages, messages, system, tools, max_tokens)
+        return [write(entry, messages) for entry in entries]
+
+    def recall(
+        self, messages: Sequence[Any], query: Any = "", *, ref: Any = None, offset: Any = 0
+    ) -> str:
+        """Answer the recall tool from this history: message `ref`, or the best matches of `query`.
+
+        The arguments are a model's, so a bad one gets an answer that explains it.
+        """
+        _check_history(messages)
+        with self._lock:
+            self._catch_up(messages, messages)
+            self._archive.update(self._groups)
+            return self._archive.answer(query, ref, offset, min(self._max_tokens // 5, 4000))
+
+    def recall_tool(self, format: str) -> dict[str, Any]:
+        """Return the recall tool's declaration, for a provider's list of tools."""
+        schema = {"type": "object", "properties": plain(_RECALL_ARGUMENTS), "required": []}
+        return declared(format, RECALL_TOOL, _RECALL_DESCRIPTION, schema)
 
     def explain(self) -> list[dict[str, Any]]:
         """Say of each message in the last `fit` whether it was kept, shortened, ghosted or dropped.
@@ -130,9 +227,9 @@ class MemoryContext:
         Each entry has `index`, `role`, `action`, `reason`, `tokens` and `tokens_sent`.
         """
         with self._lock:
-            plan, report = self._plan, []
+            plan, report = self._last.plan, []
             shown = {entry.source: entry for entry in plan.entries}
-            for index, message in enumerate(self._messages if plan.entries else ()):
+            for index, message in enumerate(self._last.messages):
                 entry = shown.get(index)
                 action, reason = _fate(index, entry, plan)
                 report.append(
@@ -170,39 +267,97 @@ class MemoryContext:
         fitted = self.fit([*system, *data.model_data.input])
         return replace(data.model_data, input=fitted[len(system) :])
 
-    def _planned(self, messages: Sequence[Any], originals: Sequence[Any]) -> list[Entry]:
-        if isinstance(messages, (str, bytes)) or not isinstance(messages, Sequence):
-            raise TypeError(f"messages must be a list, not {type(messages).__name__}")
-        if not messages:
-            raise ValueError("messages is empty")
+    def _planned(
+        self,
+        messages: Sequence[Any],
+        originals: Sequence[Any],
+        system: Any = None,
+        tools: Any = None,
+        max_tokens: int | None = None,
+    ) -> list[Entry]:
+        _check_history(messages)
+        budget = check_integer(
+            "max_tokens", self._max_tokens if max_tokens is None else max_tokens, 1
+        )
+        prompt = "" if system is None else "\n".join(part.text for part in system_parts(system))
+        apart = ("" if tools is None else tools_text(tools), prompt)
+        apart_tokens = sum(MESSAGE_TOKENS + self._count_apart(text) for text in apart if text)
         with self._lock:
-            try:
-                self._catch_up(messages, originals)
-                self._plan = self._planner.plan(self._max_tokens)
-            except BaseException:
-                self._reset()  # the cache may be half updated
-                raise
-            return self._plan.entries
+            self._catch_up(messages, originals)
+            plan = self._plan(budget, apart_tokens, f'"{RECALL_TOOL}"' in apart[0])
+            self._record(plan, apart, apart_tokens)
+            return plan.entries
+
+    def _plan(self, budget: int, apart_tokens: int, can_recall: bool) -> Plan:
+        if can_recall != self._planner.settings.can_recall:
+            self._planner = self._new_planner(can_recall)
+        beside = f"system and tools take {apart_tokens} of the {budget} tokens of max_tokens"
+        if apart_tokens >= budget:
+            raise ValueError(beside)
+        try:
+            self._planner.update(self._groups)
+            return self._planner.plan(budget - apart_tokens)
+        except BaseException as error:
+            self._reset()  # the cache may be half updated
+            if isinstance(error, NoRoom) and apart_tokens:
+                raise ValueError(f"{error}, since {beside}") from None
+            raise
+
+    def _record(self, plan: Plan, apart: tuple[str, str], apart_tokens: int) -> None:
+        """Compare a plan with the last one, for `stats` and the log."""
+        last, texts = self._last, [self._copies[i] for i in self._system_indexes()]
+        pairs = zip(last.plan.entries, plan.entries)
+        cached = size(new for _, new in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        is_same_opening = bool(last.stats) and (last.apart, last.system) == (apart, texts)
+        stats = {
+            "tokens_in": apart_tokens + sum([message.tokens for message in self._messages]),
+            "tokens_sent": apart_tokens + size(plan.entries),
+            "tokens_cached": (apart_tokens + cached) * is_same_opening,
+            "compacted": bool(plan.compacted_at) and plan.reasons is not last.plan.reasons,
+            "summary": plan.summary,
+        }
+        self._last = _Fit(plan, list(self._messages), apart, stats, texts)
+        if stats["compacted"]:
+            sizes = (
+                len(self._messages),
+                stats["tokens_in"],
+                len(plan.entries),
+                stats["tokens_sent"],
+            )
+            _LOG.info("compacted %d messages of %d tokens to %d of %d", *sizes)
+            if plan.summary == "cut":
+                _LOG.warning("the summary was too long for its room, and was cut")
+
+    def _system_indexes(self) -> Iterator[int]:
+        return (group.start for group in takewhile(lambda g: g.role == "system", self._groups))
 
     def _catch_up(self, messages: Sequence[Any], originals: Sequence[Any]) -> None:
         """Read what is new or changed, and regroup from the first change that matters."""
+        try:
+            same = self._read_changes(messages, originals)
+            regroup(self._groups, self._messages, same, self._meter)
+        except BaseException:
+            self._reset()  # the cache may be half updated
+            raise
+
+    def _read_changes(self, messages: Sequence[Any], originals: Sequence[Any]) -> int:
         known = same = min(len(messages), len(self._messages))
         has_hooks = self._pin or self._is_observation
         for index, raw in enumerate(messages):
-            if index < known and raw == self._copies[index]:
-                if not has_hooks:
-                    continue
+            if index >= known or raw != self._copies[index]:
+                message = self._read(index, raw)
+            elif has_hooks:
                 message = replace(self._messages[index])
             else:
-                message = self._read(index, raw)
-            if has_hooks:
-                self._judge(message, originals[index])
+                continue
+            self._judge(message, originals[index])
             if index >= known or not _is_alike(message, self._messages[index]):
                 same = min(same, index)
                 self._messages[index : index + 1] = [message]
+            elif message.role == "system":  # in place, so that the plans that hold it stay
+                self._messages[index].parts[:] = message.parts
         del self._copies[len(messages) :], self._messages[len(messages) :]
-        regroup(self._groups, self._messages, same, self._meter)
-        self._planner.update(self._groups)
+        return same
 
     def _read(self, index: int, raw: Any) -> Message:
         try:
@@ -248,6 +403,284 @@ def _fate(index: int, entry: Entry | None, plan: Plan) -> tuple[str, str]:
 
 class _Meter:
     """Only so that a context pickled by release 0.1 can be loaded."""
+
+
+# ---- Recall ------------------------------------------------------------------------------------
+
+_RECALL_DESCRIPTION = (
+    "Fetch earlier parts of this conversation that were omitted or shortened to save room. Notes "
+    "such as [#12-30 omitted] stand for them, and #12 is a message's number. Use this when you "
+    "need an earlier detail that you cannot see, before you guess, ask again or repeat a call. "
+    "Give ref to read one message exactly, or query to search them all. It shows what was said "
+    "at the time, which may since have changed."
+)
+_RECALL_ARGUMENTS = {
+    "query": {"type": "string", "description": "Words, names or ids that the text contains."},
+    "ref": {"type": "integer", "description": "A message's number: 12 for #12."},
+    "offset": {"type": "integer", "description": "With ref, the character to go on from."},
+}
+_PASSAGE_CHARS = 1500  # a longer message is searched in passages
+_OWN_KINDS = ("said", "result", "media")
+_GAP = re.compile(r"\[#(\d+)(?:-(\d+))?").match
+_TRIM_MARK = re.compile(r"\[… [^\]\n]{0,60}#(\d+) omitted|\[#(\d+), from earlier")
+
+
+class _Record(NamedTuple):
+    """A message, as recall gives it."""
+
+    message: Message
+    title: str
+    text: str  # its own, then that of its calls
+    searched: int  # how many of those characters a query may match
+
+
+def _number(value: Any) -> int | None:
+    """Read 12, 12.0, "12", "#12" or "#12-30" as 12."""
+    found = re.fullmatch(r"\s*#?(\d{1,12})(?:\.0|-#?\d+)?\s*", str(value))
+    return int(found[1]) if found else None
+
+
+def _records(group: Group) -> Iterator[_Record]:
+    calls = {
+        (entry.source, link): call.name
+        + " "
+        + "".join(p.text for p in entry.parts if p.link == link and p.path)
+        for entry in group.given
+        for link, call in enumerate(entry.message.calls)
+    }
+    for entry in group.given:
+        message = entry.message
+        answered = [calls[call] for call, (at, _) in group.answers.items() if at == entry.source]
+        made = [text for (at, _), text in calls.items() if at == entry.source]
+        shown = (
+            "[media]" if p.kind == "media" else p.text
+            for p in message.parts
+            if p.kind in _OWN_KINDS
+        )
+        own = "\n".join(shown)
+        who = (
+            "tool" if message.results else "assistant" if message.role == "model" else message.label
+        )
+        names = dict.fromkeys(call.partition(" ")[0] for call in answered)
+        title = " ".join(filter(None, [f"#{entry.source}", who, message.speaker, *names]))
+        text = "\n".join(filter(None, [own, *(f"[call] {call}" for call in made + answered)]))
+        is_recall = own.startswith(RECALLED) or any(
+            c.startswith(RECALL_TOOL) for c in made + answered
+        )
+        searched = len(own) if answered else len(text)
+        yield _Record(
+            message, title, text, 0 if is_recall or message.role == "system" else searched
+        )
+
+
+def _is_stored_by_caller(group: Group) -> bool:
+    """Whether it is a note of ours, and not a model's copy of one about earlier messages."""
+    gap = _GAP(group.stored)
+    return int(gap[2] or gap[1]) >= group.start if gap else bool(group.stored)
+
+
+class _Archive:
+    """The messages of one history, by number and by their words."""
+
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+        self._groups: list[Group] = []
+        self._records: list[_Record] = []
+        self._index, self._passages = SearchIndex(), list[list[str]]()  # ids, for each message
+
+    def update(self, groups: list[Group]) -> None:
+        """Hold exactly this history: nothing of another may stay, in the index or out of it."""
+        same = common_length(self._groups, groups)
+        del self._records[sum([len(group.given) for group in groups[:same]]) :]
+        while len(self._passages) > len(self._records):
+            for key in self._passages.pop():
+                self._index.remove(key)
+        self._groups = list(groups)
+        for k, group in enumerate(groups):
+            if k >= same:
+                self._records += _records(group)
+            elif group.role == "system":  # it may have been changed in place
+                self._records[group.start] = next(_records(group))
+
+    def answer(self, query: Any, ref: Any, offset: Any, tokens: int) -> str:
+        query = " ".join(map(str, query)) if isinstance(query, list) else str(query or "").strip()
+        if ref is None or ref == "":
+            ref = query if re.fullmatch(r"#\d+", query) else None
+        if ref is not None:
+            return self._fetch(ref, offset, tokens)
+        if not query:
+            return self._refusal("Give a query, or a ref such as 12 for #12.", tokens)
+        return self._search(query[:2000], tokens)
+
+    def _refusal(self, text: str, tokens: int) -> str:
+        return self._fitted(
+            lambda chars: f"{RECALLED} nothing] {clip(text, chars)}", len(text), tokens
+        )
+
+    def _fitted(self, answer: Callable[[int], str], chars: int, tokens: int) -> str:
+        """The longest answer that fits, of those with up to `chars` characters of content."""
+        chars = min(chars, 12 * tokens)
+        while (used := self._meter.count(text := answer(chars))) > tokens and chars > 1:
+            chars = max(1, min(chars - 1, chars * tokens // used))
+        return text
+
+    def _fetch(self, ref: Any, offset: Any, tokens: int) -> str:
+        number, start, last = _number(ref), _number(offset or 0), len(self._records) - 1
+        if number is not None and number >= self._renumbered_from():
+            return self._refusal(
+                f"#{number} is gone: this history was stored trimmed. Try a query.", tokens
+            )
+        if number is None or number > last:
+            return self._refusal(f"ref is a number from 0 to {last}, not {ref!r:.30}.", tokens)
+        record = self._records[number]
+        if start is None or start > len(record.text):
+            return self._refusal(
+                f"offset is from 0 to {len(record.text)}, not {offset!r:.30}.", tokens
+            )
+
+        def page(chars: int) -> str:
+            stop = start + chars
+            if stop >= len(record.text):
+                return f"{RECALLED} {record.title}]\n{record.text[start:]}"
+            stop = record.text.rfind("\n", start + chars // 2, stop) + 1 or stop
+            more = f"[{len(record.text) - stop} more characters: ref={number}, offset={stop}]"
+            return f"{RECALLED} {record.title}]\n{record.text[start:stop]}\n{more}"
+
+        return self._fitted(page, len(record.text) - start, tokens)
+
+    def _renumbered_from(self) -> float:
+        """The first number that may have moved, if the caller stored what `fit` returned.
+
+        A note or a mark of ours that names a later message than its own shows that they did.
+        """
+        first = next((group for group in self._groups if _is_stored_by_caller(group)), None)
+        for index, record in enumerate(self._records[: first.start if first else None]):
+            marks = _TRIM_MARK.finditer(record.text, 0, record.searched)
+            if any(int(mark[1] or mark[2]) > index for mark in marks):
+                return 0
+        if first is None:
+            return float("inf")
+        gap = _GAP(first.stored)
+        return first.start if gap and 0 <= int(gap[1]) - first.start <= 1 else 0
+
+    def _search(self, query: str, tokens: int) -> str:
+        for index in range(len(self._passages), len(self._records)):
+            self._passages.append(list(self._add(index)))
+        footer = "[Best first. Give ref to read one whole, or other words for more.]"
+        found, left = list[str](), tokens - self._meter.count(f"{RECALLED} matches]\n{footer}\n")
+        for key, _ in self._index.search(query, 150):
+            index, start, stop = map(int, key.split())
+            passage = self._passage(self._records[index], start, stop, query, not found)
+            if not found:
+                passage = self._fitted(partial(clip, passage), len(passage), left - 1)
+            if passage and (cost := self._meter.count(f"{passage}\n")) <= left:
+                found.append(passage)
+                left -= cost
+        if not found:
+            return self._refusal("No earlier message matches. Try other words, or a ref.", tokens)
+        return "\n".join([f"{RECALLED} matches]", *found, footer])
+
+    def _add(self, index: int) -> Iterator[str]:
+        record, start = self._records[index], 0
+        while start < record.searched:
+            stop = min(record.searched, start + _PASSAGE_CHARS)
+            stop = (
+                stop
+                if stop == record.searched
+                else max(start + 1, end_before(record.text, start, stop))
+            )
+            self._index.add(
+                key := f"{index} {start} {stop}", record.text[start:stop], record.message.speaker
+            )
+            yield key
+            start = stop
+
+    def _passage(self, record: _Record, start: int, stop: int, query: str, is_best: bool) -> str:
+        """A short message whole, or the matching lines of a passage of a long one."""
+        text = record.text[start:stop]
+        if stop - start == record.searched and len(text) <= 600:
+            return f"[{record.title}] {text}"
+        spans = matching_spans(query, text)[: 6 if is_best else 2]
+        if not spans:
+            return ""
+        lines = "\n".join(text[slice(*span)] for span in spans[:1] + sorted(spans[1:]))
+        return f"[{record.title}, lines near offset={start + spans[0][0]}] {lines}"
+
+
+# ---- Summaries ---------------------------------------------------------------------------------
+
+_MOST_LOOKUPS = 2000  # for an earlier summary
+_LEAST_SUMMARIZED_TOKENS = 4000
+
+
+class _Summarizer:
+    """Keeps a running summary of what has left, under a hash of the messages that it covers."""
+
+    def __init__(
+        self, summarize: Callable[[str, str], str], shared: MutableMapping[str, str] | None
+    ) -> None:
+        self._summarize, self._is_shared = summarize, shared is not None
+        self._summaries = {} if shared is None else shared
+
+    def __call__(self, digests: Sequence[Digest], left: int, tokens: int) -> tuple[str, str]:
+        keys, previous = [*accumulate(digests, _chained, initial="")], ""
+        try:
+            covered, previous = self._newest(keys, digests)
+            if covered >= left:
+                return _tidy(previous), "reused"
+            text = _transcript(digests[covered:left], max(_LEAST_SUMMARIZED_TOKENS, 8 * tokens))
+            summary = self._summarize(text, previous)
+            if not isinstance(summary, str):
+                raise TypeError(f"summarize returned {type(summary).__name__}, not a string")
+            if not self._is_shared and len(self._summaries) > 8:
+                del self._summaries[next(iter(self._summaries))]
+            self._summaries[keys[left]] = summary
+            return _tidy(summary), "new"
+        except Exception:
+            _LOG.warning("summarize failed, so this compaction has no new summary", exc_info=True)
+            return "", "failed"
+
+    def _newest(self, keys: list[str], digests: Sequence[Digest]) -> tuple[int, str]:
+        """The latest summary of this history, and how many groups it covers."""
+        for covered in range(len(keys) - 1, max(0, len(keys) - _MOST_LOOKUPS), -1):
+            if (summary := self._summaries.get(keys[covered])) is not None:
+                return covered, summary
+        stored = (re.search(rf"{SUMMARY}((?:\n .*)+)", d.group.stored) for d in reversed(digests))
+        return 0, next((_tidy(found[1]) for found in stored if found), "")
+
+
+def _chained(key: str, digest: Digest) -> str:
+    """A system prompt is left out, since it may hold the time."""
+    entries = digest.group.given if digest.group.role != "system" else []
+    content = dump([[e.message.label, *(part.text for part in e.parts)] for e in entries])
+    return hashlib.sha256(f"{key}{content}".encode("utf-8", "surrogatepass")).hexdigest()
+
+
+def _tidy(summary: str) -> str:
+    return "\n".join(line.strip() for line in masked(summary).splitlines() if line.strip())
+
+
+def _transcript(digests: Sequence[Digest], tokens: int) -> str:
+    """Messages as text for a model, the longest of them cut so that they take about `tokens`."""
+    spoken = [digest for digest in digests if digest.group.role != "system"]
+    most = max(100, water_level([digest.tokens for digest in spoken], tokens))
+    spent = accumulate(min(most, digest.tokens) for digest in reversed(spoken[1:]))
+    newest = spoken[len(spoken) - sum(total <= tokens for total in spent) :]
+    skipped = len(spoken) - len(newest) - 1  # after the first, which is usually the task
+    lines = [_as_text(digest, most) for digest in spoken[:1] + newest]
+    return "\n".join(lines[:1] + [f"[{skipped} steps omitted]"] * (skipped > 0) + lines[1:])
+
+
+def _as_text(digest: Digest, tokens: int) -> str:
+    lines = [digest.group.stored.partition(SUMMARY)[0]] if digest.group.stored else []
+    for entry in digest.within(tokens):
+        who = "tool" if entry.message.results else entry.message.label
+        parts = (p for p in entry.parts if p.kind in ("said", "result", "fixed", "arguments"))
+        lines.append(f"{who}: {' '.join(part.text for part in parts)}")
+    return "\n".join(lines)
+
+
+# ---- LangChain ---------------------------------------------------------------------------------
 
 
 def _from_langchain(message: Any) -> dict[str, Any]:

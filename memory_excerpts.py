@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache, partial
 from itertools import chain, islice
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from memory_formats import (
@@ -32,6 +33,9 @@ from memory_formats import (
 
 __all__: list[str] = []  # for the library's own use
 
+RECALL_TOOL = "recall_history"
+RECALLED = "[recalled"  # how each of its answers opens
+SUMMARY = "summary of everything up to here:"
 SCAN_LIMIT = 60_000  # characters of one text that are searched for values, or indexed
 _PARSE_LIMIT = 300_000  # a longer text is not read as JSON, which takes ten times its size
 
@@ -500,8 +504,8 @@ _EXIT_CODE = re.compile(
     re.IGNORECASE | re.MULTILINE,
 ).search
 _OPENS_WITH_ERROR = re.compile(
-    r"\W{0,3}(?:(?:\w+ )?(?:tool_use_error|error|exception|fatal|failed|failure|fehler|erreur|errore"
-    r"|erro|ошибка)(?:\s?[:!>\]]| while| executing| calling| to\b|$)|[\w.]+(?:Error|Exception)\b"
+    r"\W{0,3}(?:(?:\w+ )?(?:tool_use_error|error|exception|fatal|failed|failure|fehler|erreur"
+    r"|errore|erro|ошибка)(?:\s?[:!>\]]| while| executing| calling| to\b|$)|[\w.]+(?:Error|Exception)\b"
     r"|traceback \(|an error\b|could ?n[o']t|can[no']+t|unable to|no such file|permission denied"
     r"|E[A-Z]{4,}:|(?:\w+ ){0,2}(?:not found|does not exist)|[45]\d\d [A-Z]|错误|エラー)",
     re.IGNORECASE,
@@ -652,6 +656,16 @@ class Ghost:
     @property
     def is_call(self) -> bool:
         return self.kind not in ("quote", "mention")
+
+    @property
+    def is_recall(self) -> bool:
+        """Whether it fetched earlier messages, under whatever name the tool was declared."""
+        return self.head.startswith(f"{RECALL_TOOL}(") or self.source.startswith(RECALLED)
+
+    def fetched(self) -> list[int]:
+        """The messages that a recall brought back, best first."""
+        found = re.findall(r"^\[(?:recalled )?#(\d+) ", self.source, re.M) if self.is_recall else []
+        return [int(ref) for ref in found]
 
     @property
     def one_file(self) -> str:
@@ -895,6 +909,8 @@ def _stored_ghosts(ref: int, note: str) -> Iterator[Ghost]:
     lines = re.findall(r"^(?:#\d+ )+(.*(?:\n .*)*)", note, re.MULTILINE)
     for line in lines or re.findall(r'; (I said ".*")\]', note):
         call = re.match(r"([\w.:/-]+)\((.*?)(?:\) -> (.*)|$)", line, re.MULTILINE)
+        if line.startswith(SUMMARY):  # the next summary takes its place
+            continue
         kind = "quote" if line.startswith("I said") else "read"
         if call and call[3]:
             is_shell = _SHELLS & _name_words(call[1])
@@ -933,7 +949,7 @@ def line_at(text: str, start: int, end: int) -> Span:
     first = text.rfind("\n", low, start) + 1 or (low and min(start, _start_after(text, low, start)))
     last = text.find("\n", end - 1, high)
     if last < 0:
-        last = high if high == len(text) else max(end, _end_before(text, end, high))
+        last = high if high == len(text) else max(end, end_before(text, end, high))
     return first, last
 
 
@@ -954,7 +970,7 @@ def failures(text: str) -> list[Span]:
 _BREAKS = ("\n", "}, ", "},", ". ", "。", "? ", "! ", ", ", " ")  # best first
 
 
-def _end_before(text: str, low: int, high: int) -> int:
+def end_before(text: str, low: int, high: int) -> int:
     """Where to stop a passage that starts at `low` and may run to `high`."""
     for mark in _BREAKS:
         at = text.rfind(mark, low + (high - low) // (2 if mark != "\n" else 4), high)
@@ -988,7 +1004,7 @@ def _excerpt_text(text: str, chars: int, ref: int, wanted: Sequence[Span]) -> st
             spans.append((start, end))
             left -= cost
     left = max(0, left)
-    head = _end_before(text, 0, min(len(text), left * 2 // 3))
+    head = end_before(text, 0, min(len(text), left * 2 // 3))
     tail = _start_after(text, max(head, len(text) - (left - head)), len(text))
     if text.rfind("[… ", 0, head) > text.rfind(" …]", 0, head):  # an earlier excerpt's mark
         head = text.rfind("[… ", 0, head)
@@ -1140,7 +1156,7 @@ def _without(part: Part, names: Sequence[str]) -> tuple[str, Any]:
     return text, text
 
 
-def _water_level(sizes: Sequence[int], total: int) -> int:
+def water_level(sizes: Sequence[int], total: int) -> int:
     """The highest cap under which the sizes sum to at most `total`."""
     for i, tokens in enumerate(sorted(sizes)):
         if tokens * (len(sizes) - i) > total:
@@ -1156,15 +1172,19 @@ _LEAST_TOKENS = 20  # of a part, before media and the user's words give way
 _Cuts = dict[int, dict[Path, tuple[str, Any]]]  # by an entry's place in its group
 
 
+class Settings(NamedTuple):
+    meter: Meter
+    tool_kinds: Mapping[str, str] = MappingProxyType({})
+    keeps_thinking: bool = False
+    can_recall: bool = False  # whether the model has the recall tool
+
+
 class Digest:
     """A group whole, as an excerpt, and as ghosts. Each is worked out when it is first wanted."""
 
-    def __init__(
-        self, group: Group, meter: Meter, tool_kinds: Mapping[str, str], keep_thinking: bool
-    ) -> None:
-        self.group, self._meter, self._tool_kinds = group, meter, tool_kinds
-        self.keeps_thinking = keep_thinking
-        self.fresh = repaired(group, group.given, meter)  # as it was first sent
+    def __init__(self, group: Group, settings: Settings) -> None:
+        self.group, self.settings, self._meter = group, settings, settings.meter
+        self.fresh = repaired(group, group.given, self._meter)  # as it was first sent
         self.tokens = size(self.fresh)
         self._excerpts: dict[tuple[int, bool], list[Entry]] = {}
 
@@ -1172,7 +1192,7 @@ class Digest:
     def has_thinking(self) -> bool:
         """Whether it has thinking that a change before it would make invalid."""
         parts = (part for entry in self.group.entries for part in entry.parts)
-        return not self.keeps_thinking and any(part.kind == "thinking" for part in parts)
+        return not self.settings.keeps_thinking and any(part.kind == "thinking" for part in parts)
 
     @cached_property
     def whole(self) -> list[Entry]:
@@ -1196,9 +1216,14 @@ class Digest:
     @cached_property
     def text(self) -> str:
         """What a search should find it by."""
-        parts = (part for e in self.group.entries for part in e.parts if e.message.role != "system")
+        if self.group.role == "system" or (self.group.answers and self._is_recall()):
+            return ""
+        parts = (part for entry in self.group.entries for part in entry.parts)
         texts = [p.text[:SCAN_LIMIT] for p in parts if p.kind in ("said", "arguments", "result")]
         return "\n".join(texts)
+
+    def _is_recall(self) -> bool:
+        return all(ghost.is_recall for ghost in self.ghosts if ghost.is_call)
 
     def _finished(self, entries: list[Entry], fresh: bool) -> list[Entry]:
         if self.has_thinking and not fresh:
@@ -1265,7 +1290,7 @@ class Digest:
         name = entry.message.calls[place[1]].name
         arguments = _arguments_of([p for p in entry.parts if p.link == place[1] and p.path])
         index, link = self.group.answers.get(place, place)
-        ghost = _call_ghost(index, name, arguments, self._tool_kinds.get(name))
+        ghost = _call_ghost(index, name, arguments, self.settings.tool_kinds.get(name))
         if place not in self.group.answers:
             ghost.outcome = "interrupted, no result" if self.group.interrupted else "started"
             return ghost
@@ -1339,7 +1364,7 @@ class Digest:
             parts, allowance = [p for p in parts if p not in words], allowance - spoken
         step = 1
         while True:
-            cap = _water_level([count for *_, count in parts], allowance)
+            cap = water_level([count for *_, count in parts], allowance)
             entries = self._finished(self._cut(parts, cap, excerpts, media), fresh)
             if (excess := size(entries) - tokens) <= 0 or cap == 0:
                 return entries
@@ -1381,7 +1406,11 @@ class Digest:
             elif part.kind == "sealed":
                 text, value = "", None
             else:
-                text = value = excerpts(place, part.kind, part.text).within(chars)
+                hint = f"\n[{RECALL_TOOL} gives all of #{ref}]"
+                hint *= self.settings.can_recall and chars > 3 * len(hint)
+                text = value = (
+                    excerpts(place, part.kind, part.text).within(chars - len(hint)) + hint
+                )
             if text != part.text or value is None:
                 cuts.setdefault(place, {})[part.path] = (text, value)
         return self._edited(cuts, remarks if cap else [], values)

@@ -7,6 +7,7 @@ it a raw message again. Nothing outside this file knows a provider's keys.
 
 from __future__ import annotations
 
+import inspect
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -478,6 +479,48 @@ def read(raw: Any) -> Message:
         raise ValueError(f"must be a dict, not {type(raw).__name__}")
     is_item = "type" in raw and ("role" not in raw or raw["type"] == "message")
     return (RESPONSES if is_item else CHAT).read(raw)
+
+
+def declared(format: str, name: str, description: str, schema: dict[str, Any]) -> dict[str, Any]:
+    """A tool's declaration, as a provider wants it."""
+    named = {"name": name, "description": description}
+    chat = {"type": "function", "function": named | {"parameters": schema}}
+    declarations: dict[str, dict[str, Any]] = {
+        "openai-chat": chat,
+        "openai-responses": {"type": "function", **named, "parameters": schema, "strict": False},
+        "anthropic": named | {"input_schema": schema},
+        "ollama": chat,
+        "gemini": {"function_declarations": [named | {"parameters_json_schema": schema}]},
+        "bedrock": {"toolSpec": named | {"inputSchema": {"json": schema}}},
+    }
+    if not isinstance(format, str) or format not in declarations:
+        raise ValueError(f"format must be one of {', '.join(declarations)}, not {format!r}")
+    return declarations[format]
+
+
+def system_parts(system: Any) -> list[Part]:
+    """The parts of a system prompt that is sent apart: a text, or a list of blocks."""
+    if not isinstance(system, (str, list, tuple, Mapping)) and not hasattr(system, "model_dump"):
+        raise TypeError(f"system must be a string or a list, not {type(system).__name__}")
+    message = Message(CHAT, "system", "system")
+    _read_opaque(message, plain(system), ("system",))
+    return message.parts
+
+
+def tools_text(tools: Any) -> str:
+    """Tool declarations as they go on the wire. Of a function, what a client makes of it."""
+
+    def described(tool: Any) -> Any:
+        if not inspect.isroutine(tool):
+            return plain(tool)
+        schema = {name: str(kind) for name, kind in inspect.signature(tool).parameters.items()}
+        return declared("ollama", tool.__name__, inspect.getdoc(tool) or "", schema)
+
+    if isinstance(tools, Mapping):  # as Bedrock's toolConfig is
+        return dump(plain(tools))
+    if isinstance(tools, (str, bytes)) or not isinstance(tools, Sequence):
+        raise TypeError(f"tools must be a list, not {type(tools).__name__}")
+    return dump([described(tool) for tool in tools]) if tools else ""
 
 
 # ---- Text that has the user's role, and that no person wrote -----------------------------------

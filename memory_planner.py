@@ -10,8 +10,9 @@ from __future__ import annotations
 import math
 import operator
 import re
+from bisect import bisect
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import accumulate, compress, count, groupby, islice, takewhile
@@ -26,7 +27,20 @@ from memory_engine import (
     is_rule,
     reinforced,
 )
-from memory_excerpts import SCAN_LIMIT, Digest, Fact, Focus, Ghost, Span, line_at, note
+from memory_excerpts import (
+    RECALL_TOOL,
+    SCAN_LIMIT,
+    SUMMARY,
+    Digest,
+    Fact,
+    Focus,
+    Ghost,
+    Settings,
+    Span,
+    clip,
+    line_at,
+    note,
+)
 from memory_formats import MESSAGE_TOKENS, Entry, Group, Meter, size
 from memory_search import SearchIndex, coverage, terms_of
 
@@ -69,6 +83,7 @@ _FADES_AT = 0.2  # the retention at a deadline
 _FILE_RECALL = 0.5  # touching a file brings its earlier texts and values so much nearer
 _HAND_GROUPS, _READ_GROUPS = 240, 30  # how long a file is in hand if edited, and if only read
 _HOT_GROUPS = 6
+_SUMMARY_SHARE, _MOST_SUMMARY_TOKENS = 0.12, 2000
 _LEAST_VALUES_TOKENS = 60
 _SHORT_REPLY_TOKENS = 45
 _WORDS_GROUPS = 500
@@ -107,6 +122,12 @@ class Plan(NamedTuple):
     reasons: Mapping[int, str]  # by index, for the messages that a compaction chose to show
     ghosted: frozenset[int] = frozenset()  # indexes of those that a line stands for
     compacted_at: int = 0  # the length of the history at its last compaction
+    summary: str = "none"  # what came of summarising then
+
+
+# From the groups before a compaction, how many of them have left, and the tokens to spend,
+# to a summary and a word on how it came about.
+Summarize = Callable[[Sequence[Digest], int, int], tuple[str, str]]
 
 
 # ---- Reading the user's words ------------------------------------------------------------------
@@ -402,6 +423,10 @@ class _Values:
             shows = not (is_user and self._story.corrections(k))
             self._see_found(k, ghost, _GIVEN if is_user else _MENTIONED, shows)
             return
+        if ghost.is_recall:  # what was fetched is recalled, and keeps its first owner
+            for fact in ghost.found:
+                self._see(k, ghost, fact, _RETURNED, shows=False).uses += 1
+            return
         shows = ghost.kind != "latest"  # the newest plan is whole, and the others are void
         self._see_found(k, ghost, _GIVEN if ghost.is_stored else _RETURNED, shows)
         for fact in ghost.given:
@@ -488,6 +513,7 @@ class _Draft:
         self.used = 0.0
         self.entries: list[Entry] = []  # as last measured
         self.marks_gaps = True
+        self.summary = ""
         self.steps: list[_Step] = []
         self._line_tokens: Counter[int] = Counter()  # by group
         self._gap_tokens = MESSAGE_TOKENS + meter.count("[#100-200 omitted:\n]")
@@ -606,6 +632,11 @@ class _Draft:
         self.used += tokens
         return True
 
+    @property
+    def left(self) -> int:
+        """How many groups stand before the unbroken end."""
+        return next((k + 1 for k in range(self.story.last, -1, -1) if k not in self.shown), 0)
+
     def measure(self) -> int:
         self.entries = self.layout()
         self.used = tokens = size(self.entries)
@@ -617,6 +648,7 @@ class _Draft:
         listed = iter(sorted(k for k in self.lines if k not in self.shown))
         k = next(listed, math.inf)
         hidden: list[int] = []
+        is_first = True
         for stop in [*sorted(self.shown), len(self.story.groups)]:
             while k < stop:
                 hidden.append(int(k))
@@ -625,8 +657,9 @@ class _Draft:
             if is_system and start < stop:  # one note covers both sides of it
                 page.entries += self.shown[stop]
                 continue
-            if start < stop and self.marks_gaps and (hidden or page.has_begun):
-                page.add_note(self._note(start, stop, hidden))
+            if start < stop and self.marks_gaps and (hidden or page.has_begun or self.summary):
+                page.add_note(self._note(start, stop, hidden, is_first))
+                is_first = False
             page.add(self.shown.get(stop, []))
             start, hidden = stop + 1, []
         return page.entries
@@ -650,7 +683,7 @@ class _Draft:
             page.add_before_user()
         return page.entries
 
-    def _note(self, start: int, stop: int, hidden: list[int]) -> str:
+    def _note(self, start: int, stop: int, hidden: list[int], is_first: bool) -> str:
         story = self.story
         ghosts = [
             (g, self.lines[k][g])
@@ -665,8 +698,12 @@ class _Draft:
         }
         missing = [f"{n} {what}{'s' * (n > 1)}" for what, n in counts.items() if n]
         unlisted = f", with {' and '.join(missing)}" if missing else ""
-        lines = ((ghost.ref, self._text(ghost, facts)) for ghost, facts in ghosts)
+        if is_first and story.turns[start].settings.can_recall:
+            unlisted += f", but {RECALL_TOOL} fetches any omitted message by number or by query"
+        lines = [(ghost.ref, self._text(ghost, facts)) for ghost, facts in ghosts]
         last = story.groups[story.spoken_before(stop)]
+        if self.summary and stop >= self.left:
+            lines.append((last.stop - 1, "\n  ".join([SUMMARY, *self.summary.splitlines()])))
         return note(story.groups[start].start, last.stop - 1, unlisted, lines)
 
     def plan(self) -> Plan:
@@ -874,7 +911,7 @@ class _Compaction:
         opener = story.openers[story.last]
         required = {story.last: "newest message"}
         required |= dict.fromkeys([opener, *story.requests[-1:]], "newest request")
-        if story.turns[story.last].keeps_thinking:
+        if story.turns[story.last].settings.keeps_thinking:
             turn = (k for k in range(opener + 1, story.last) if story.groups[k].reasons)
             required.setdefault(next(turn, -1), "opens the tool turn with its thinking")
         return {k: why for k, why in required.items() if k >= 0 and k not in self._fixed}
@@ -1224,14 +1261,15 @@ class _Compacted:
     draft: _Draft
     plan: Plan
     tokens: int
+    for_summary: int  # of those tokens
     detours: dict[_Turn, list[Entry]] = field(default_factory=dict)  # for each later request
 
 
 class Planner:
     """Plans the view of a history. Whatever it keeps between calls is a cache."""
 
-    def __init__(self, meter: Meter, tool_kinds: Mapping[str, str], keep_thinking: bool) -> None:
-        self._meter, self._tool_kinds, self._keep_thinking = meter, tool_kinds, keep_thinking
+    def __init__(self, settings: Settings, summarize: Summarize | None = None) -> None:
+        self.settings, self._meter, self._summarize = settings, settings.meter, summarize
         self._turns: list[_Turn] = []
         self._index, self._indexed = SearchIndex(), list[_Turn | None]()
         self._compactions: dict[tuple[int, int, int], _Compacted] = {}
@@ -1245,7 +1283,7 @@ class Planner:
         for group in groups[same:]:
             turn = known.get(group.start)
             if turn is None or turn.group != group:
-                turn = _Turn(group, self._meter, self._tool_kinds, self._keep_thinking)
+                turn = _Turn(group, self.settings)
                 self._forget(len(self._turns))
             turn.group = group
             self._turns.append(turn)
@@ -1272,7 +1310,21 @@ class Planner:
         except NoRoom:  # what had to stay at an earlier point may not have to now
             limit = self._limit_at(len(turns) - 1, max_tokens, self._fixed_tokens(len(turns)))
             base, appended = self._compacted(len(turns), max_tokens, limit), []
+        if self._summarize and base.plan.summary == "none":
+            self._add_summary(base, self._summarize)
         return base.plan._replace(entries=base.plan.entries + appended)
+
+    def _add_summary(self, base: _Compacted, summarize: Summarize) -> None:
+        """Only the compaction that is sent gets one, so a cold call asks for at most one."""
+        draft, tokens = base.draft, base.for_summary - self._meter.count(f"#1000 {SUMMARY}\n]")
+        if not (draft.left and draft.marks_gaps) or tokens < 10:
+            return
+        text, status = summarize(draft.story.turns, draft.left, tokens)
+        chars, draft.summary = len(text), text
+        while (excess := draft.measure() - base.tokens) > 0 and draft.summary:
+            chars = max(0, min(chars - 1, chars * tokens // (tokens + excess)))
+            draft.summary, status = clip(text, chars) * (chars > 10), "cut"
+        base.plan = draft.plan()._replace(summary=status)
 
     def _follow(self, base: _Compacted, max_tokens: int) -> tuple[_Compacted, list[Entry]]:
         """Append the later groups. Compact again if a detour, or what cannot be cut, overflows."""
@@ -1351,11 +1403,16 @@ class Planner:
             story = _Story(self._turns[:stop])
             ask = self._asked(self._newest_request(stop), stop)
             hits = [k for k in ask.hits if not story.outdates(story.turns[k])]
-            compaction = _Compaction(story, self._meter, max_tokens, limit)
-            draft = compaction.choose(ask._replace(hits=hits), self._reused(stop))
+            room = max_tokens - self._fixed_tokens(stop)
+            reserved = int(min(_SUMMARY_SHARE * room, _MOST_SUMMARY_TOKENS)) * bool(self._summarize)
+            compaction = _Compaction(story, self._meter, max_tokens, limit - reserved)
+            draft = compaction.choose(ask._replace(hits=hits), self._reused(story))
+            tokens = min(max_tokens, size(draft.entries) + reserved)
             if len(self._compactions) > 3:
                 del self._compactions[next(iter(self._compactions))]
-            self._compactions[key] = _Compacted(stop, draft, draft.plan(), size(draft.entries))
+            self._compactions[key] = _Compacted(
+                stop, draft, draft.plan(), tokens, tokens - size(draft.entries)
+            )
         return self._compactions[key]
 
     # What the user asks about.
@@ -1425,13 +1482,16 @@ class Planner:
                 base.detours[turn] = draft.layout_again()
         return base.detours[turn]
 
-    def _reused(self, stop: int) -> list[int]:
-        """The groups whose rare words the model has lately reused, by Ebbinghaus deadline."""
+    def _reused(self, story: _Story) -> list[int]:
+        """The groups that the model has lately fetched or taken rare words from, by deadline."""
+        stop, starts = len(story.turns), [group.start for group in story.groups]
         index, recalls = self._index_to(stop - 1), dict[int, list[int]]()
         for k in range(stop - 1, max(-1, stop - 1 - _REUSE_GROUPS), -1):
-            text = self._turns[k].group.text("said", "arguments", role="model")[:_READ_CHARS]
-            earlier = (j for j in map(int, index.used_by(text)) if j < k - 1)
-            for j in islice(earlier, 3):
+            text = story.groups[k].text("said", "arguments", role="model")[:_READ_CHARS]
+            used = islice((j for j in map(int, index.used_by(text)) if j < k - 1), 3)
+            refs = (ref for ghost in story.turns[k].ghosts for ref in ghost.fetched()[:3])
+            fetched = [bisect(starts, ref) - 1 for ref in refs if ref < starts[k]]
+            for j in [*fetched, *fetched, *used]:  # a fetch is the surer sign
                 recalls.setdefault(j, []).append(k)
         values = {j: _Value(at[0], _MENTIONED, len(at)) for j, at in recalls.items()}
         return sorted(values, key=lambda j: -values[j].deadline())

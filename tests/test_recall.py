@@ -1,0 +1,257 @@
+"""Recall, the whole request's size, `stats`, and summaries."""
+
+import json
+import pickle
+import re
+import unittest
+from unittest import mock
+
+from log_replay import size
+from memory_context import MemoryContext
+from memory_engine import estimate_tokens
+from tests.histories import (
+    FORMATS,
+    LONG,
+    TASK,
+    assistant,
+    broken_rules,
+    chatter,
+    kept_order,
+    passages,
+    random_history,
+    said,
+    shown,
+    step,
+    user,
+)
+
+KEEPER = "The lighthouse keeper retired to a cottage near the orchard."
+
+
+def whole(context, history, ref):
+    """Follow the pages of one message, as a model would."""
+    pages, offset = [], 0
+    while offset is not None:
+        answer = context.recall(history, ref=ref, offset=offset)
+        assert estimate_tokens(answer) <= context.max_tokens // 5, answer
+        more = re.search(r"\n\[\d+ more characters: ref=\d+, offset=(\d+)\]\Z", answer)
+        pages.append(answer[answer.index("\n") + 1 : more.start() if more else None])
+        offset = more and int(more[1])
+    return "".join(pages)
+
+
+class TestRecall(unittest.TestCase):
+    def test_every_message_comes_back_exactly_with_its_calls_arguments(self):
+        for form in FORMATS:
+            history, context = random_history(form, 2, turns=6)[0], MemoryContext(600)
+            for ref, message in enumerate(history):
+                text = whole(context, history, ref)
+                for who, passage in passages([message]):
+                    if who != "thought":
+                        self.assertIn(passage.removeprefix("look"), text)
+            history = [TASK, *step("find", {"name": "Heron"}, "Berth 9", form)]
+            self.assertRegex(whole(context, history, 2), r'^Berth 9\n.*find \{"name": "Heron"\}')
+
+    def test_each_ref_in_a_note_or_a_mark_leads_to_its_message(self):
+        for form in FORMATS:
+            history, context = [TASK], MemoryContext(1500)
+            for n in range(25):
+                history += step(
+                    "ship", {"order_id": f"O-{n}"}, f"Sent O-{n}. {LONG[:900]}", form, n
+                )
+            history += step("get_log", {}, f"The log opens. {LONG}", form, 99)
+            text = shown(context.fit(history))
+            lines = re.findall(r"#(\d+) ship\((O-\d+)\)", text)
+            self.assertGreater(len(lines), 15)
+            for ref, order in lines:
+                self.assertIn(f"Sent {order}.", context.recall(history, ref=int(ref)))
+            ref = re.search(r"characters of #(\d+) omitted", text)[1]
+            self.assertIn("The log opens.", context.recall(history, ref=ref))
+
+    def test_a_query_gives_number_speaker_and_tool_with_the_newer_first(self):
+        history = [TASK, *step("get_news", {}, KEEPER), *chatter(9), assistant(KEEPER), *chatter(9)]
+        answer = MemoryContext(2000).recall(history, "where did the keeper retire")
+        self.assertRegex(answer, rf"(?s)\[#21 assistant\] {KEEPER}.*\[#2 tool get_news\] {KEEPER}")
+
+    def test_a_query_finds_a_line_however_deep(self):
+        lines = [f"crate {n} holds plain rope" for n in range(9000)]
+        lines[8000] = "crate 8000 holds the brass sextant"
+        history, context = [TASK, *step("list", {}, "\n".join(lines))], MemoryContext(100_000)
+        offset = re.search(rf"offset=(\d+)\] {lines[8000]}", context.recall(history, "sextant"))[1]
+        self.assertIn(f"]\n{lines[8000]}\n", context.recall(history, ref=2, offset=offset))
+        for answer in (context.recall(history, "plain rope"), context.recall(history, ref=2)):
+            self.assertTrue(1000 < estimate_tokens(answer) <= 4000)
+
+    def test_one_conversation_never_shows_in_another(self):
+        context = MemoryContext(2000)
+        first, second = [TASK, assistant(KEEPER), user("Go on.")], [TASK, assistant("Hello.")]
+        self.assertIn(KEEPER, context.recall(first, "lighthouse"))
+        for arguments in ({"query": "lighthouse"}, {"ref": 1}, {"ref": 2}):
+            self.assertNotRegex(context.recall(second, **arguments), "keeper|Go on")
+        for name in ("Ana", "Ben"):
+            history = [{"role": "system", "content": f"You serve {name}."}, *first]
+            self.assertIn(name, context.recall(history, ref=0))
+
+    def test_a_models_bad_arguments_get_an_answer(self):
+        history, context = [TASK, assistant(KEEPER), user("Go on.")], MemoryContext(2000)
+        for ref in ("1", " #1", 1.0, "#1-2"):
+            self.assertIn(KEEPER, context.recall(history, None, ref=ref, offset=None))
+        for arguments, hint in (
+            ({}, "Give a query"),
+            ({"query": "  "}, "Give a query"),
+            ({"query": "zeppelin"}, "No earlier message"),
+            ({"ref": 3}, "from 0 to 2"),
+            ({"ref": -1}, "from 0 to 2"),
+            ({"ref": True}, "from 0 to 2"),
+            ({"ref": ["one"]}, "from 0 to 2"),
+            ({"ref": 1, "offset": 999}, f"from 0 to {len(KEEPER)}"),
+            ({"ref": 1, "offset": "next"}, "offset is"),
+        ):
+            self.assertIn(hint, context.recall(history, **arguments))
+
+    def test_an_answer_is_no_hit_and_what_it_fetched_counts_as_recalled(self):
+        def later(fetches):
+            history = [TASK, *chatter(3), assistant(KEEPER), user("Go on."), *chatter(60)]
+            answer = context.recall(history, ref=7) if fetches else "[recalled nothing]"
+            return [*history, *step("recall_history", {"ref": 7}, f"{answer} {LONG}"), *chatter(12)]
+
+        context = MemoryContext(1500)
+        self.assertEqual(context.recall(later(True), "lighthouse").count(KEEPER), 1)
+        kept = [KEEPER in said(context.fit(later(fetches)), "assistant") for fetches in (1, 0)]
+        self.assertEqual(kept, [True, False])
+
+    def test_an_old_ref_never_gives_another_message_once_the_output_is_stored(self):
+        history, context = [TASK, *chatter(60)], MemoryContext(600)
+        stored = context.fit(history)
+        for ref in range(1, len(history)):
+            self.assertIn("stored trimmed", context.recall(stored, ref=ref))
+        self.assertIn("Berth 59", context.recall(stored, "berth 59"))
+        copied = [*history, assistant("[#3-9 omitted]\n\nAll is well."), user("Go on.")]
+        self.assertIn("Berth 2 ", context.recall(copied, ref=5))
+
+    def test_it_leaves_the_last_fit_as_it_was(self):
+        history, context = [TASK, *chatter(60)], MemoryContext(600)
+        context.fit(history)
+        before = context.explain(), context.stats
+        context.recall([TASK], "quay")
+        self.assertEqual((context.explain(), context.stats), before)
+
+    def test_marks_mention_the_tool_only_when_it_is_declared(self):
+        context = MemoryContext(1500)
+        formats = ("openai-chat", "openai-responses", "anthropic", "ollama", "gemini", "bedrock")
+        for history in ([TASK, *chatter(60)], [TASK, *step("get_log", {}, LONG)]):
+            for name in formats:
+                view = context.fit(history, tools=[context.recall_tool(name)])
+                self.assertEqual(shown(view).count("recall_history"), 1, name)
+            self.assertNotIn("recall", shown(context.fit(history, tools=[{"name": "other"}])))
+        self.assertRaisesRegex(ValueError, "gemini.*'cohere'", context.recall_tool, "cohere")
+
+
+class TestTheWholeRequest(unittest.TestCase):
+    HISTORY = (TASK, *chatter(80))
+
+    def test_system_and_tools_are_counted_and_not_returned(self):
+        def look(name: str):
+            """Look at one thing."""
+
+        tools, context = [{"name": "look", "description": LONG[:1500]}], MemoryContext(1500)
+        apart = estimate_tokens(LONG[:2000]) + estimate_tokens(json.dumps(tools))
+        for system in (LONG[:2000], [{"type": "text", "text": LONG[:2000]}]):
+            view = context.fit(self.HISTORY, system=system, tools=tools)
+            self.assertTrue(1100 < size(view) + apart <= context.stats["tokens_sent"] <= 1500)
+            self.assertEqual(view[0], TASK)
+        context.fit([TASK], tools=[look])
+        self.assertGreater(context.stats["tokens_in"], size([TASK]) + 20)
+        with self.assertRaisesRegex(ValueError, r"system and tools take \d+ of the 1500"):
+            context.fit(self.HISTORY, system=LONG)
+        self.assertRaisesRegex(TypeError, "system", context.fit, [TASK], system=5)
+        self.assertRaisesRegex(TypeError, "tools", context.fit, [TASK], tools="look")
+
+    def test_the_budget_of_one_call_and_of_all_later_ones(self):
+        context, expected = MemoryContext(1500), MemoryContext(500).fit(self.HISTORY)
+        self.assertEqual(context.fit(self.HISTORY, max_tokens=500), expected)
+        self.assertGreater(size(context.fit(self.HISTORY)), 1000)
+        context.max_tokens = 500
+        self.assertEqual(pickle.loads(pickle.dumps(context)).fit(self.HISTORY), expected)
+        self.assertRaisesRegex(ValueError, "max_tokens", setattr, context, "max_tokens", 0)
+        self.assertRaisesRegex(TypeError, "max_tokens", context.fit, [TASK], max_tokens="9")
+
+    def test_stats_and_the_log(self):
+        context, previous, compactions = MemoryContext(1500), [], 0
+        self.assertEqual(context.stats, {})
+        with self.assertLogs("memory_context", "INFO") as logs:
+            for stop in range(1, len(self.HISTORY), 2):
+                view, stats = context.fit(self.HISTORY[:stop]), context.stats
+                same = next((i for i, m in enumerate(previous) if m != view[i]), len(previous))
+                figures = [stats[f"tokens_{name}"] for name in ("in", "sent", "cached")]
+                self.assertEqual(
+                    figures, [size(self.HISTORY[:stop]), size(view), size(view[:same])]
+                )
+                self.assertEqual(stats["compacted"], same < len(previous))
+                previous, compactions = view, compactions + stats["compacted"]
+        self.assertEqual(len(logs.output), compactions)
+
+    def test_a_changed_system_prompt_is_not_cached(self):
+        context = MemoryContext(1500)
+        for minute, cached in ((1, False), (1, True), (2, False)):
+            context.fit([{"role": "system", "content": f"It is 09:0{minute}."}, *self.HISTORY])
+            self.assertEqual(context.stats["tokens_cached"] > 0, cached)
+
+
+class TestSummaries(unittest.TestCase):
+    HISTORY = (TASK, *step("cancel", {"id": "B-7"}, "Error: too late"), *chatter(120))
+
+    def hook(self):
+        hook = mock.Mock()
+        hook.side_effect = lambda text, previous: f"Digest {hook.call_count}.\nAll is calm."
+        return hook
+
+    def test_one_call_a_compaction_with_what_has_newly_left(self):
+        hook, compactions = self.hook(), 0
+        context = MemoryContext(1500, summarize=hook)
+        for stop in range(3, len(self.HISTORY) + 1, 2):
+            view = context.fit(self.HISTORY[:stop])
+            compactions += context.stats["compacted"]
+            self.assertEqual(hook.call_count, compactions)
+            self.assertLessEqual(size(view), 1500)
+        self.assertRegex(
+            said(view, "assistant"), rf"(?s)too late.*Digest {compactions}\.\n +All is"
+        )
+        berths = [
+            int(n) for c in hook.call_args_list for n in re.findall(r"Berth (\d+)", c.args[0])
+        ]
+        self.assertEqual(berths, list(range(len(berths))))
+        self.assertIn(f"Berth {len(berths)} ", shown(view))
+        self.assertEqual([c.args[1][:9] for c in hook.call_args_list[:2]], ["", "Digest 1."])
+
+    def test_a_cold_worker_makes_at_most_one_call_and_workers_share(self):
+        hook, shared = self.hook(), {}
+        views = [
+            MemoryContext(1500, summarize=hook, summaries=shared).fit(self.HISTORY) for _ in "ab"
+        ]
+        self.assertEqual((views[0], hook.call_count), (views[1], 1))
+        MemoryContext(1500, summarize=hook, summaries=shared).fit(
+            [*self.HISTORY, *chatter(50, 120)]
+        )
+        self.assertEqual((hook.call_count, hook.call_args.args[1][:9]), (2, "Digest 1."))
+        self.assertNotIn("Berth 5 ", hook.call_args.args[0])
+        other = [user("Count the gulls."), *self.HISTORY[1:]]
+        MemoryContext(1500, summarize=hook, summaries=shared).fit(other)
+        self.assertEqual(hook.call_args.args[1], "")
+
+    def test_a_hook_that_fails_or_runs_long(self):
+        for outcome, status in ((OSError("down"), "failed"), ([None], "failed"), ([LONG], "cut")):
+            context = MemoryContext(1500, summarize=mock.Mock(side_effect=outcome))
+            with self.assertLogs("memory_context", "WARNING"):
+                view = context.fit(self.HISTORY)
+            self.assertEqual((context.stats["summary"], broken_rules("chat", view)), (status, []))
+            self.assertLessEqual(size(view), 1500)
+            self.assertLessEqual(kept_order(self.HISTORY), kept_order(view))
+
+    def test_a_stored_summary_is_the_next_ones_previous(self):
+        hook = self.hook()
+        context, view = MemoryContext(1500, summarize=hook), [TASK]
+        for n in range(90):
+            view = context.fit(view + chatter(1, n))
+        self.assertEqual(shown(view).count("Digest"), 1)
+        self.assertEqual(hook.call_args.args[1], f"Digest {hook.call_count - 1}.\nAll is calm.")
