@@ -9,8 +9,10 @@ from __future__ import annotations
 
 import json
 import re
+from ast import literal_eval
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache, partial
 from itertools import chain, islice
@@ -71,6 +73,7 @@ def _json(data: Any) -> str:
 
 _SECRET_NAME = (
     r"pass(?:word|wort|wd|phrase|code)|(?<![a-z])(?:pwd|pin|cvv|cvc|ssn|otp)(?![a-z])|secret"
+    r"|(?<![\w ])pass(?=[\"']?(?:=|$))|(?-i:[A-Z]_(?:KEY|PASS)\b)"
     r"|(?<!page_)(?<!page)(?<!next_)(?<!next)token(?![a-z])|credential|authorization|cookie"
     r"|(?:api|access|private|license|auth)[ _-]?key|card[ _-]?(?:number|no\b)|security[ _]code"
     r"|contraseña|mot de passe|пароль|密码"
@@ -80,7 +83,7 @@ _NAMED_SECRET = re.compile(
     rf"((?:{_SECRET_NAME})\w{{0,20}}(?:(?: [\w'-]+){{0,4}} (?:is|ist|es|to)\b:?|[\"'*]*\s?[:=：是])"
     r"\s*(?:bearer |basic )?|bearer |--password |://[^\s/:@]{1,60}:(?=\S{1,80}@)"
     rf"|(?:{_SECRET_NAME}) (?=\S{{0,20}}\d)|curl [^\n]{{0,200}}?-u \S{{1,60}}?:"
-    r"|mysql [^\n]{0,200}?-p(?=\S))"
+    r"|mysql [^\n]{0,200}?-p(?=\S)|sshpass -p ?)"
     r"(?:\"[^\"\n]{1,200}\"|'[^'\n]{1,200}'|(?<=:)[^\s@\"']+(?=@)|[^\s\"',;&()]+(?![^\s\"',;&)]))",
     re.IGNORECASE,
 )
@@ -151,19 +154,21 @@ _IS_ID = re.compile(
     r"(?![\d.]+[a-zA-Z]{1,3}$)(?=.*\d)(?=.*[A-Za-z])[\w.-]{3,60}|[A-Z]{6}"
 ).fullmatch
 _LABEL = re.compile(
-    r"(?:([^\W\d]\w*) )?([^\W\d]\w*)([*\"'`]*(?: is\b| was\b| of\b| ?[:=：])[ *\"'`#]*| )$"
+    r"(?:([^\W\d]\w*(?:'s)?) )?([^\W\d]\w*)([*\"'`]*(?: is\b| was\b| of\b| ?[:=：])[ *\"'`#]*| )$"
 ).search
 _UNIT = re.compile(
-    rf"\)|(?: ?[%{_CURRENCY}°][CF]?| (?:thousand|[mb]illion|trillion|per)\b)*"
-    r"(?: (?!(?:and|or|but|to|in|on|at|for|with|from|of|is|was|are|if|as|by|the|an?|so|that)\b)"
-    r"[^\W\d_]{1,12}(?:/[^\W\d_]{1,8})?(?![\w=:]))?"
+    rf"\)|(?: ?[%{_CURRENCY}°][CF]?| (?:thousand|[mb]illion|trillion)\b)*"
+    r"(?: (?!(?:and|or|but|to|in|on|at|for|with|from|of|is|was|are|if|as|by|the|an?|so|that|per)\b)"
+    r"[^\W\d_]{1,12}(?:/[^\W\d_]{1,8})?(?![\w=:]))?(?: per [^\W\d_]{1,12})*"
 ).match
 _FIELD = re.compile(  # a line of the form "Label: value"
     r"^[ \t*•-]*([^\W\d]\w*(?: [^\W\d]\w*){0,2})\**[:：]\** *(\S[^\n]{0,60}?)[ ,.\r]*$",
     re.MULTILINE,
 )
 _IS_FIELD_VALUE = re.compile(r"(?=.*\d)(?!.*(?:[:,] |[;={}\"'`]|\w\(|(?:\b[^\W\d]+\b.*){3}))").match
-_RUNS_ON = re.compile(r" \(?\d|-\d").match
+_RUNS_ON = re.compile(r" \(?\d| ?(?:[-–—]|to) ?\W?\d").match
+_ENDS_A_DATE = re.compile(r"\b\d\d?(?:st|nd|rd|th|\.)? [^\W\d]+ $").search
+_IS_JUST_AFTER = re.compile(r"[\w.-]+\W*?(?: (?!and\b|or\b)[^\W\d]+){0,3}[^\w,]*").fullmatch
 _DENIES = re.compile(r"\b(?:not|never|no|instead|than|if|unless)\b|n['’]t\b", re.IGNORECASE).search
 _SENTENCE_START = re.compile(r".*(?:[.!?;] |\n)", re.DOTALL).match
 _NO_LABEL = frozenset("a an and the my your our is it s to of on in for with at or from be".split())
@@ -175,6 +180,7 @@ _IS_PROSE = re.compile(  # a sentence can be written without spaces, too
     r"|: |^[A-Za-z]+(?:[^A-Za-z\d/][A-Za-z]+){6}"
 ).search
 _IS_KEY = re.compile(r"[\w.$@/#-]{1,60}(?: [\w.-]{1,20}){0,2}").fullmatch
+_CARRIERS = frozenset(("value", "Value", "text", "data"))
 _NAMES_A_RECORD = re.compile(r"(?:^|[_-])(?:id|number|name|sku|code|key|path)$|[a-z]I[dD]$").search
 
 
@@ -188,7 +194,9 @@ def _label(lead: str) -> tuple[str, bool]:
     label = _LABEL(lead)
     if not label or _DENIES(lead):
         return "", False
-    words = [word.lower() for word in label.groups("")[:2] if word.isalpha() or "_" in word]
+    words = [
+        word.lower() for word in label.groups("")[:2] if word.isalpha() or set("_'") & set(word)
+    ]
     key = label[2] if "=" in label[3] else "_".join(w for w in words if w not in _NO_LABEL)
     return (key if len(key) <= 40 and not _IS_PROSE(key) else ""), label[3] != " "
 
@@ -196,8 +204,8 @@ def _label(lead: str) -> tuple[str, bool]:
 class _Scan:
     """Collects the identifiers, paths and quantities in prose or code.
 
-    A quantity means nothing without its label, and belongs to the identifier before it in its
-    sentence. With no such owner, it is left out if the text may be about several things.
+    A quantity means nothing without its label, and belongs to an identifier just before it.
+    With no such owner, it is left out if the sentence or the text may be about several things.
     """
 
     def __init__(self, text: str, labels: bool) -> None:
@@ -256,12 +264,16 @@ class _Scan:
     def _quantity(self, value: str, start: int, end: int) -> Fact | None:
         lead, unit = self._lead(start), _UNIT(self._text, end)
         key, is_joined = _label(lead)
-        if not (key and unit) or _RUNS_ON(self._text, end):
+        if not (key and unit) or _RUNS_ON(self._text, end) or _ENDS_A_DATE(lead):
+            return None
+        if unit[0] and _RUNS_ON(self._text, unit.end()):
             return None
         if not (is_joined or unit[0] or len(value) > 3):  # "secure 9-5" is no field
             return None
         place, owner = self._owner
         record = owner if place >= start - len(lead) else ""
+        if record and not _IS_JUST_AFTER(self._text[place:start]):
+            return None
         return Fact(value.lstrip(f"{_CURRENCY}("), key, value + unit[0], record)
 
     def _lead(self, start: int) -> str:
@@ -322,9 +334,7 @@ class _Walk:
                 self.facts.append(fact._replace(record=place) if fact.key else fact)
 
     def _visit_object(self, data: dict[str, Any], record: str, key: str, depth: int) -> None:
-        for name, inner in data.items():
-            if not _is_plain_key(name):
-                continue
+        for name, inner in _plain_fields(data):
             if isinstance(inner, dict) and _IS_ID(name):
                 place = _joined(record, _joined(key, name))
                 self.facts.append(Fact(name, record=place))
@@ -343,6 +353,16 @@ class _Walk:
                 self._visit(item, f"{_joined(record, key)}[{name}]", "", depth)
             else:
                 self._visit(item, record, f"{key}[{name}]", depth)
+
+
+def _plain_fields(data: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """An object's fields, without secrets. One field may name another: {"name": "TOKEN", ...}."""
+    fields = [(key, value) for key, value in data.items() if _is_plain_key(key)]
+    if not _CARRIERS.isdisjoint(data):
+        names = (value for key, value in fields if isinstance(value, str) and key not in _CARRIERS)
+        if any(len(name) < 80 and _is_secret_name(name) for name in names):
+            return [(key, value) for key, value in fields if key not in _CARRIERS]
+    return fields
 
 
 @lru_cache(1024)
@@ -384,16 +404,20 @@ def _mentioned(facts: Sequence[Fact]) -> str:
 
 TOOL_KINDS = ("read", "change", "latest", "keep")
 _READS = frozenset(
-    """get read list search find look lookup fetch view show describe grep glob ls cat query count
-    browse retrieve inspect calculate compute think recall check status info details""".split()
+    """get read list search find look lookup fetch view show describe grep glob ls cat query browse
+    retrieve inspect calculate think recall""".split()
 )
+_READS_IF_FIRST = frozenset("check count compute track".split())
+_READS_IF_LAST = frozenset("status info details".split())
 _CHANGES = frozenset(
     """write edit create update delete remove replace set send post put add insert cancel move
-    submit save apply mark clear run execute in out""".split()
+    submit save apply mark clear run execute transfer pay book charge refund deploy drop reset merge
+    close approve import upload publish restart enable disable assign change rename""".split()
 )
 _WRITES_SQL = re.compile(
-    r"\s*(?:INSERT INTO|UPDATE \S+ SET|DELETE FROM|(?:DROP|ALTER|CREATE|TRUNCATE) TABLE)", re.I
-).match
+    r"(?:^|;)\s*(?:INSERT INTO|UPDATE \S+ SET|DELETE FROM|(?:DROP|ALTER|CREATE|TRUNCATE) TABLE)",
+    re.IGNORECASE | re.MULTILINE,
+).search
 _SHELLS = frozenset("bash shell sh terminal command cmd exec powershell".split())
 _FILE_KEY = re.compile(r"(?:^|_)(?:path|file|filename)$|(?:Path|File)$|^filepath$").search
 _ID_KEY = re.compile(r"(?:^|_)(?:id|url|name|number|account|target|to)$|[a-z]I[dD]$").search
@@ -411,8 +435,11 @@ _ONLY_LOOKS = re.compile(
     r"|tree|stat|file|jq|true|sleep|git (?:diff|log|status|show|grep|blame|ls-files))(?:\s|$)|$"
 ).match
 _ONLY_CHECKS = re.compile(
-    r"(?:python[\d.]*|node|pytest|tsc|mypy|ruff|npx)\b"
-    r"|\S+ .*\b(?:test|check|build|lint|vet)s?\b|make\b(?!.*\b(?:deploy|install|release))"
+    r"(?:npx |(?:python[\d.]*|uv run|poetry run) (?:-m )?)?"
+    r"(?:pytest|unittest|tsc|mypy|ruff|eslint|jest|vitest|tox)\b"
+    r"|(?:npm|pnpm|yarn|bun|cargo|go|make|mvn|gradle|dotnet)(?: run| -\S+)*"
+    r" (?:test|check|build|lint)"
+    r"|(?:python[\d.]*|node) \S*(?:test|repro|debug|check)"
 ).match
 
 
@@ -429,8 +456,22 @@ def _command_kind(command: str) -> str:
 
 
 @lru_cache(1024)
-def _name_words(name: str) -> frozenset[str]:
-    return frozenset(map(str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)))
+def _name_words(name: str) -> tuple[str, ...]:
+    """The words of a tool's name, without the server's or the namespace's before it."""
+    own = re.split(r"__|[.:/]", name)[-1]
+    return tuple(map(str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", own))) or ("",)
+
+
+@lru_cache(1024)
+def _is_named_as_read(name: str) -> bool:
+    words = _name_words(name)
+    if words[0] in _READS:  # what follows names a thing, as in get_refund
+        return not {"and", "or", "replace"} & set(words)
+    if words[0] in _READS_IF_FIRST:
+        return not {"and", "in", "out"} & set(words)
+    opens_page = words[0] == "open" and words[-1] in ("page", "file", "url")
+    is_read = opens_page or words[-1] in _READS_IF_LAST or not _READS.isdisjoint(words)
+    return is_read and _CHANGES.isdisjoint(words)
 
 
 def _command_of(name: str, arguments: Mapping[str, Any]) -> str | None:
@@ -438,49 +479,48 @@ def _command_of(name: str, arguments: Mapping[str, Any]) -> str | None:
     given = arguments.get("command") or arguments.get("cmd")
     if isinstance(given, list):
         given = " ".join(map(str, given[2:] if given[1:2] in (["-c"], ["-lc"]) else given))
-    is_shell = isinstance(given, str) and (" " in given or _SHELLS & _name_words(name))
+    is_shell = isinstance(given, str) and (
+        " " in given or not _SHELLS.isdisjoint(_name_words(name))
+    )
     return given if is_shell else None
 
 
 def _kind_of(name: str, arguments: Mapping[str, Any]) -> str:
     """Judge a tool by its name and the shape of its call. In doubt, it is a change."""
-    words = _name_words(name)
+    words = set(_name_words(name))
     operation = arguments.get("command") or arguments.get("action") or arguments.get("operation")
     operation = operation or (arguments.get("method") if "url" in arguments else None)
     if isinstance(operation, str) and len(operation) < 30:
-        return "read" if _kind_of(operation, {}) == "read" else "change"
+        return "read" if _is_named_as_read(operation) else "change"
     if "skill" in words or words & {"ask", "clarify"} or {"user", "input"} <= words:
         return "keep"
     is_list = any(isinstance(given, list) or "\n" in str(given) for given in arguments.values())
     if words & {"todo", "todos", "plan", "checklist"} and is_list:
         return "latest"
-    opens_page = "open" in words and words & {"page", "file", "url"}
-    if any(_WRITES_SQL(given) for given in arguments.values() if isinstance(given, str)):
-        return "change"
-    first = name.lower().startswith(("get", "list", "read", "search", "find"))
-    changes = words & _CHANGES - ({"in", "out", "run", "post", "set"} if first else set())
-    return "read" if (words & _READS or opens_page) and not changes else "change"
+    texts = (given[:4000] for given in arguments.values() if isinstance(given, str))
+    return "read" if _is_named_as_read(name) and not any(map(_WRITES_SQL, texts)) else "change"
+
+
+def _is_target(key: str) -> bool:
+    return bool(_FILE_KEY(key) or _ID_KEY(key))
 
 
 def _targets(arguments: Mapping[str, Any], kind: str) -> dict[str, str]:
-    """The arguments that say what a call is about: its files and ids, or else its first few."""
-    texts = (
-        (k, v.strip()) for k, v in arguments.items() if isinstance(v, str) and _is_plain_key(k)
-    )
+    """The arguments that say what a call is about: its files and ids, and a few more."""
+    texts = {key: v.strip() for key, v in _plain_fields(arguments) if isinstance(v, str)}
     short = {
-        k: v for k, v in texts if is_short(v) or (_FILE_KEY(k) and v.isprintable() and len(v) < 200)
+        key: text
+        for key, text in texts.items()
+        if is_short(text) or (_FILE_KEY(key) and text.isprintable() and len(text) < 200)
     }
-    if kind == "read" and short:
+    if not short:
+        first = next(iter(texts.values()), "")
+        return {"": f'"{clip(one_line(first), 70)}"'} if first else {}
+    if kind == "read":
         return dict(islice(short.items(), 5))
-    named = {
-        key: value
-        for key, value in short.items()
-        if _FILE_KEY(key) or _ID_KEY(key) or key in ("command", "action", "operation")
-    }
-    if chosen := dict(islice(named.items(), 4)) or dict(islice(short.items(), 2)):
-        return chosen
-    first = next((v for k, v in arguments.items() if isinstance(v, str) and _is_plain_key(k)), "")
-    return {"": f'"{clip(one_line(first), 70)}"'} if first else {}
+    named = [key for key in short if _is_target(key) or key in ("command", "action", "operation")]
+    others = [] if any(map(_FILE_KEY, named)) else [key for key in short if key not in named]
+    return {key: short[key] for key in named[:4] + others[: max(0, 3 - len(named))]}
 
 
 def one_line(text: str) -> str:
@@ -505,47 +545,61 @@ _EXIT_CODE = re.compile(
 ).search
 _OPENS_WITH_ERROR = re.compile(
     r"\W{0,3}(?:(?:\w+ )?(?:tool_use_error|error|exception|fatal|failed|failure|fehler|erreur"
-    r"|errore|erro|ошибка)(?:\s?[:!>\]]| while| executing| calling| to\b|$)|[\w.]+(?:Error|Exception)\b"
+    r"|errore|erro|ошибка)(?:\s?[:!>\]]| while| executing| calling| to\b|$)"
+    r"|(?-i:[\w.]+(?:Error|Exception)\b|E[A-Z]{4,}:|(?:HTTP )?[45]\d\d [A-Z][a-z])"
     r"|traceback \(|an error\b|could ?n[o']t|can[no']+t|unable to|no such file|permission denied"
-    r"|E[A-Z]{4,}:|(?:\w+ ){0,2}(?:not found|does not exist)|[45]\d\d [A-Z]|错误|エラー)",
+    r"|(?:\w+ ){0,2}(?:not found|does not exist)|错误|エラー)",
     re.IGNORECASE,
 ).match
 _SPEAKS_OF_FAILURE = re.compile(
-    r"\b(?:(?<!no )(?<!0 )(?<!without )(?:errors?|fail(?:ed|ure))|denied|declined|rejected|refused"
+    r"\b(?:(?<!no )(?<!0 )(?<!without )(?:errors?|fail(?:ed|ure))(?![:=] ?0)"
+    r"|denied|declined|rejected|refused"
     r"|invalid|insufficient|unauthori[sz]ed|forbidden|timed out|unavailable|cannot|unable|could not"
-    r"|not (?:found|allowed|enough|available|permitted|possible)|does not exist"
+    r"|not (?:found|allowed|enough|available|permitted|possible|authenticated)"
+    r"|does not exist"
     r"|(?:was|were|has|have)(?: not|n't)|fehlgeschlagen|abgelehnt|échec|échoué|fall[óa]|fallid[oa]"
     r"|falhou|не удалось)\b(?![./_-]\w)|失败|失敗",
     re.IGNORECASE,
 ).search
 _SPEAKS_OF_SUCCESS = re.compile(
     r"\b(?:success\w*|ok|done|wrote|written|sent|saved|created|updated|edited|added|deleted|removed"
-    r"|applied|completed|cancell?ed|booked|confirmed)\b",
+    r"|applied|completed|cancell?ed|booked|confirmed|imported)\b",
     re.IGNORECASE,
 ).search
-_UNDOES = re.compile(r"\b(?:not|never|no|nothing)\b|n't\b", re.IGNORECASE).search
+_UNDOES = re.compile(
+    r"\b(?:not|never|no|nothing|already|only|be|been unable|cannot|unable|if)\b|n't\b",
+    re.IGNORECASE,
+).search
 _NO_CHANGE = re.compile(
     r"no (?:changes?|replacements?)\b|nothing (?:to|was)\b", re.IGNORECASE
 ).match
 _REFUSAL = re.compile(
     r"\b(?:user|human|operator)\b[^.\n]{0,20}\b(?:rejected|refused|denied|declined|doesn't want"
     r"|did not (?:approve|allow)|said no)|(?:rejected|refused|denied|declined) by (?:the )?(?:user"
-    r"|human|operator)|\bnot approved\b",
+    r"|human|operator)",
     re.IGNORECASE,
 ).search
 _FAILURE = re.compile(  # in a line of a log
     r"FAIL|ERROR|FATAL|CRITICAL|Traceback \(|Error: |Exception: |error(?::| TS|\[| [A-Z]+\d)"
     r"|fatal: |panic(?::|ked)|not ok |[Tt]imed out|[1-9] failed|failed[:\n]|✗|✕"
 )
+_TROUBLE = re.compile(  # a weaker sign, which only chooses lines for an excerpt
+    r"(?<!\b0 )\b(?:error|fail(?:ed|ure)|fatal|crash\w*|(?:oom)?killed|denied|refused|unhealthy)\b"
+    r"(?![\"']?[:=] ?(?:null|none|false|0|\"\"|\[\]))",
+    re.IGNORECASE,
+)
 _FAILED_STATUS = ("error", "failed", "failure", "denied", "rejected", "declined", "timeout")
 _ERROR_CHARS = 100
 
 
-def _error(text: str, word: str = "error") -> str:
-    """An outcome that quotes one short line. It has no brackets, so it cannot close our note."""
+def _quotable(text: str) -> str:
+    """One short line of a tool's. It has no brackets, so it cannot close our note."""
     line = one_line(re.sub(r"</?[\w-]+>", " ", text[:1000]))
-    line = re.sub(r"^\W*error\b[\s:!-]*", "", line, flags=re.IGNORECASE)
-    line = clip(line.translate(str.maketrans("[]", "()")), _ERROR_CHARS)
+    return clip(line.translate(str.maketrans("[]", "()")), _ERROR_CHARS)
+
+
+def _error(text: str, word: str = "error") -> str:
+    line = re.sub(r"^\W*error\b[\s:!-]*", "", _quotable(text), flags=re.IGNORECASE)
     return f"{word}: {line}" if line else word
 
 
@@ -567,20 +621,52 @@ def _json_error(data: Any, is_read: bool) -> str | None:
     """The error that an answer reports. A record that was read may have a status of its own."""
     if not isinstance(data, dict) or (is_read and len(data) > 4):
         return None
-    error, status = data.get("error") or data.get("errors"), str(data.get("status")).lower()
-    code = data.get("exit_code", data.get("returncode")) or "0"
-    denied = False in (data.get("success"), data.get("ok")) or data.get("isError") is True
-    if not (
-        error
-        or denied
-        or code != "0"
-        or (status in _FAILED_STATUS and (not is_read or status == "error"))
-    ):
+    fields = {str(key).lower().replace("_", ""): value for key, value in data.items()}
+    error = fields.get("error") or fields.get("errors")
+    error = None if str(error).lower() in ("none", "null", "0", "false") else error
+    if not (error or _has_failed_status(fields, is_read)):
         return None
     error = error[0] if isinstance(error, list) else error
-    holder = error if isinstance(error, dict) else data
-    reasons = (error, *map(holder.get, ("message", "reason", "detail", "stderr", "code", "status")))
+    holder = (
+        {str(key).lower(): value for key, value in error.items()}
+        if isinstance(error, dict)
+        else fields
+    )
+    reasons = (
+        error,
+        *map(holder.get, ("message", "reason", "detail", "body", "stderr", "code", "status")),
+    )
     return next((reason for reason in reasons if isinstance(reason, str) and reason), "")
+
+
+def _has_failed_status(fields: Mapping[str, Any], is_read: bool) -> bool:
+    if any(fields.get(key) is False for key in ("success", "ok")) or fields.get("iserror") is True:
+        return True
+    if str(fields.get("exitcode", fields.get("returncode")) or 0) != "0":
+        return True
+    for key in ("status", "statuscode", "result", "code"):
+        status = str(fields.get(key))[:20].lower()
+        is_http = re.fullmatch(r"[45]\d\d", status) and key.startswith("status")
+        if is_http or status in (("error",) if is_read else _FAILED_STATUS):
+            return True
+    return False
+
+
+def _unwrapped(text: str) -> tuple[str, Any]:
+    """A result's words and its data, also where it is a Python dict or a list of text blocks."""
+    data = parsed(text)
+    if data is None and text.startswith("{'") and len(text) < 5000:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            data = literal_eval(text)
+    blocks = data.get("content") if isinstance(data, dict) and not data.get("isError") else data
+    first = blocks[0] if isinstance(blocks, list) and blocks else None
+    if (
+        isinstance(first, dict)
+        and first.get("type") == "text"
+        and isinstance(first.get("text"), str)
+    ):
+        return first["text"], parsed(first["text"])
+    return text, data
 
 
 def _command_outcome(text: str, flag: bool | None, kind: str) -> str:
@@ -594,34 +680,45 @@ def _command_outcome(text: str, flag: bool | None, kind: str) -> str:
         return ""
     ended = "ok" if exited or flag is False else "ran"
     if _FAILURE.search(text) and (line := _telling_line(text)):
-        return f'{ended}, printed "{_error(line, "").removeprefix(": ")}"'
+        return _printed(ended, line)
     return ended
 
 
-def _tool_outcome(text: str, flag: bool | None, kind: str) -> str:
+def _tool_outcome(result: str, flag: bool | None, kind: str) -> str:
     """A read that worked has no outcome to state. A change is "ok" only on some evidence."""
-    data, is_read = parsed(text), kind == "read"
-    reported = _json_error(data, is_read)
+    (text, data), is_read = _unwrapped(result), kind == "read"
+    reported, opening = _json_error(data, is_read), text[:200].strip().partition("\n")[0]
     if flag or (flag is None and reported is not None):
         return _error(reported or _telling_line(text))
-    opening = text[:200].strip().partition("\n")[0]
-    if flag is None and data is None:
-        is_content = is_read and (text.count("\n", 0, 600) > 2 or len(text) > 600)
-        hinted = (
-            not is_read
-            and _SPEAKS_OF_FAILURE(opening)
-            and not opening.lower().startswith("success")
-        )
-        if hinted or (_OPENS_WITH_ERROR(opening) and not is_content):
-            return _error(_telling_line(text) or opening)
+    opens_with_error = data is None and _OPENS_WITH_ERROR(opening)
     if is_read:
-        return ""
+        is_content = flag is False or text.count("\n", 0, 600) > 2 or len(text) > 600
+        return _error(_telling_line(text) or opening) if opens_with_error and not is_content else ""
+    if opens_with_error:
+        line = _telling_line(text) or opening
+        return _error(line) if flag is None else _printed("ok", line)
     if _NO_CHANGE(opening):
         return "no change"
-    worked = _SPEAKS_OF_SUCCESS(opening) and not _UNDOES(opening)
-    if worked or flag is False or data is not None:
+    if flag is False:
         return "ok"
+    if data is None:
+        return _worded_outcome(opening, text)
+    fields = data if isinstance(data, dict) else {}
+    words = str(fields.get("message") or fields.get("detail") or "")[:200]
+    return _error(words) if _worded_outcome(words, words).startswith("error") else "ok"
+
+
+def _worded_outcome(opening: str, text: str) -> str:
+    """What a line of prose says of a change. If it says both or neither, we say neither."""
+    own = re.sub(r"(?<!\w)([\"'`]).*?\1(?!\w)", "", opening)  # what it quotes is not its verdict
+    worked, failed = _SPEAKS_OF_SUCCESS(own) and not _UNDOES(own), _SPEAKS_OF_FAILURE(own)
+    if bool(worked) != bool(failed):
+        return "ok" if worked else _error(_telling_line(text) or opening)
     return f'returned "{masked(opening)}"' if _is_one_value(text) else "returned"
+
+
+def _printed(ended: str, line: str) -> str:
+    return f'{ended}, printed "{_quotable(line)}"'
 
 
 def _is_one_value(text: str) -> bool:
@@ -644,6 +741,7 @@ class Ghost:
     outcome: str = ""
     arguments: Mapping[str, Any] = field(default_factory=dict)
     subjects: Sequence[str] = ()  # the values that name what the call is about
+    named: Sequence[str] = ()  # all the arguments that `head` shows
     files: Sequence[str] = ()
     is_shell: bool = False
     is_stored: bool = False  # `head` is a whole line from a stored note
@@ -714,7 +812,7 @@ class Ghost:
     def in_head(self) -> frozenset[str]:
         if not self.is_call:
             return frozenset()
-        return frozenset([*self.subjects, *(fact.value for fact in scan(self.head, labels=False))])
+        return frozenset([*self.named, *(fact.value for fact in scan(self.head, labels=False))])
 
     @cached_property
     def given(self) -> list[Fact]:
@@ -729,10 +827,13 @@ class Ghost:
     @cached_property
     def found(self) -> list[Fact]:
         """The values in its result, or in its words."""
+        if self.is_call and _is_secret_name(self.head.partition("(")[0]):  # such as get_secret
+            return []
         if self.kind == "read" and _is_one_value(self.source) and not self.failed:
-            return [Fact(self.source.strip(), "result", self.source.strip())]
+            value = self.source.strip()
+            return [] if _is_secret_name(self.head) else [Fact(value, "result", value)]
         facts = [] if self.kind == "quote" else facts_in(self.source)
-        said = {*self.subjects, *self.outcome.split()}
+        said = {*self.named, *self.outcome.split()}
         return [f for f in facts if f.text not in said and f.key not in ("exit_code", "returncode")]
 
     def may_show(self, fact: Fact) -> bool:
@@ -785,7 +886,12 @@ class Ghost:
         return line
 
 
-_SENTENCES = re.compile(r"(?<=[^\d\s][.!?])[*\"')]*\s+|(?<=\d[.!?]) (?=[A-Z])|(?<=[。！？])").split
+_ABBREVIATIONS = "".join(
+    rf"(?<!\b{word}\.)" for word in r"\w [A-Z][a-z] Mrs Prof vs etc bzw ca approx incl".split()
+)
+_SENTENCES = re.compile(
+    rf"(?<=[^\d\s][.!?]){_ABBREVIATIONS}[*\"')]*\s+(?![a-z])|(?<=\d[.!?]) (?=[A-Z])|(?<=[。！？])"
+).split
 _IS_LISTED = re.compile(r"\s*(?:[-*•|#✅]|\d+[.)] )").match
 _IS_CHEER = re.compile(r"(?:perfect|great|excellent|good|sure|aha|ok(?:ay)?)\W*", re.I).fullmatch
 
@@ -797,10 +903,11 @@ def quote(text: str, chars: int) -> str:
     since a piece of one can say the opposite.
     """
     text = re.sub(r"(?s)```.*?(?:```|\Z)|\*\*", "", text[:SCAN_LIMIT]).strip() or text
-    if len(text) <= chars:
+    if len(text) <= chars or not text.strip():
         return one_line(text)
     lines = [line for line in text.splitlines() if line.strip()]
-    prose = [line for line in lines if not _IS_LISTED(line) or "?" in line] or lines
+    proposes = "?" in lines[-1]  # a list before a question is what the user will agree to
+    prose = [line for line in lines if proposes or not _IS_LISTED(line) or "?" in line] or lines
     pieces = (piece.strip() for line in prose for piece in _SENTENCES(line))
     sentences = [piece for piece in pieces if piece and not _IS_CHEER(piece)] or [text]
     ends = range(max(0, len(sentences) - 3), len(sentences))
@@ -841,13 +948,13 @@ def _shell_ghost(ref: int, name: str, command: str, kind: str | None) -> Ghost:
     bare = _QUOTED.sub("''", command[:4000]) + " " + first * bool(more)
     files = _FILE_NAME(bare) if kind != "command" else []
     ghost = Ghost(ref, kind, f"{name}({head})", arguments={"command": command}, is_shell=True)
-    ghost.files = [file_key(name) for name in dict.fromkeys(files)]
+    ghost.files = [name.removeprefix("./") for name in dict.fromkeys(files)]
     return ghost
 
 
-def file_key(path: str) -> str:
-    """Enough of a path to match its relative and absolute forms."""
-    return "/".join(path.replace("\\", "/").removeprefix("./").split("/")[-2:])
+def is_same_file(one: str, other: str) -> bool:
+    """Whether two paths may name one file: one can be relative, and the other absolute."""
+    return f"/{one}".endswith(f"/{other}") or f"/{other}".endswith(f"/{one}")
 
 
 def _arguments_of(parts: Sequence[Part]) -> dict[str, Any]:
@@ -878,8 +985,10 @@ def _call_ghost(ref: int, name: str, arguments: dict[str, Any], kind: str | None
         for i, (key, value) in enumerate(targets.items())
     ]
     ghost = Ghost(ref, kind, f"{name}({masked(', '.join(shown))})", arguments=arguments)
-    ghost.subjects = [value for value in targets.values() if value in ghost.head]
-    ghost.files = [file_key(v) for k, v in targets.items() if _FILE_KEY(k) or v in patched]
+    about = [key for key in targets if _is_target(key) and kind != "read"] or list(targets)
+    ghost.subjects = [targets[key] for key in about if targets[key] in ghost.head]
+    ghost.named = [value for value in targets.values() if value in ghost.head]
+    ghost.files = [v.removeprefix("./") for k, v in targets.items() if _FILE_KEY(k) or v in patched]
     return ghost
 
 
@@ -887,11 +996,19 @@ def _answered(ghost: Ghost, text: str, flag: bool | None) -> Ghost:
     ghost.source = text
     if flag is not False and len(text) < 2000 and _REFUSAL(text[:120]):
         ghost.kind, ghost.outcome = "keep", "refused by the user"
+    elif ghost.is_shell:
+        ghost.outcome = _command_outcome(text, flag, ghost.kind)
+    elif flag is None and ghost.kind != "read" and _echoes(ghost.head.partition("(")[0], text):
+        ghost.outcome = "returned"
     else:
-        ghost.outcome = (_command_outcome if ghost.is_shell else _tool_outcome)(
-            text, flag, ghost.kind
-        )
+        ghost.outcome = _tool_outcome(text, flag, ghost.kind)
     return ghost
+
+
+def _echoes(tool: str, text: str) -> bool:
+    """Whether a result's bad word is the tool's own, as when decline_invite says "declined"."""
+    words = _SPEAKS_OF_FAILURE(text) if len(text) < 100 and not _OPENS_WITH_ERROR(text) else None
+    return words is not None and words[0].lower()[:5] in tool and parsed(text) is None
 
 
 def _stored_ghosts(ref: int, note: str) -> Iterator[Ghost]:
@@ -906,17 +1023,29 @@ def _stored_ghosts(ref: int, note: str) -> Iterator[Ghost]:
                 ghost.found = [Fact(value, key, value) for value in values.split("|") if value]
                 yield ghost
         return
-    lines = re.findall(r"^(?:#\d+ )+(.*(?:\n .*)*)", note, re.MULTILINE)
-    for line in lines or re.findall(r'; (I said ".*")\]', note):
-        call = re.match(r"([\w.:/-]+)\((.*?)(?:\) -> (.*)|$)", line, re.MULTILINE)
-        if line.startswith(SUMMARY):  # the next summary takes its place
-            continue
-        kind = "quote" if line.startswith("I said") else "read"
-        if call and call[3]:
-            is_shell = _SHELLS & _name_words(call[1])
-            kind = _command_kind(call[2]) if is_shell else _kind_of(call[1], {})
-        ghost = Ghost(ref, kind if kind in ("quote", "change") else "read", line, is_stored=True)
-        yield ghost
+    lines = re.findall(r"^((?:#\d+ )+)(.*(?:\n .*)*)", note, re.MULTILINE)
+    for refs, line in lines or re.findall(r'(; )(I said ".*")\]', note):
+        if not line.startswith(SUMMARY):  # the next summary takes its place
+            yield from (_stored_line(ref, line) for _ in refs.split())
+
+
+def _stored_line(ref: int, line: str) -> Ghost:
+    if line.startswith("I said"):
+        return Ghost(ref, "quote", line, is_stored=True)
+    call = re.match(r"([\w.:/-]+)\((.*?)\) -> (.*)", line)
+    if not call:
+        return Ghost(ref, "read", line, is_stored=True)
+    is_shell = not _SHELLS.isdisjoint(_name_words(call[1]))
+    kind = _command_kind(call[2].removeprefix("… ")) if is_shell else _kind_of(call[1], {})
+    return Ghost(
+        ref, "change" if kind == "change" else "read", line, outcome=call[3], is_stored=True
+    )
+
+
+def stored_count(note: str, what: str) -> int:
+    """How many user messages, or unlisted changes, a stored note says that it stands for."""
+    found = re.match(rf"[^\n;:]*?(\d+) {what}", note)
+    return int(found[1]) if found else 0
 
 
 def note(first: int, last: int, unlisted: str, lines: Iterable[tuple[int, str]]) -> str:
@@ -953,11 +1082,11 @@ def line_at(text: str, start: int, end: int) -> Span:
     return first, last
 
 
-def failures(text: str) -> list[Span]:
+def failures(text: str, sign: re.Pattern[str] = _FAILURE) -> list[Span]:
     """The lines that report a failure. Repeats come last, so that noise cannot hide a lone one."""
     shapes: dict[str, list[Span]] = {}
     end = -1
-    for match in islice(_FAILURE.finditer(text), 100_000):
+    for match in islice(sign.finditer(text), 100_000):
         if match.start() > end and len(shapes) < 2000:
             start, end = line_at(text, *match.span())
             alike = shapes.setdefault(re.sub(r"\d+", "", text[start:end]), [])
@@ -1305,7 +1434,8 @@ class Digest:
 
     def focus(self, text: str) -> Sequence[Span]:
         """What an excerpt keeps first."""
-        return failures(text)
+        is_code = self.holds_file or self.group.is_reply or len(text) > 20 * _PARSE_LIMIT
+        return list(dict.fromkeys(failures(text) + ([] if is_code else failures(text, _TROUBLE))))
 
     def within(
         self, allowed: float, focus: Focus | None = None, fresh: bool = False

@@ -339,8 +339,8 @@ class Format:
             message.role, message.speaker = _ROLES[label], _need(raw, "name", str, "") or None
         else:
             raise ValueError(f"has the unknown role {label!r:.40}")
-        others = ("tool_calls", "function_call", "refusal", "audio", "thinking", "images")
-        if raw.get("content") is not None or not (label == "function" or any(map(raw.get, others))):
+        may_be_empty = label in ("function", "assistant") or raw.get("images")
+        if raw.get("content") is not None or not may_be_empty:
             _read_content(message, raw, ("content",), "result" if message.results else "said")
         if isinstance(raw.get("content"), list):
             message.free_place = sum(part.kind == "thinking" for part in message.parts)
@@ -527,12 +527,14 @@ def tools_text(tools: Any) -> str:
 
 _HARNESS_TAG = re.compile(
     r"\s*<((?:[a-z]+[_-])*(?:reminder|notice|notification|warning|error|environment|system|tool"
-    r"|observation|output|result|response|returncode|exit|stdout|stderr)s?(?:[_-][a-z]+)*)[\s>]"
+    r"|observation|output|result|response|returncode|stdout|stderr)s?"
+    r"(?:[_-](?:details|context|message|info|instructions?))?|exit_?code)[\s>]"
 ).match
 _OUTPUT_OPENING = re.compile(
     r"\s*(?:observation\b[ \d]*:|execution result\b|exit ?code: ?-?\d|<returncode>|code output:"
     r"|(?:tool|function)(?: \S+)? (?:output|result|response|returned)s?:"
-    r"|\[[^\]\n]{1,200}\] result:|\[(?:system|reminder|tool (?:output|result))\b)",
+    r"|\[[^\]\n]{1,200}\] result:"
+    r"|\[(?:system|reminder|tool)(?: (?:message|note|notice|reminder|output|result))?[\]:])",
     re.IGNORECASE,
 ).match
 _SHELL_PROMPT = re.compile(r"\n(?:bash-\$|\[Command finished with exit code -?\d+\])\s*$").search

@@ -13,6 +13,7 @@ import re
 from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import accumulate, compress, count, groupby, islice, takewhile
@@ -38,8 +39,10 @@ from memory_excerpts import (
     Settings,
     Span,
     clip,
+    is_same_file,
     line_at,
     note,
+    stored_count,
 )
 from memory_formats import MESSAGE_TOKENS, Entry, Group, Meter, size
 from memory_search import SearchIndex, coverage, terms_of
@@ -48,47 +51,56 @@ __all__: list[str] = []  # for the library's own use
 
 # ---- The tuned numbers -------------------------------------------------------------------------
 
-# They were set on the public logs of docs/results.md, by `python3 tools/tune_fit.py`.
-# Shares are of the room that the system and pinned messages leave.
-_WHOLE_SHARE = 0.7  # a result up to this size is shown whole when it arrives
-_FILE_SHARE, _OUTPUT_SHARE = 0.4, 0.2  # what a larger one gets: a file's text, or anything else
+# They were set by replaying the public logs of docs/results.md with one or a few of them changed,
+# which `python3 tools/tune_fit.py` does. A share is of the room that the system and pinned messages
+# leave. A pair moves from its first number to its second as the room grows: see `_by_scale`.
+
+# When to compact, and how far.
+_HEADROOM = (0.2, 0.45)  # the share left free. Providers do not cache short prompts
+_LEAST_HEADROOM = (0.05, 0.28)
+_WORDS_ALLOWANCE = (2.0, 0.3)  # taken from the headroom for each token of the user's words
+_TASK_ALLOWANCE = 0.2  # the first request counts for so much among those
+_WORDS_GROUPS = 500  # how far back they are counted
+_RESERVE_SHARE = 0.32  # what a compaction wants beside the newest message and the user's words
+_SPARE_SHARE = 0.03  # kept free for what a question asks about
+
+# Large results.
+_WHOLE_SHARE = 0.7  # up to this size, one is shown whole when it arrives
+_FILE_SHARE, _OUTPUT_SHARE = 0.35, 0.25  # what a larger one gets: a file's text, or anything else
 _OVERSIZED_SHARE, _FADED_SHARE = 0.45, 0.06  # in the tail, one over the first shrinks to the second
-_NEVER_OVERSIZED = 1000  # tokens
-_RESERVE_SHARE = 0.25  # what a compaction wants beside the newest message and the user's words
+_NEVER_OVERSIZED_TOKENS = 1500
+
+# The tiers, in their order.
 _REQUEST_SHARE = 0.4  # the current request, once the work on it is under way
 _TASK_SHARE = 0.25
 _KEEP_SHARE = 0.25  # skills, plans and the user's answers
+_RULES_SHARE = 0.05
 _WORDS_SHARE = 0.155  # the user's newest words, not counting how each request ended
-_RULES_SHARE = 0.05  # their older rules and statements
-_STATEMENTS_SHARE = 0.02
-_MOST_REVISERS = 6  # a message with more is not worth them
 _CHANGES_SHARE, _SHELL_CHANGES_SHARE = 0.3, 0.05
+_REPEATS_SHARE = (-0.05, 0.06)  # earlier changes to the same things; none while it is negative
 _ASKED_SHARE, _MOST_ASKED_TOKENS = 0.7, 1500
-_SPARE_SHARE = 0.03  # kept free for what a question asks about
+_STATEMENTS_SHARE = 0.02
 _TAIL_SHARE = 0.15
-_EXTRA_SHARE = 0.05  # for each of the lesser tiers
-# These move from the first number to the second as the room grows: see `_by_scale`.
-_HEADROOM = (0.2, 0.45)  # left free by a compaction. Providers do not cache short prompts
-_WORDS_ALLOWANCE = (2.0, 0.3)  # taken from the headroom, for each token of the user's words
-_VALUES_SHARE = (0.35, 0.3)  # in 1,000 tokens; then their room grows with the square root
-_LEFT_BY_FILES = (-0.0, 0.03)
-_REPEATS_SHARE = (-0.05, 0.06)
-_LEAST_HEADROOM = (0.08, 0.28)
-_VALUES_BEFORE_TAIL = (0.7, 0.5)  # how much of that room the tail has to leave
+_VALUES_SHARE = (0.35, 0.35)  # in 1,000 tokens; then their room grows with the square root
+_VALUES_BEFORE_TAIL = (0.7, 0.5)  # how much of that room the tail and the hot files must leave
+_LEAST_VALUES_TOKENS = 60  # and how much the changes must
+_LESSER_SHARE = (0.0, 0.02)  # what the other files must leave for the lesser tiers
+_EXTRA_SHARE = 0.05  # for each of those
+_SUMMARY_SHARE, _MOST_SUMMARY_TOKENS = 0.12, 2000
 
-# Stabilities, in groups. A value lasts longest if the user or a call gave it.
+# Times, in groups. A value's stability is greatest if the user or a call gave it.
 _GIVEN, _IDENTIFIER, _RETURNED, _MENTIONED, _MOST_STABLE = 30.0, 25.0, 11.0, 8.0, 110.0
 _SLIGHTNESS = 5  # a tiny value or a clock time fades so many times faster
 _FADES_AT = 0.2  # the retention at a deadline
 _FILE_RECALL = 0.5  # touching a file brings its earlier texts and values so much nearer
-_HAND_GROUPS, _READ_GROUPS = 240, 30  # how long a file is in hand if edited, and if only read
-_HOT_GROUPS = 6
-_SUMMARY_SHARE, _MOST_SUMMARY_TOKENS = 0.12, 2000
-_LEAST_VALUES_TOKENS = 60
-_SHORT_REPLY_TOKENS = 45
-_WORDS_GROUPS = 500
-_TW = 0.2
+_TEXT_STABILITY = (0, 0)
+_HOT_GROUPS = 4  # how long a file is hot after a touch
+_HAND_GROUPS, _READ_GROUPS = 240, 80  # how long it is in hand if edited, and if only read
 _REUSE_GROUPS = 30  # how many of the model's newest steps can recall a message
+
+# Bounds on the work.
+_SHORT_REPLY_TOKENS = 45  # a note that quoted such a reply would take as much room
+_MOST_REVISERS = 6  # a message with more is not worth them
 _MOST_RANKED = 200  # statements with no rule in them that admission scores
 _PATIENCE = 20  # a tier stops after so many candidates that did not fit
 
@@ -108,7 +120,7 @@ def _asked_tokens(room: int) -> float:
 
 
 def _quote_chars(room: int) -> int:
-    return max(120, min(300, room // 120))
+    return max(160, min(300, room // 120))
 
 
 class NoRoom(ValueError):
@@ -266,7 +278,17 @@ class _Story:
     @cached_property
     def changes_before(self) -> list[int]:
         counts = Counter(k for k, ghost in self.calls if ghost.has_changed)
+        counts.update(self._stored_counts("unlisted change"))
         return [0, *accumulate(counts[k] for k in range(len(self.turns)))]
+
+    @cached_property
+    def told_before(self) -> list[int]:
+        """How many messages the user has sent before each group."""
+        stored = self._stored_counts("user message")
+        return [0, *accumulate(stored.get(k, bool(g.words)) for k, g in enumerate(self.groups))]
+
+    def _stored_counts(self, what: str) -> dict[int, int]:
+        return {k: stored_count(g.stored, what) for k, g in enumerate(self.groups) if g.stored}
 
     @cached_property
     def requests_before(self) -> list[int]:
@@ -345,10 +367,34 @@ class _Story:
         is_bound = self.groups[k].running or self.groups[k].needs is not None
         return self.openers[k] >= 0 and not (is_change or is_bound)
 
+    @cached_property
+    def _files_by_name(self) -> dict[str, set[str]]:
+        files = defaultdict(set)
+        for _, ghost in self.calls:
+            for path in ghost.files:
+                files[path.rpartition("/")[2]].add(path)
+        return files
+
+    def aliases(self, ghost: Ghost) -> set[str]:
+        """Every path in the history that may name one of a call's files."""
+        namesakes = ((a, self._files_by_name.get(a.rpartition("/")[2], ())) for a in ghost.files)
+        return {
+            other for path, others in namesakes for other in others if is_same_file(path, other)
+        }
+
+    def changed_since(self, k: int, ghost: Ghost) -> bool:
+        """Whether a later change names what a call was about."""
+        names = (*ghost.subjects, *self.aliases(ghost))
+        return any(self._last_touched.get(name, -1) > self.groups[k].start for name in names)
+
     def outdates(self, turn: _Turn) -> bool:
         """Whether a later call here has repeated or changed what a group read or wrote."""
         ghosts = (ghost for ghost in turn.ghosts if ghost.is_call and ghost.kind != "keep")
-        names = (name for ghost in ghosts for name in (ghost.topic, *ghost.subjects, *ghost.files))
+        names = (
+            name
+            for ghost in ghosts
+            for name in (ghost.topic, *ghost.subjects, *self.aliases(ghost))
+        )
         return any(self._last_touched.get(name, -1) > turn.group.start for name in names)
 
     @cached_property
@@ -366,6 +412,10 @@ class _Story:
 _IS_SLIGHT = re.compile(r"^.{0,2}$|\d:\d\d").search  # tiny values and clock times are seldom needed
 _IS_PLAIN_WORDS = re.compile(r"[a-z ]+").fullmatch
 _HAS_LETTER_AND_DIGIT = re.compile(r"[A-Za-z].*\d|\d.*[A-Za-z]").search
+
+
+def _field_name(key: str) -> str:
+    return key.removeprefix("new_")
 
 
 @dataclass(slots=True)
@@ -435,11 +485,14 @@ class _Values:
             value.uses += not (is_plain or ghost.is_stored)
         if ghost.has_changed:
             self._changed.update(ghost.files)
+            for key, text in ghost.arguments.items():  # what it set is no longer what was read
+                for name in ghost.subjects if isinstance(text, str) and len(text) < 200 else ():
+                    self._newer.setdefault((name, _field_name(key)), set()).add(text)
 
     def _see_found(self, k: int, ghost: Ghost, stability: float, shows: bool) -> None:
         """Rank what a message gave. A value that a later one replaced is never shown."""
         is_change = ghost.kind == "change"
-        is_old = not is_change and not self._changed.isdisjoint(ghost.files)
+        is_old = not is_change and not self._changed.isdisjoint(self._story.aliases(ghost))
         if ghost.kind in ("read", "command") and not ghost.failed:
             call = f"{ghost.head} {ghost.arguments}"
             is_old = is_old or call in self._reread
@@ -454,10 +507,10 @@ class _Values:
         subjects = {subject, *ghost.subjects} if is_change else {subject}
         for fact in ghost.found if not ghost.failed else ():
             for name in subjects if fact.key else ():
-                self._newer.setdefault((name, fact.key), set()).add(fact.text)
+                self._newer.setdefault((name, _field_name(fact.key)), set()).add(fact.text)
 
     def _is_replaced(self, subject: str, fact: Fact, is_change: bool) -> bool:
-        later = self._newer.get((subject, fact.key))
+        later = self._newer.get((subject, _field_name(fact.key)))
         if not later or fact.text in later:
             return False
         return not (is_change and _HAS_LETTER_AND_DIGIT(fact.value))  # it may have made both
@@ -528,7 +581,10 @@ class _Draft:
             beside = [story.openers[k], story.groups[k].needs]
             if story.groups[k].role == "user":
                 ending = story.ending(k)
-                bundle.lines += ending + story.lead_in(k)
+                lead_in = story.lead_in(k)
+                bundle.lines += ending + lead_in
+                if _ANSWERS(story.groups[k].words) and len(story.groups[k].words) < 30:
+                    self.long_quotes.update(ghost for _, ghost in lead_in)  # it says nothing itself
                 beside += [j for j, _ in ending if self._is_short_reply(j, k)]
                 beside += story.corrections(k) if len(waiting) < _PATIENCE else []
             for j in beside:
@@ -664,14 +720,16 @@ class _Draft:
             start, hidden = stop + 1, []
         return page.entries
 
-    def layout_again(self) -> list[Entry]:
+    def layout_again(self, later_changes: int) -> list[Entry]:
         """The shown groups out of their place, each exchange marked as an earlier one."""
         page, story = _Page(self._meter), self.story
         for opener, members in groupby(sorted(self.shown), story.openers.__getitem__):
             first, *steps = members
             message = story.groups[first].entries[0].message
             words = "\n".join(part.text for entry in self.shown[first] for part in entry.parts)
-            text = f"[#{story.groups[opener].start}, from earlier, repeated for reference]\n{words}"
+            changes = later_changes + story.changes_before[-1] - story.changes_before[opener]
+            caveat = "; things have been changed since" * bool(changes)
+            text = f"[#{story.groups[opener].start}, from earlier, repeated here{caveat}]\n{words}"
             page.add([self._meter.own(message.format.say("user", text, message.speaker))])
             for k in steps:
                 page.add(self.shown[k])
@@ -685,22 +743,22 @@ class _Draft:
 
     def _note(self, start: int, stop: int, hidden: list[int], is_first: bool) -> str:
         story = self.story
-        ghosts = [
-            (g, self.lines[k][g])
-            for k in hidden
-            for g in story.turns[k].ghosts
-            if g in self.lines[k]
-        ]
-        listed = sum(ghost.has_changed for ghost, _ in ghosts)
+        lines, listed = [], 0
+        ghosts = [(k, g) for k in hidden for g in story.turns[k].ghosts if g in self.lines[k]]
+        for k, ghost in ghosts:
+            text, facts = self._text(ghost, self.lines[k][ghost]), self.lines[k][ghost]
+            if ghost.kind == "read" and any(f.key for f in facts) and story.changed_since(k, ghost):
+                text += " (before a later change)"
+            lines.append((ghost.ref, text))
+            listed += ghost.has_changed
         counts = {
-            "user message": story.requests_before[stop] - story.requests_before[start],
+            "user message": story.told_before[stop] - story.told_before[start],
             "unlisted change": story.changes_before[stop] - story.changes_before[start] - listed,
         }
         missing = [f"{n} {what}{'s' * (n > 1)}" for what, n in counts.items() if n]
         unlisted = f", with {' and '.join(missing)}" if missing else ""
         if is_first and story.turns[start].settings.can_recall:
             unlisted += f", but {RECALL_TOOL} fetches any omitted message by number or by query"
-        lines = [(ghost.ref, self._text(ghost, facts)) for ghost, facts in ghosts]
         last = story.groups[story.spoken_before(stop)]
         if self.summary and stop >= self.left:
             lines.append((last.stop - 1, "\n  ".join([SUMMARY, *self.summary.splitlines()])))
@@ -791,7 +849,7 @@ def _arrival_tokens(turn: _Turn, room: int) -> int:
     if turn.group.role == "user" or turn.group.is_fixed or turn.group.is_reply:
         return turn.tokens
     share = _FILE_SHARE if turn.holds_file else _OUTPUT_SHARE
-    tokens = max(share * room, min(_OVERSIZED_SHARE * room, _NEVER_OVERSIZED))
+    tokens = max(share * room, min(_OVERSIZED_SHARE * room, _NEVER_OVERSIZED_TOKENS))
     if turn.tokens <= room and turn.holds_file:
         tokens = _WHOLE_SHARE * room
     return min(turn.tokens, max(100, int(tokens)) + turn.uncut_tokens)
@@ -821,7 +879,7 @@ class _Compaction:
 
     def choose(self, ask: _Ask, reused: Sequence[int]) -> _Draft:
         self._keep_essentials()
-        draft, room, limit = self._draft, self._room, self._limit
+        draft, limit = self._draft, self._limit
         if not draft.marks_gaps:  # with no room for a note, anything more could be misread
             return draft
         essential_steps = len(draft.steps)
@@ -830,26 +888,22 @@ class _Compaction:
         self._keep_rules()
         older = self._keep_newest_words()
 
-        values = _Values(self._story, room // 2, 8 * _values_tokens(room)).ranked()
-        wanted = sum(2 if homes[0][1].kind == "mention" else 10 for homes in values)
-        for_values = min(_values_tokens(room), wanted and wanted + 30)
-        self._limit = int(limit - min(for_values, _LEAST_VALUES_TOKENS))
-        more_changes = self._list_changes()
-        self._limit = int(limit - _by_scale(room, _VALUES_BEFORE_TAIL) * for_values)
-        if self._story.groups[self._story.last].role == "user":
-            _show_asked(draft, ask, room, self._limit)
-        self._keep_statements(older)
-        self._keep_exchange()
-        self._extend_tail(self._ceiling(_TAIL_SHARE))
-        texts = self._file_texts()
-        self._keep_files([text for text in texts if text.is_hot])
-        self._limit = int(limit - for_values)
-        _show_asked(draft, ask._replace(hits=ask.hits[: ask.urgent]), room, self._extra())
-        self._limit -= int(_by_scale(room, _LEFT_BY_FILES) * room)
-        self._excerpt_file(self._keep_files(texts))
-        self._limit = limit
-        draft.measure()
-        self._list_values(values, min(limit, draft.used + for_values))
+        values = _Values(self._story, self._room // 2, 8 * _values_tokens(self._room)).ranked()
+        for_values = min(_values_tokens(self._room), _rough_tokens(values))
+        with self._leaving(min(for_values, _LEAST_VALUES_TOKENS)):
+            more_changes = self._list_changes()
+        files = self._file_texts()
+        with self._leaving(_by_scale(self._room, _VALUES_BEFORE_TAIL) * for_values):
+            if self._story.groups[self._story.last].role == "user":
+                _show_asked(draft, ask, self._room, self._limit)
+            self._keep_statements(older)
+            self._keep_exchange()
+            self._extend_tail(self._ceiling(_TAIL_SHARE))
+            self._keep_files([text for text in files if text.is_hot])
+        with self._leaving(for_values + _by_scale(self._room, _LESSER_SHARE) * self._room):
+            _show_asked(draft, ask._replace(hits=ask.hits[: ask.urgent]), self._room, self._extra())
+            self._excerpt_file(self._keep_files(files))
+        self._list_values(values, min(limit, draft.measure() + for_values))
 
         self._list(more_changes, self._ceiling(_CHANGES_SHARE))
         self._lengthen_quotes(self._extra())
@@ -863,6 +917,13 @@ class _Compaction:
         self._list(self._reads(), limit)
         self._trim(essential_steps)
         return draft
+
+    @contextmanager
+    def _leaving(self, tokens: float) -> Iterator[None]:
+        """Hold some room back for a later tier."""
+        self._limit -= int(tokens)
+        yield
+        self._limit += int(tokens)
 
     def _extra(self) -> float:
         return self._ceiling(_EXTRA_SHARE, 60)
@@ -1135,7 +1196,7 @@ class _Compaction:
             turn = self._turns[k]
             is_output = not (turn.group.is_reply or turn.group.role == "user" or turn.holds_file)
             most = self._room * (_OUTPUT_SHARE if is_output else _OVERSIZED_SHARE)
-            is_oversized = turn.tokens > max(most, _NEVER_OVERSIZED)
+            is_oversized = turn.tokens > max(most, _NEVER_OVERSIZED_TOKENS)
             if turn.group.stored:
                 return
             if not draft.show(
@@ -1171,13 +1232,18 @@ class _Compaction:
         for k, ghost in takewhile(lambda line: line[0] > oldest, self._story.calls):
             if ghost.failed or not ghost.files:
                 continue
-            later = [line for name in ghost.files for line in changes.get(name, ())]
+            later = [
+                line
+                for name in sorted(self._story.aliases(ghost))
+                for line in changes.get(name, ())
+            ]
             if ghost.head not in reads and not any(change.replaces_file for _, change in later):
                 needed = [j for j, change in later if change.alters(ghost.file_text)]
                 seen = self._story.last_seen(k, ghost)
                 if later or ghost.has_changed or seen > self._story.last - _READ_GROUPS:
                     is_hot = self._story.touched(ghost) > self._story.last - _HOT_GROUPS
-                    found.append((seen, _FileText(k, needed, is_hot)))
+                    life = _TEXT_STABILITY[ghost.has_changed] * math.sqrt(200 / (self._turns[k].tokens + 50))
+                    found.append((seen + life, _FileText(k, needed, is_hot)))
             if ghost.has_changed:
                 for name in ghost.files:
                     changes.setdefault(name, []).append((k, ghost))
@@ -1238,6 +1304,12 @@ class _Compaction:
             for ghost, facts in ghosts.items() if k not in self._draft.shown else ():
                 visible.update(ghost.in_head, *map(_values_shown_with, facts))
         return visible
+
+
+def _rough_tokens(values: Sequence[list[_Home]]) -> int:
+    """About what listing these would take. Values that were merely mentioned claim little."""
+    tokens = sum(2 if homes[0][1].kind == "mention" else 10 for homes in values)
+    return tokens + 30 if tokens else 0
 
 
 def _values_shown_with(fact: Fact) -> list[str]:
@@ -1388,7 +1460,7 @@ class Planner:
         room, turn = max(1, max_tokens - fixed), self._turns[k]
         requests = (t for t in self._turns[max(0, k - _WORDS_GROUPS) : k] if t.group.role == "user")
         first, *later = {t.group.words: t.tokens for t in requests}.values() or [0]
-        words = min(_WORDS_SHARE * room, _TW * first + sum(later))
+        words = min(_WORDS_SHARE * room, _TASK_ALLOWANCE * first + sum(later))
         wanted = _RESERVE_SHARE * room + 2 * words
         wanted += 0 if turn.group.is_fixed else _arrival_tokens(turn, room)
         if turn.group.role == "user" and (wants_room or turn.is_question):
@@ -1479,7 +1551,7 @@ class Planner:
                 _show_asked(
                     draft, ask._replace(hits=hits), room, max(0.7 * free, _asked_tokens(room) / 2)
                 )
-                base.detours[turn] = draft.layout_again()
+                base.detours[turn] = draft.layout_again(since.changes_before[-1])
         return base.detours[turn]
 
     def _reused(self, story: _Story) -> list[int]:

@@ -65,7 +65,7 @@ class TestRecall(unittest.TestCase):
             self.assertGreater(len(lines), 15)
             for ref, order in lines:
                 self.assertIn(f"Sent {order}.", context.recall(history, ref=int(ref)))
-            ref = re.search(r"characters of #(\d+) omitted", text)[1]
+            ref = re.findall(r"characters of #(\d+) omitted", text)[-1]
             self.assertIn("The log opens.", context.recall(history, ref=ref))
 
     def test_a_query_gives_number_speaker_and_tool_with_the_newer_first(self):
