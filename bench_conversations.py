@@ -13,7 +13,8 @@ from baselines import contenders
 from bench_sessions import curves
 from console import progress
 from data_loader import Conversation
-from log_replay import TRIMMERS, text_of
+from log_replay import TRIMMERS, Fit, History, text_of
+from memory_context import MemoryContext
 from memory_engine import _CUE_WEIGHTS, _FEATURES, _THRESHOLD, _WEIGHTS, estimate_tokens
 from memory_search import SearchIndex
 from metrics import classification, evidence_held
@@ -109,10 +110,11 @@ def _searched(talks: list[Conversation], budget: int = 1000) -> float:
     return fmean(found)
 
 
-def _shown(talks: list[Conversation], trimmer: str, budget: int = 2000) -> float:
+def _shown(talks: list[Conversation], name: str, show: Callable[[History, str], str]) -> float:
+    """The share of the evidence that stands whole in what `show` gives for each question."""
     shown = []
-    for talk in progress(talks, trimmer):
-        turns, fit = list(talk.turns.values()), TRIMMERS[trimmer](budget)
+    for talk in progress(talks, name):
+        turns = list(talk.turns.values())
         history = [
             {
                 "role": "user" if t.speaker == turns[0].speaker else "assistant",
@@ -122,9 +124,13 @@ def _shown(talks: list[Conversation], trimmer: str, budget: int = 2000) -> float
             for t in turns
         ]
         for question in talk.questions:
-            sent = set(map(text_of, fit([*history, {"role": "user", "content": question.text}])))
-            shown.append(evidence_held([talk.turns[key].text for key in question.evidence], sent))
+            text = show(history, question.text)
+            shown.append(fmean(talk.turns[key].text.strip() in text for key in question.evidence))
     return fmean(shown)
+
+
+def _trimmed(fit: Fit, history: History, question: str) -> str:
+    return "\n".join(map(text_of, fit([*history, {"role": "user", "content": question}])))
 
 
 def conversation_blocks(talks: list[Conversation], held_out: bool) -> list[Block]:
@@ -159,5 +165,10 @@ def conversation_blocks(talks: list[Conversation], held_out: bool) -> list[Block
     x_label = "budget, % of the conversation's tokens"
     blocks.append(Chart(title, x_label, "share of evidence held", curves(scores), basis))
     rows = [["search, in 1,000 tokens", _searched(talks)]]
-    rows += [[f"{name}, in 2,000 tokens", _shown(talks, name)] for name in ("fit", "window")]
+    for name in ("fit", "window"):
+        share = _shown(talks, name, partial(_trimmed, TRIMMERS[name](2000)))
+        rows.append([f"{name}, in 2,000 tokens", share])
+    rows.append(
+        ["recall, with a budget of 8,000", _shown(talks, "recall", MemoryContext(8000).recall)]
+    )
     return [*blocks, Table("Evidence found once the question is asked", ["method", "share"], rows)]

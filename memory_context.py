@@ -35,6 +35,7 @@ from memory_excerpts import (
     TOOL_KINDS,
     Digest,
     Settings,
+    Span,
     clip,
     end_before,
     masked,
@@ -600,11 +601,14 @@ class _Archive:
         text = record.text[start:stop]
         if stop - start == record.searched and len(text) <= 600:
             return f"[{record.title}] {text}"
-        spans = matching_spans(query, text)[: 6 if is_best else 2]
+        spans: list[Span] = []
+        for low, high in matching_spans(query, text):
+            if len(spans) < (8 if is_best else 3) and all(b <= low or high <= a for a, b in spans):
+                spans.append((low, high))
         if not spans:
             return ""
-        lines = "\n".join(text[slice(*span)] for span in spans[:1] + sorted(spans[1:]))
-        return f"[{record.title}, lines near offset={start + spans[0][0]}] {lines}"
+        lines = "\n".join(text[slice(*span)] for span in sorted(spans))
+        return f"[{record.title}, matching lines from offset={start + min(spans)[0]}] {lines}"
 
 
 # ---- Summaries ---------------------------------------------------------------------------------

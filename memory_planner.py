@@ -1242,7 +1242,9 @@ class _Compaction:
                 seen = self._story.last_seen(k, ghost)
                 if later or ghost.has_changed or seen > self._story.last - _READ_GROUPS:
                     is_hot = self._story.touched(ghost) > self._story.last - _HOT_GROUPS
-                    life = _TEXT_STABILITY[ghost.has_changed] * math.sqrt(200 / (self._turns[k].tokens + 50))
+                    life = _TEXT_STABILITY[ghost.has_changed] * math.sqrt(
+                        200 / (self._turns[k].tokens + 50)
+                    )
                     found.append((seen + life, _FileText(k, needed, is_hot)))
             if ghost.has_changed:
                 for name in ghost.files:

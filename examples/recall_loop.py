@@ -35,7 +35,7 @@ def run_tool(context: MemoryContext, history: list[Any], name: str, arguments: A
         return context.recall(history, **arguments)
     if name == "open_safe":
         return "The safe is open." if arguments["text"] == PHRASE else "Error: wrong phrase"
-    hint = f"The safe's phrase is: {PHRASE}.\n" * (arguments["text"] == "2")
+    hint = f"The safe's phrase is: {PHRASE}.\n" if arguments["text"] == "2" else ""
     return hint + "All boxes are sealed and dry.\n" * 40
 
 
