@@ -48,6 +48,7 @@ from memory_formats import (
     Message,
     MessageError,
     Meter,
+    Place,
     declared,
     dump,
     plain,
@@ -99,6 +100,7 @@ class _Fit(NamedTuple):
     apart: tuple[str, str]  # the tools and the system prompt
     stats: dict[str, Any]
     system: Sequence[Any] = ()  # its opening system messages
+    room: int = 0  # what those, the tools and the system prompt left
 
 
 class MemoryContext:
@@ -134,7 +136,9 @@ class MemoryContext:
     ) -> None:
         if thinking not in ("strip", "keep"):
             raise ValueError(f"thinking must be 'strip' or 'keep', not {thinking!r}")
-        if summaries is not None and not hasattr(summaries, "__setitem__"):
+        if summaries is not None and not (
+            hasattr(summaries, "__setitem__") and hasattr(summaries, "get")
+        ):
             raise TypeError(f"summaries must be a mutable mapping, not {type(summaries).__name__}")
         self.max_tokens = max_tokens
         self._count_tokens = check_function("count_tokens", count_tokens) or estimate_tokens
@@ -205,17 +209,28 @@ class MemoryContext:
         return [write(entry, messages) for entry in entries]
 
     def recall(
-        self, messages: Sequence[Any], query: Any = "", *, ref: Any = None, offset: Any = 0
+        self,
+        messages: Sequence[Any],
+        query: Any = "",
+        *,
+        ref: Any = None,
+        offset: Any = 0,
+        **unknown: Any,
     ) -> str:
         """Answer the recall tool from this history: message `ref`, or the best matches of `query`.
 
         The arguments are a model's, so a bad one gets an answer that explains it.
         """
         _check_history(messages)
+        raws = [_from_langchain(m) for m in messages] if _is_langchain(messages[0]) else messages
         with self._lock:
-            self._catch_up(messages, messages)
+            self._catch_up(raws, messages)
             self._archive.update(self._groups)
-            return self._archive.answer(query, ref, offset, min(self._max_tokens // 5, 4000))
+            room = self._last.room or self._max_tokens  # an answer that `fit` cut would skip text
+            tokens = min(self._max_tokens // 5, room // 2, _MOST_RECALL_TOKENS)
+            if unknown and not query and ref is None:
+                return self._archive.refusal("The arguments are query, ref and offset.", tokens)
+            return self._archive.answer(query, ref, offset, tokens)
 
     def recall_tool(self, format: str) -> dict[str, Any]:
         """Return the recall tool's declaration, for a provider's list of tools."""
@@ -263,10 +278,8 @@ class MemoryContext:
 
     def input_filter(self, data: Any) -> Any:
         """Fit an OpenAI Agents call: `RunConfig(call_model_input_filter=context.input_filter)`."""
-        instructions = data.model_data.instructions
-        system = [{"role": "system", "content": instructions}] if instructions else []
-        fitted = self.fit([*system, *data.model_data.input])
-        return replace(data.model_data, input=fitted[len(system) :])
+        given = data.model_data
+        return replace(given, input=self.fit(given.input, system=given.instructions))
 
     def _planned(
         self,
@@ -286,7 +299,7 @@ class MemoryContext:
         with self._lock:
             self._catch_up(messages, originals)
             plan = self._plan(budget, apart_tokens, f'"{RECALL_TOOL}"' in apart[0])
-            self._record(plan, apart, apart_tokens)
+            self._record(plan, apart, apart_tokens, budget)
             return plan.entries
 
     def _plan(self, budget: int, apart_tokens: int, can_recall: bool) -> Plan:
@@ -304,9 +317,11 @@ class MemoryContext:
                 raise ValueError(f"{error}, since {beside}") from None
             raise
 
-    def _record(self, plan: Plan, apart: tuple[str, str], apart_tokens: int) -> None:
+    def _record(self, plan: Plan, apart: tuple[str, str], apart_tokens: int, budget: int) -> None:
         """Compare a plan with the last one, for `stats` and the log."""
-        last, texts = self._last, [self._copies[i] for i in self._system_indexes()]
+        opening = list(takewhile(lambda message: message.role == "system", self._messages))
+        last, texts = self._last, self._copies[: len(opening)]
+        room = budget - apart_tokens - sum(message.tokens for message in opening)
         pairs = zip(last.plan.entries, plan.entries)
         cached = size(new for _, new in takewhile(lambda pair: pair[0] == pair[1], pairs))
         is_same_opening = bool(last.stats) and (last.apart, last.system) == (apart, texts)
@@ -317,7 +332,7 @@ class MemoryContext:
             "compacted": bool(plan.compacted_at) and plan.reasons is not last.plan.reasons,
             "summary": plan.summary,
         }
-        self._last = _Fit(plan, list(self._messages), apart, stats, texts)
+        self._last = _Fit(plan, list(self._messages), apart, stats, texts, room)
         if stats["compacted"]:
             sizes = (
                 len(self._messages),
@@ -328,9 +343,6 @@ class MemoryContext:
             _LOG.info("compacted %d messages of %d tokens to %d of %d", *sizes)
             if plan.summary == "cut":
                 _LOG.warning("the summary was too long for its room, and was cut")
-
-    def _system_indexes(self) -> Iterator[int]:
-        return (group.start for group in takewhile(lambda g: g.role == "system", self._groups))
 
     def _catch_up(self, messages: Sequence[Any], originals: Sequence[Any]) -> None:
         """Read what is new or changed, and regroup from the first change that matters."""
@@ -420,10 +432,9 @@ _RECALL_ARGUMENTS = {
     "ref": {"type": "integer", "description": "A message's number: 12 for #12."},
     "offset": {"type": "integer", "description": "With ref, the character to go on from."},
 }
+_MOST_RECALL_TOKENS = 4000
 _PASSAGE_CHARS = 1500  # a longer message is searched in passages
-_OWN_KINDS = ("said", "result", "media")
 _GAP = re.compile(r"\[#(\d+)(?:-(\d+))?").match
-_TRIM_MARK = re.compile(r"\[… [^\]\n]{0,60}#(\d+) omitted|\[#(\d+), from earlier")
 
 
 class _Record(NamedTuple):
@@ -432,7 +443,7 @@ class _Record(NamedTuple):
     message: Message
     title: str
     text: str  # its own, then that of its calls
-    searched: int  # how many of those characters a query may match
+    searched: list[Span]  # the parts of it that a query may match
 
 
 def _number(value: Any) -> int | None:
@@ -442,36 +453,30 @@ def _number(value: Any) -> int | None:
 
 
 def _records(group: Group) -> Iterator[_Record]:
-    calls = {
-        (entry.source, link): call.name
-        + " "
-        + "".join(p.text for p in entry.parts if p.link == link and p.path)
-        for entry in group.given
-        for link, call in enumerate(entry.message.calls)
-    }
-    for entry in group.given:
-        message = entry.message
-        answered = [calls[call] for call, (at, _) in group.answers.items() if at == entry.source]
-        made = [text for (at, _), text in calls.items() if at == entry.source]
-        shown = (
-            "[media]" if p.kind == "media" else p.text
-            for p in message.parts
-            if p.kind in _OWN_KINDS
-        )
-        own = "\n".join(shown)
+    calls: dict[Place, str] = {}
+    for index, entry in enumerate(group.given, group.start):
+        for link, call in enumerate(entry.message.calls):
+            given = "".join(part.text for part in entry.parts if part.link == link and part.path)
+            calls[index, link] = f"{call.name} {given}"
+    answered = {result: calls[call] for call, result in group.answers.items()}
+    for index, entry in enumerate(group.given, group.start):
+        message, answers = entry.message, [c for (at, _), c in answered.items() if at == index]
         who = (
-            "tool" if message.results else "assistant" if message.role == "model" else message.label
+            "assistant" if message.role == "model" else "tool" if message.results else message.label
         )
-        names = dict.fromkeys(call.partition(" ")[0] for call in answered)
-        title = " ".join(filter(None, [f"#{entry.source}", who, message.speaker, *names]))
-        text = "\n".join(filter(None, [own, *(f"[call] {call}" for call in made + answered)]))
-        is_recall = own.startswith(RECALLED) or any(
-            c.startswith(RECALL_TOOL) for c in made + answered
-        )
-        searched = len(own) if answered else len(text)
-        yield _Record(
-            message, title, text, 0 if is_recall or message.role == "system" else searched
-        )
+        tools = dict.fromkeys(call.partition(" ")[0] for call in answers)
+        title = " ".join(filter(None, [f"#{index}", who, message.speaker, *tools]))
+        pieces = [
+            (part.text or "[media]", who != "system" and not part.text.startswith(RECALLED))
+            for part in message.parts
+            if part.kind == "media" or (part.text and part.kind in ("said", "result"))
+        ]
+        made = (call for (at, _), call in calls.items() if at == index)
+        pieces += [(f"[call] {call}", not call.startswith(RECALL_TOOL)) for call in made]
+        pieces += [(f"[call] {call}", False) for call in answers]
+        starts = accumulate((len(text) + 1 for text, _ in pieces), initial=0)
+        searched = [(at, at + len(text)) for at, (text, found) in zip(starts, pieces) if found]
+        yield _Record(message, title, "\n".join(text for text, _ in pieces), searched)
 
 
 def _is_stored_by_caller(group: Group) -> bool:
@@ -510,10 +515,10 @@ class _Archive:
         if ref is not None:
             return self._fetch(ref, offset, tokens)
         if not query:
-            return self._refusal("Give a query, or a ref such as 12 for #12.", tokens)
+            return self.refusal("Give a query, or a ref such as 12 for #12.", tokens)
         return self._search(query[:2000], tokens)
 
-    def _refusal(self, text: str, tokens: int) -> str:
+    def refusal(self, text: str, tokens: int) -> str:
         return self._fitted(
             lambda chars: f"{RECALLED} nothing] {clip(text, chars)}", len(text), tokens
         )
@@ -527,15 +532,15 @@ class _Archive:
 
     def _fetch(self, ref: Any, offset: Any, tokens: int) -> str:
         number, start, last = _number(ref), _number(offset or 0), len(self._records) - 1
-        if number is not None and number >= self._renumbered_from():
-            return self._refusal(
+        if number is not None and self._may_have_moved(number):
+            return self.refusal(
                 f"#{number} is gone: this history was stored trimmed. Try a query.", tokens
             )
         if number is None or number > last:
-            return self._refusal(f"ref is a number from 0 to {last}, not {ref!r:.30}.", tokens)
+            return self.refusal(f"ref is a number from 0 to {last}, not {ref!r:.30}.", tokens)
         record = self._records[number]
         if start is None or start > len(record.text):
-            return self._refusal(
+            return self.refusal(
                 f"offset is from 0 to {len(record.text)}, not {offset!r:.30}.", tokens
             )
 
@@ -549,66 +554,61 @@ class _Archive:
 
         return self._fitted(page, len(record.text) - start, tokens)
 
-    def _renumbered_from(self) -> float:
-        """The first number that may have moved, if the caller stored what `fit` returned.
-
-        A note or a mark of ours that names a later message than its own shows that they did.
-        """
-        first = next((group for group in self._groups if _is_stored_by_caller(group)), None)
-        for index, record in enumerate(self._records[: first.start if first else None]):
-            marks = _TRIM_MARK.finditer(record.text, 0, record.searched)
-            if any(int(mark[1] or mark[2]) > index for mark in marks):
-                return 0
-        if first is None:
-            return float("inf")
-        gap = _GAP(first.stored)
-        return first.start if gap and 0 <= int(gap[1]) - first.start <= 1 else 0
+    def _may_have_moved(self, number: int) -> bool:
+        """Whether the caller stored what `fit` returned, and this number may be an old one."""
+        if first := next((group for group in self._groups if _is_stored_by_caller(group)), None):
+            gap = _GAP(first.stored)
+            is_first_gap = gap and 0 <= int(gap[1]) - first.start <= 1
+            return number >= first.start or not is_first_gap
+        mark = f" #{number} omitted …]"  # in an earlier message, it shows that one has moved up
+        return any(mark in record.text for record in self._records[:number] if record.searched)
 
     def _search(self, query: str, tokens: int) -> str:
         for index in range(len(self._passages), len(self._records)):
             self._passages.append(list(self._add(index)))
         footer = "[Best first. Give ref to read one whole, or other words for more.]"
         found, left = list[str](), tokens - self._meter.count(f"{RECALLED} matches]\n{footer}\n")
-        for key, _ in self._index.search(query, 150):
-            index, start, stop = map(int, key.split())
-            passage = self._passage(self._records[index], start, stop, query, not found)
-            if not found:
-                passage = self._fitted(partial(clip, passage), len(passage), left - 1)
-            if passage and (cost := self._meter.count(f"{passage}\n")) <= left:
-                found.append(passage)
-                left -= cost
+        hits = [tuple(map(int, key.split())) for key, _ in self._index.search(query, 150)]
+        for index, start, stop in hits:
+            for passage in self._passages_of(self._records[index], start, stop, query, not found):
+                if (cost := self._meter.count(f"{passage}\n")) <= left:
+                    found.append(passage)
+                    left -= cost
+                    break
+            if not found:  # the best match must not give way to lesser ones
+                return self.refusal(f"Too long to show. Try ref={index}, offset={start}.", tokens)
         if not found:
-            return self._refusal("No earlier message matches. Try other words, or a ref.", tokens)
+            return self.refusal("No earlier message matches. Try other words, or a ref.", tokens)
         return "\n".join([f"{RECALLED} matches]", *found, footer])
 
     def _add(self, index: int) -> Iterator[str]:
-        record, start = self._records[index], 0
-        while start < record.searched:
-            stop = min(record.searched, start + _PASSAGE_CHARS)
-            stop = (
-                stop
-                if stop == record.searched
-                else max(start + 1, end_before(record.text, start, stop))
-            )
-            self._index.add(
-                key := f"{index} {start} {stop}", record.text[start:stop], record.message.speaker
-            )
-            yield key
-            start = stop
+        record = self._records[index]
+        for start, end in record.searched:
+            while start < end:
+                stop = min(end, start + _PASSAGE_CHARS)
+                stop = stop if stop == end else max(start + 1, end_before(record.text, start, stop))
+                key = f"{index} {start} {stop}"
+                self._index.add(key, record.text[start:stop], record.message.speaker)
+                yield key
+                start = stop
 
-    def _passage(self, record: _Record, start: int, stop: int, query: str, is_best: bool) -> str:
-        """A short message whole, or the matching lines of a passage of a long one."""
+    def _passages_of(
+        self, record: _Record, start: int, stop: int, query: str, is_best: bool
+    ) -> Iterator[str]:
+        """Ways to show a hit, longest first: a short message whole, or its matching lines."""
         text = record.text[start:stop]
-        if stop - start == record.searched and len(text) <= 600:
-            return f"[{record.title}] {text}"
+        if len(text) <= 600 and (start, stop) in record.searched:
+            yield f"[{record.title}] {text}"
+            if not is_best:
+                return
         spans: list[Span] = []
-        for low, high in matching_spans(query, text):
+        for low, high in matching_spans(query, text) or [(0, min(200, len(text)))] * is_best:
             if len(spans) < (8 if is_best else 3) and all(b <= low or high <= a for a, b in spans):
                 spans.append((low, high))
-        if not spans:
-            return ""
-        lines = "\n".join(text[slice(*span)] for span in sorted(spans))
-        return f"[{record.title}, matching lines from offset={start + min(spans)[0]}] {lines}"
+        while spans:
+            lines = "\n".join(text[slice(*span)] for span in sorted(spans))
+            yield f"[{record.title}, lines from offset={start + min(spans)[0]}] {lines}"
+            del spans[len(spans) // 2 :]
 
 
 # ---- Summaries ---------------------------------------------------------------------------------
@@ -627,26 +627,27 @@ class _Summarizer:
         self._summaries = {} if shared is None else shared
 
     def __call__(self, digests: Sequence[Digest], left: int, tokens: int) -> tuple[str, str]:
-        keys, previous = [*accumulate(digests, _chained, initial="")], ""
+        keys, summary = [*accumulate(digests, _chained, initial="")], ""
         try:
-            covered, previous = self._newest(keys, digests)
+            covered, summary = self._newest(keys, left, digests)
             if covered >= left:
-                return _tidy(previous), "reused"
+                return _tidy(summary), "reused"
             text = _transcript(digests[covered:left], max(_LEAST_SUMMARIZED_TOKENS, 8 * tokens))
-            summary = self._summarize(text, previous)
-            if not isinstance(summary, str):
-                raise TypeError(f"summarize returned {type(summary).__name__}, not a string")
+            answer = self._summarize(text, summary)
+            if not isinstance(answer, str) or not answer.strip():
+                raise ValueError(f"summarize returned {answer!r:.40}, not a summary")
+            summary = answer
             if not self._is_shared and len(self._summaries) > 8:
                 del self._summaries[next(iter(self._summaries))]
             self._summaries[keys[left]] = summary
-            return _tidy(summary), "new"
         except Exception:
-            _LOG.warning("summarize failed, so this compaction has no new summary", exc_info=True)
-            return "", "failed"
+            _LOG.warning("a summary could not be made or stored", exc_info=True)
+            return _tidy(summary), "failed"
+        return _tidy(summary), "new"
 
-    def _newest(self, keys: list[str], digests: Sequence[Digest]) -> tuple[int, str]:
-        """The latest summary of this history, and how many groups it covers."""
-        for covered in range(len(keys) - 1, max(0, len(keys) - _MOST_LOOKUPS), -1):
+    def _newest(self, keys: list[str], left: int, digests: Sequence[Digest]) -> tuple[int, str]:
+        """The summary of just what has left, or else the latest, and how many groups it covers."""
+        for covered in (left, *range(len(keys) - 1, max(0, len(keys) - _MOST_LOOKUPS), -1)):
             if (summary := self._summaries.get(keys[covered])) is not None:
                 return covered, summary
         stored = (re.search(rf"{SUMMARY}((?:\n .*)+)", d.group.stored) for d in reversed(digests))
@@ -685,6 +686,10 @@ def _as_text(digest: Digest, tokens: int) -> str:
 
 
 # ---- LangChain ---------------------------------------------------------------------------------
+
+
+def _is_langchain(message: Any) -> bool:
+    return any(kind.__module__.startswith("langchain_core.") for kind in type(message).__mro__)
 
 
 def _from_langchain(message: Any) -> dict[str, Any]:

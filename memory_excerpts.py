@@ -37,7 +37,7 @@ __all__: list[str] = []  # for the library's own use
 
 RECALL_TOOL = "recall_history"
 RECALLED = "[recalled"  # how each of its answers opens
-SUMMARY = "summary of everything up to here:"
+SUMMARY = "summary of earlier messages:"
 SCAN_LIMIT = 60_000  # characters of one text that are searched for values, or indexed
 _PARSE_LIMIT = 300_000  # a longer text is not read as JSON, which takes ten times its size
 
@@ -266,7 +266,7 @@ class _Scan:
         key, is_joined = _label(lead)
         if not (key and unit) or _RUNS_ON(self._text, end) or _ENDS_A_DATE(lead):
             return None
-        if unit[0] and _RUNS_ON(self._text, unit.end()):
+        if unit[0] and (_RUNS_ON(self._text, unit.end()) or unit[0] == f" {key}"):
             return None
         if not (is_joined or unit[0] or len(value) > 3):  # "secure 9-5" is no field
             return None
@@ -423,9 +423,8 @@ _FILE_KEY = re.compile(r"(?:^|_)(?:path|file|filename)$|(?:Path|File)$|^filepath
 _ID_KEY = re.compile(r"(?:^|_)(?:id|url|name|number|account|target|to)$|[a-z]I[dD]$").search
 _FILE_NAME = re.compile(r"(?<![\w./-])[\w./~-]*\w\.[a-z]{1,5}(?![\w/(.-])").findall
 _PATCHED_FILE = re.compile(r"^(?:\*\*\* \w+ File: |\+\+\+ (?:b/)?)(\S+)", re.MULTILINE).findall
-FENCE = re.compile(
-    r"^```(?:bash|sh|shell|\w*_command)?[ \t]*\n(.*?)\n```", re.DOTALL | re.MULTILINE
-)
+_FENCE = re.compile(r"^```(\w*)[ \t]*\n(.*?)\n```", re.DOTALL | re.MULTILINE)
+_IS_SHELL_FENCE = re.compile(r"bash|sh|shell|\w*_command").fullmatch
 _QUOTED = re.compile(r"<<-? ?['\"]?(\w+)[^\n]*\n.*?\n\1|'[^']*'|\"(?:[^\"\\]|\\.)*\"", re.DOTALL)
 _ALTERS = re.compile(
     r"(?<![\d&])>>? ?(?!/dev/|&)\S|\bsed\b[^|;&]* -\w*i|\b--(?:write|fix)\b| -delete\b"
@@ -594,7 +593,7 @@ _ERROR_CHARS = 100
 
 def _quotable(text: str) -> str:
     """One short line of a tool's. It has no brackets, so it cannot close our note."""
-    line = one_line(re.sub(r"</?[\w-]+>", " ", text[:1000]))
+    line = one_line(re.sub(r"</?(?:\w*error|output|stderr|returncode)>", " ", text[:1000]))
     return clip(line.translate(str.maketrans("[]", "()")), _ERROR_CHARS)
 
 
@@ -769,12 +768,16 @@ class Ghost:
     def one_file(self) -> str:
         """The file that it reads or edits, if there is plainly one."""
         is_plain = len(self.files) == 1 and not (self.is_shell and self.kind == "change")
-        return self.files[0] if is_plain else ""
+        return self.files[0] if is_plain and not self.failed else ""
 
     @property
     def topic(self) -> str:
         """A later call with the same topic takes its place."""
         return self.head.partition("(")[0] if self.kind == "latest" else self.head
+
+    @property
+    def shows_trouble(self) -> bool:
+        return self.outcome.startswith("error") or ", printed" in self.outcome
 
     @property
     def has_changed(self) -> bool:
@@ -902,7 +905,7 @@ def quote(text: str, chars: int) -> str:
     A reply opens with what was done, and may close on a question. Only a long sentence is cut,
     since a piece of one can say the opposite.
     """
-    text = re.sub(r"(?s)```.*?(?:```|\Z)|\*\*", "", text[:SCAN_LIMIT]).strip() or text
+    text = re.sub(r"(?s)\s*```.*?(?:```|\Z)", " …", text[:SCAN_LIMIT]).replace("**", "").strip()
     if len(text) <= chars or not text.strip():
         return one_line(text)
     lines = [line for line in text.splitlines() if line.strip()]
@@ -943,7 +946,7 @@ def _shell_ghost(ref: int, name: str, command: str, kind: str | None) -> Ghost:
     kind = kind or _command_kind(command)
     shown = re.sub(r"^cd \S{20,} && ", "… ", command.strip())
     first, _, more = shown.partition("\n")
-    head = clip(one_line(first), 100)
+    head = clip(masked(first[:1000]) if first.isprintable() else one_line(first), 100)
     head += " …" * bool(more and not head.endswith("…"))
     bare = _QUOTED.sub("''", command[:4000]) + " " + first * bool(more)
     files = _FILE_NAME(bare) if kind != "command" else []
@@ -1186,7 +1189,7 @@ class Excerpts:
         self._ref, self._focus, self._is_code = ref, cache(focus), bool(kind)
         self._data = parsed(text)
         if kind == "command":  # it goes whole, since a mark inside it would get copied
-            self._text = FENCE.sub(f"[… the command of #{ref} omitted …]", text)
+            self._text = _FENCE.sub(f"[… code of #{ref} omitted …]", text)
 
     def within(self, chars: int) -> str:
         """In about `chars` characters. Some of them go to values from what is left out."""
@@ -1332,7 +1335,8 @@ class Digest:
     def uncut_tokens(self) -> int:
         """What its media and its thinking take, which an excerpt does not shorten."""
         parts = [part for entry in self.group.entries for part in entry.parts]
-        return self._meter.price([part for part in parts if part.kind in ("media", "thinking")])
+        uncut = [p for p in parts if p.kind in ("media", "thinking") or p.hidden_tokens]
+        return self._meter.price(uncut)
 
     @cached_property
     def holds_file(self) -> bool:
@@ -1380,7 +1384,7 @@ class Digest:
         said = "\n".join([part.text for part in entry.parts if part.kind == "said"]).strip()
         if entry.message.role == "model":
             action = self._action(place, said)
-            if said := (FENCE.sub("", said).strip() if action else said):
+            if said := (_FENCE.sub("", said).strip() if action else said):
                 yield Ghost(index, "quote", "I said", said)
                 yield Ghost(index, "mention", "I mentioned", said)
             if action:
@@ -1406,7 +1410,9 @@ class Digest:
         entries = self.group.entries[place : place + 2]
         if len(entries) < 2 or not entries[1].message.observed or entries[0].message.calls:
             return ""
-        commands = FENCE.findall("\n".join(p.text for p in entries[0].parts if p.kind == "said"))
+        fenced = _FENCE.findall("\n".join(p.text for p in entries[0].parts if p.kind == "said"))
+        commands = [code for language, code in fenced if _IS_SHELL_FENCE(language)]
+        commands = commands or [code for language, code in fenced if not language]
         return commands[0] if len(commands) == 1 else ""
 
     def _action(self, place: int, said: str) -> Ghost | None:

@@ -507,20 +507,30 @@ def system_parts(system: Any) -> list[Part]:
     return message.parts
 
 
-def tools_text(tools: Any) -> str:
-    """Tool declarations as they go on the wire. Of a function, what a client makes of it."""
-
-    def described(tool: Any) -> Any:
-        if not inspect.isroutine(tool):
-            return plain(tool)
+def _described(tool: Any) -> Any:
+    """A tool's declaration. Of a function or a framework's tool, about what its client sends."""
+    if inspect.isroutine(tool):
         schema = {name: str(kind) for name, kind in inspect.signature(tool).parameters.items()}
         return declared("ollama", tool.__name__, inspect.getdoc(tool) or "", schema)
+    if isinstance(tool, type) and hasattr(tool, "model_json_schema"):
+        return declared("ollama", tool.__name__, "", tool.model_json_schema())
+    for key in ("params_json_schema", "args"):  # OpenAI Agents, LangChain
+        if isinstance(getattr(tool, key, None), dict):
+            return declared("ollama", tool.name, tool.description, getattr(tool, key))
+    declaration = plain(tool.to_dict() if hasattr(tool, "to_dict") else tool)
+    if not isinstance(declaration, dict):
+        raise TypeError(f"tools must hold declarations, not {type(tool).__name__}")
+    return declaration
+
+
+def tools_text(tools: Any) -> str:
+    """Tool declarations as they go on the wire."""
 
     if isinstance(tools, Mapping):  # as Bedrock's toolConfig is
         return dump(plain(tools))
     if isinstance(tools, (str, bytes)) or not isinstance(tools, Sequence):
         raise TypeError(f"tools must be a list, not {type(tools).__name__}")
-    return dump([described(tool) for tool in tools]) if tools else ""
+    return dump([_described(tool) for tool in tools]) if tools else ""
 
 
 # ---- Text that has the user's role, and that no person wrote -----------------------------------

@@ -57,12 +57,12 @@ __all__: list[str] = []  # for the library's own use
 
 # When to compact, and how far.
 _HEADROOM = (0.2, 0.45)  # the share left free. Providers do not cache short prompts
-_LEAST_HEADROOM = (0.05, 0.28)
+_LEAST_HEADROOM = (0.05, 0.29)
 _WORDS_ALLOWANCE = (2.0, 0.3)  # taken from the headroom for each token of the user's words
 _TASK_ALLOWANCE = 0.2  # the first request counts for so much among those
 _WORDS_GROUPS = 500  # how far back they are counted
 _RESERVE_SHARE = 0.32  # what a compaction wants beside the newest message and the user's words
-_SPARE_SHARE = 0.03  # kept free for what a question asks about
+_SPARE_SHARE = (0.0, 0.025)  # kept free for what a question asks about
 
 # Large results.
 _WHOLE_SHARE = 0.7  # up to this size, one is shown whole when it arrives
@@ -93,7 +93,8 @@ _GIVEN, _IDENTIFIER, _RETURNED, _MENTIONED, _MOST_STABLE = 30.0, 25.0, 11.0, 8.0
 _SLIGHTNESS = 5  # a tiny value or a clock time fades so many times faster
 _FADES_AT = 0.2  # the retention at a deadline
 _FILE_RECALL = 0.5  # touching a file brings its earlier texts and values so much nearer
-_TEXT_STABILITY = (0, 0)
+_HOT_AGE = 240
+_TEXT_STABILITY = (0, 20)
 _HOT_GROUPS = 4  # how long a file is hot after a touch
 _HAND_GROUPS, _READ_GROUPS = 240, 80  # how long it is in hand if edited, and if only read
 _REUSE_GROUPS = 30  # how many of the model's newest steps can recall a message
@@ -187,7 +188,8 @@ def matching_spans(query: str, text: str) -> list[Span]:
         lines = dict.fromkeys(line_at(text, *match.span()) for match in matches)
         for span in lines:
             scores[span] = scores.get(span, 0.0) + 1 / len(lines)
-    return sorted(scores, key=lambda span: (-scores[span], span))
+    least = 0.1 * max(scores.values(), default=0)
+    return sorted((s for s in scores if scores[s] >= least), key=lambda s: (-scores[s], s))
 
 
 class _Turn(Digest):
@@ -748,7 +750,7 @@ class _Draft:
         for k, ghost in ghosts:
             text, facts = self._text(ghost, self.lines[k][ghost]), self.lines[k][ghost]
             if ghost.kind == "read" and any(f.key for f in facts) and story.changed_since(k, ghost):
-                text += " (before a later change)"
+                text += " (may have changed since)"
             lines.append((ghost.ref, text))
             listed += ghost.has_changed
         counts = {
@@ -947,6 +949,10 @@ class _Compaction:
         """System and pinned messages, the newest request and the newest message."""
         self._check_fixed()
         required = self._required()
+        parts = (p for k in required for entry in self._turns[k].whole for p in entry.parts)
+        if (encrypted := sum(part.hidden_tokens for part in parts)) > self._room / 2:
+            self._max_tokens += encrypted  # it cannot be cut, and a guess is no ground to refuse
+            self._limit += encrypted
         sizes = {k: self._first_offer(k) for k in required}
         for marks_gaps in (True, False):
             spare = _RESERVE_SHARE * self._room * marks_gaps * (len(required) < self._story.last)
@@ -1139,7 +1145,7 @@ class _Compaction:
     # What was done.
 
     def _list_changes(self) -> list[_Line]:
-        """The last change that each tool made to each thing. Return the earlier ones."""
+        """Each tool's last change to each thing, and the newest failures. Return the rest."""
         seen, last, earlier = set(), list[_Line](), list[_Line]()
         for k, ghost in self._story.calls:
             if ghost.kind == "change":
@@ -1148,6 +1154,8 @@ class _Compaction:
         by_shell = [line for line in last if line[1].is_shell]  # less sure to have changed anything
         self._list((line for line in last if not line[1].is_shell), self._ceiling(_CHANGES_SHARE))
         self._list(by_shell, self._ceiling(_SHELL_CHANGES_SHARE, 100))
+        recent = takewhile(lambda line: line[0] > self._story.last - _REUSE_GROUPS, self._reads())
+        self._list(islice((line for line in recent if line[1].shows_trouble), 2), self._extra())
         rest = sorted(earlier + by_shell, key=lambda line: -line[0])
         self._list(rest, self._ceiling(_by_scale(self._room, _REPEATS_SHARE)))
         return rest
@@ -1241,7 +1249,10 @@ class _Compaction:
                 needed = [j for j, change in later if change.alters(ghost.file_text)]
                 seen = self._story.last_seen(k, ghost)
                 if later or ghost.has_changed or seen > self._story.last - _READ_GROUPS:
-                    is_hot = self._story.touched(ghost) > self._story.last - _HOT_GROUPS
+                    is_hot = (
+                        self._story.touched(ghost) > self._story.last - _HOT_GROUPS
+                        and k > self._story.last - _HOT_AGE
+                    )
                     life = _TEXT_STABILITY[ghost.has_changed] * math.sqrt(
                         200 / (self._turns[k].tokens + 50)
                     )
@@ -1290,7 +1301,8 @@ class _Compaction:
         for k, ghost, fact in homes:
             if draft.is_listed((k, ghost)):
                 return None if fact in draft.lines[k][ghost] else (k, ghost, fact)
-            if fact.is_bare and ghost.one_file and ghost.one_file in by_file:
+            is_in_file = fact.text and not (ghost.is_shell and fact not in ghost.found)
+            if fact.is_bare and is_in_file and ghost.one_file and ghost.one_file in by_file:
                 return *by_file[ghost.one_file], Fact(fact.value, "", fact.value)
         return next((home for home in homes if home[0] not in draft.shown), None)
 
@@ -1397,7 +1409,10 @@ class Planner:
         chars, draft.summary = len(text), text
         while (excess := draft.measure() - base.tokens) > 0 and draft.summary:
             chars = max(0, min(chars - 1, chars * tokens // (tokens + excess)))
-            draft.summary, status = clip(text, chars) * (chars > 10), "cut"
+            draft.summary, status = (
+                clip(text, chars) * (chars > 10),
+                "failed" if status == "failed" else "cut",
+            )
         base.plan = draft.plan()._replace(summary=status)
 
     def _follow(self, base: _Compacted, max_tokens: int) -> tuple[_Compacted, list[Entry]]:
@@ -1440,7 +1455,10 @@ class Planner:
     def _last_compaction(self, max_tokens: int) -> tuple[int, int]:
         """How many groups it covers, and how large it may be. No search and no plan decides."""
         stop = limit = used = fixed = spare = 0
-        is_due, for_questions = False, int(min(_SPARE_SHARE * max_tokens, _MOST_ASKED_TOKENS))
+        is_due, for_questions = (
+            False,
+            int(min(_by_scale(max_tokens, _SPARE_SHARE) * max_tokens, _MOST_ASKED_TOKENS)),
+        )
         for k, turn in enumerate(self._turns):
             group = turn.group
             if group.is_fixed:
@@ -1481,7 +1499,7 @@ class Planner:
             reserved = int(min(_SUMMARY_SHARE * room, _MOST_SUMMARY_TOKENS)) * bool(self._summarize)
             compaction = _Compaction(story, self._meter, max_tokens, limit - reserved)
             draft = compaction.choose(ask._replace(hits=hits), self._reused(story))
-            tokens = min(max_tokens, size(draft.entries) + reserved)
+            tokens = max(size(draft.entries), min(max_tokens, size(draft.entries) + reserved))
             if len(self._compactions) > 3:
                 del self._compactions[next(iter(self._compactions))]
             self._compactions[key] = _Compacted(
@@ -1551,7 +1569,10 @@ class Planner:
                 room = max_tokens - sum(t.tokens for t in story.turns if t.group.is_fixed)
                 draft = _Draft(story, self._meter, room)
                 _show_asked(
-                    draft, ask._replace(hits=hits), room, max(0.7 * free, _asked_tokens(room) / 2)
+                    draft,
+                    ask._replace(hits=hits[:12]),
+                    room,
+                    max(0.7 * free, _asked_tokens(room) / 2),
                 )
                 base.detours[turn] = draft.layout_again(since.changes_before[-1])
         return base.detours[turn]

@@ -439,6 +439,11 @@ class TestProviders(unittest.TestCase):
             self.assertGreater(size(history), 9 * 400, extra)
             self.assertLess(len(dump(MemoryContext(1200).fit(history))), 9000, extra)
 
+    def test_a_guess_at_encrypted_reasoning_never_refuses_a_history(self):
+        history = [TASK, *exchange("responses", 1, [({}, "ok")], think=True)]
+        history[1]["encrypted_content"] = "x" * 30_000
+        self.assertEqual(MemoryContext(4000).fit(history), history)
+
     def test_an_interrupted_call_is_repaired_even_when_the_history_fits(self):
         for form in FORMATS:
             both = exchange(form, 1, [({"n": 1}, "first"), ({"n": 2}, "second")], think=True)

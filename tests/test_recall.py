@@ -4,6 +4,7 @@ import json
 import pickle
 import re
 import unittest
+from dataclasses import dataclass
 from unittest import mock
 
 from log_replay import size
@@ -16,6 +17,7 @@ from tests.histories import (
     assistant,
     broken_rules,
     chatter,
+    exchange,
     kept_order,
     passages,
     random_history,
@@ -82,6 +84,30 @@ class TestRecall(unittest.TestCase):
         for answer in (context.recall(history, "plain rope"), context.recall(history, ref=2)):
             self.assertTrue(1000 < estimate_tokens(answer) <= 4000)
 
+    def test_the_exact_line_is_found_in_a_small_answer(self):
+        lines = [f"order ORD-{1000 + n} was shipped on time" for n in range(400)]
+        history, context = [TASK, *step("list", {}, "\n".join(lines))], MemoryContext(500)
+        for n in range(0, 400, 37):
+            self.assertIn(lines[n], context.recall(history, f"ORD-{1000 + n}"))
+
+    def test_what_stands_beside_an_answer_is_still_found(self):
+        pairs = [({"ref": 0}, "[recalled #0 user]\nvoucher OLD11"), ({}, "voucher NEW77")]
+        answer = MemoryContext(900).recall([TASK, *exchange("anthropic", 1, pairs)], "voucher")
+        self.assertEqual(("NEW77" in answer, "OLD11" in answer), (True, False))
+
+    def test_refs_hold_under_input_filter(self):
+        @dataclass
+        class Data:
+            input: list
+            instructions: str
+
+        history, context = (
+            [TASK, *step("ship", {"id": "A1"}, LONG), *chatter(40)],
+            MemoryContext(600),
+        )
+        sent = context.input_filter(mock.Mock(model_data=Data(history, "Be brief."))).input
+        self.assertIn("#2 ship(A1)", shown(sent))
+
     def test_one_conversation_never_shows_in_another(self):
         context = MemoryContext(2000)
         first, second = [TASK, assistant(KEEPER), user("Go on.")], [TASK, assistant("Hello.")]
@@ -100,6 +126,7 @@ class TestRecall(unittest.TestCase):
             ({}, "Give a query"),
             ({"query": "  "}, "Give a query"),
             ({"query": "zeppelin"}, "No earlier message"),
+            ({"q": "keeper"}, "query, ref and offset"),
             ({"ref": 3}, "from 0 to 2"),
             ({"ref": -1}, "from 0 to 2"),
             ({"ref": True}, "from 0 to 2"),
@@ -126,7 +153,8 @@ class TestRecall(unittest.TestCase):
         for ref in range(1, len(history)):
             self.assertIn("stored trimmed", context.recall(stored, ref=ref))
         self.assertIn("Berth 59", context.recall(stored, "berth 59"))
-        copied = [*history, assistant("[#3-9 omitted]\n\nAll is well."), user("Go on.")]
+        quoted = step("ask_helper", {}, "log: [… 33 lines of #999 omitted …]")
+        copied = [*history, *quoted, assistant("[#3-9 omitted]\n\nAll is well."), user("Go on.")]
         self.assertIn("Berth 2 ", context.recall(copied, ref=5))
 
     def test_it_leaves_the_last_fit_as_it_was(self):
@@ -247,6 +275,12 @@ class TestSummaries(unittest.TestCase):
             self.assertEqual((context.stats["summary"], broken_rules("chat", view)), (status, []))
             self.assertLessEqual(size(view), 1500)
             self.assertLessEqual(kept_order(self.HISTORY), kept_order(view))
+
+    def test_the_previous_summary_outlasts_a_failure(self):
+        context = MemoryContext(1500, summarize=mock.Mock(side_effect=["So far so good.", OSError]))
+        context.fit(self.HISTORY)
+        with self.assertLogs("memory_context", "WARNING"):
+            self.assertIn("So far so good.", shown(context.fit([*self.HISTORY, *chatter(30)])))
 
     def test_a_stored_summary_is_the_next_ones_previous(self):
         hook = self.hook()

@@ -194,6 +194,13 @@ class TestWhatWasDone(unittest.TestCase):
         self.assertEqual(unlisted + told.count("refund("), 40)
         self.assertIn("refund(O-39)", told)
 
+    def test_a_command_in_the_models_text_gets_its_line(self):
+        reply = assistant("It is\n```python\nx = 1\n```\nSo:\n```bash\nrm  -r old\n```")
+        told = notes(
+            [reply, user(f"<returncode>1</returncode>\n<output>Error: busy{PADDING}</output>")]
+        )
+        self.assertIn("#2 shell(rm  -r old) -> error, exit 1: busy", told)
+
     def test_in_doubt_it_is_a_change(self):
         reads = [step("get_item", {"id": f"I{n}"}, LONG[:300]) for n in range(60)]
         for tool, arguments in (
@@ -424,7 +431,7 @@ class TestValues(unittest.TestCase):
             step("update", {"id": "A1", "email": "new@x.test"}, "ok"),
             step("withdraw", {"id": "A1"}, {"new_balance": 300, "remark": PADDING}),
         )
-        self.assertIn("get_account(A1): plan=P77 (before a later change)", told)
+        self.assertIn("get_account(A1): plan=P77 (may have changed since)", told)
 
     def test_a_relative_path_replaces_its_absolute_form(self):
         read = step("read", {"path": "/srv/app/conf.py"}, "TIMEOUT = 30")
