@@ -61,7 +61,7 @@ _LEAST_HEADROOM = (0.05, 0.29)
 _WORDS_ALLOWANCE = (2.0, 0.3)  # taken from the headroom for each token of the user's words
 _TASK_ALLOWANCE = 0.2  # the first request counts for so much among those
 _WORDS_GROUPS = 500  # how far back they are counted
-_RESERVE_SHARE = 0.32  # what a compaction wants beside the newest message and the user's words
+_RESERVE_SHARE = 0.25  # what a compaction wants beside the newest message and the user's words
 _SPARE_SHARE = (0.0, 0.025)  # kept free for what a question asks about
 
 # Large results.
@@ -81,7 +81,7 @@ _REPEATS_SHARE = (-0.05, 0.06)  # earlier changes to the same things; none while
 _ASKED_SHARE, _MOST_ASKED_TOKENS = 0.7, 1500
 _STATEMENTS_SHARE = 0.02
 _TAIL_SHARE = 0.15
-_VALUES_SHARE = (0.35, 0.35)  # in 1,000 tokens; then their room grows with the square root
+_VALUES_SHARE = (0.35, 0.33)  # in 1,000 tokens; then their room grows with the square root
 _VALUES_BEFORE_TAIL = (0.7, 0.5)  # how much of that room the tail and the hot files must leave
 _LEAST_VALUES_TOKENS = 60  # and how much the changes must
 _LESSER_SHARE = (0.0, 0.02)  # what the other files must leave for the lesser tiers
@@ -92,10 +92,9 @@ _SUMMARY_SHARE, _MOST_SUMMARY_TOKENS = 0.12, 2000
 _GIVEN, _IDENTIFIER, _RETURNED, _MENTIONED, _MOST_STABLE = 30.0, 25.0, 11.0, 8.0, 110.0
 _SLIGHTNESS = 5  # a tiny value or a clock time fades so many times faster
 _FADES_AT = 0.2  # the retention at a deadline
-_FILE_RECALL = 0.5  # touching a file brings its earlier texts and values so much nearer
-_HOT_AGE = 240
-_TEXT_STABILITY = (0, 20)
-_HOT_GROUPS = 4  # how long a file is hot after a touch
+_FILE_RECALL = 0.3  # touching a file brings its earlier texts and values so much nearer
+_WRITTEN = 20.0  # an edit of 150 tokens outlasts a read by so much, and a shorter one by more
+_HOT_GROUPS, _HOT_TEXT_GROUPS = 4, 12  # a text is hot if its file's last touch, and it, are so new
 _HAND_GROUPS, _READ_GROUPS = 240, 80  # how long it is in hand if edited, and if only read
 _REUSE_GROUPS = 30  # how many of the model's newest steps can recall a message
 
@@ -833,7 +832,7 @@ class _Page:
 class _FileText(NamedTuple):
     group: int
     changes: list[int]  # the later groups that altered it
-    is_hot: bool  # whether its file was touched just now
+    is_hot: bool  # whether the model is at work on it now
 
 
 class _Ask(NamedTuple):
@@ -855,6 +854,11 @@ def _arrival_tokens(turn: _Turn, room: int) -> int:
     if turn.tokens <= room and turn.holds_file:
         tokens = _WHOLE_SHARE * room
     return min(turn.tokens, max(100, int(tokens)) + turn.uncut_tokens)
+
+
+def _written_lifetime(turn: _Turn) -> float:
+    """The model quotes its own edits more often than what it read, and a short one costs little."""
+    return _WRITTEN * math.sqrt(200 / (turn.tokens + 50))
 
 
 def _show_asked(draft: _Draft, ask: _Ask, room: int, ceiling: float) -> None:
@@ -1234,7 +1238,7 @@ class _Compaction:
             self._draft.show(k, self._turns[k].within(left), "file in hand", self._limit)
 
     def _file_texts(self) -> list[_FileText]:
-        """The groups that hold a file's text, last seen first, each with the changes made to it."""
+        """The groups that hold a file's text, by deadline, each with the changes made to it."""
         changes: dict[str, list[_Line]] = {}
         found, reads, oldest = [], set(), self._story.last - _HAND_GROUPS
         for k, ghost in takewhile(lambda line: line[0] > oldest, self._story.calls):
@@ -1249,20 +1253,20 @@ class _Compaction:
                 needed = [j for j, change in later if change.alters(ghost.file_text)]
                 seen = self._story.last_seen(k, ghost)
                 if later or ghost.has_changed or seen > self._story.last - _READ_GROUPS:
-                    is_hot = (
-                        self._story.touched(ghost) > self._story.last - _HOT_GROUPS
-                        and k > self._story.last - _HOT_AGE
+                    text = _FileText(k, needed, self._is_hot(k, ghost))
+                    found.append(
+                        (seen + _written_lifetime(self._turns[k]) * ghost.has_changed, text)
                     )
-                    life = _TEXT_STABILITY[ghost.has_changed] * math.sqrt(
-                        200 / (self._turns[k].tokens + 50)
-                    )
-                    found.append((seen + life, _FileText(k, needed, is_hot)))
             if ghost.has_changed:
                 for name in ghost.files:
                     changes.setdefault(name, []).append((k, ghost))
             else:
                 reads.add(ghost.head)
         return [text for _, text in sorted(found, reverse=True)]
+
+    def _is_hot(self, k: int, ghost: Ghost) -> bool:
+        last = self._story.last
+        return last - self._story.touched(ghost) < _HOT_GROUPS and last - k < _HOT_TEXT_GROUPS
 
     def _keep_reused(self, reused: Sequence[int]) -> None:
         ceiling = self._extra()
