@@ -24,7 +24,8 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import accumulate, takewhile
+from itertools import accumulate, compress, count, takewhile
+from operator import ne
 from typing import Any, NamedTuple
 
 from memory_engine import check_function, check_integer, estimate_tokens
@@ -321,12 +322,14 @@ class MemoryContext:
         """Compare a plan with the last one, for `stats` and the log."""
         opening = list(takewhile(lambda message: message.role == "system", self._messages))
         last, texts = self._last, self._copies[: len(opening)]
-        room = budget - apart_tokens - sum(message.tokens for message in opening)
-        pairs = zip(last.plan.entries, plan.entries)
-        cached = size(new for _, new in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        room = budget - apart_tokens - size(opening)
+        same = common_length(last.plan.entries, plan.entries)
+        pairs = zip(last.plan.entries[same:], plan.entries[same:])
+        same += sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        cached = size(plan.entries[:same])
         is_same_opening = bool(last.stats) and (last.apart, last.system) == (apart, texts)
         stats = {
-            "tokens_in": apart_tokens + sum([message.tokens for message in self._messages]),
+            "tokens_in": apart_tokens + size(self._messages),
             "tokens_sent": apart_tokens + size(plan.entries),
             "tokens_cached": (apart_tokens + cached) * is_same_opening,
             "compacted": bool(plan.compacted_at) and plan.reasons is not last.plan.reasons,
@@ -355,14 +358,16 @@ class MemoryContext:
 
     def _read_changes(self, messages: Sequence[Any], originals: Sequence[Any]) -> int:
         known = same = min(len(messages), len(self._messages))
+        changed = {
+            *compress(count(), map(ne, messages, self._copies)),
+            *range(known, len(messages)),
+        }
         has_hooks = self._pin or self._is_observation
-        for index, raw in enumerate(messages):
-            if index >= known or raw != self._copies[index]:
-                message = self._read(index, raw)
-            elif has_hooks:
-                message = replace(self._messages[index])
+        for index in range(len(messages)) if has_hooks else sorted(changed):
+            if index in changed:
+                message = self._read(index, messages[index])
             else:
-                continue
+                message = replace(self._messages[index])
             self._judge(message, originals[index])
             if index >= known or not _is_alike(message, self._messages[index]):
                 same = min(same, index)

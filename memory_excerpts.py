@@ -145,6 +145,7 @@ _VALUE = re.compile(
     rf"\d+(?:[.,:/'-]\d+|[ \xa0\u202f]\d{{3,4}}(?!\d))*(?![{_LETTER}]|[./@:-][{_LETTER}])"
     rf"|(?:[~.$@#/]{{1,9}}|[A-Z]:\\)?[{_LETTER}](?:[{_LETTER}]|[./@:+%\\~-]+(?=[{_LETTER}]))+)"
 )
+_MAY_HOLD_VALUE = re.compile(r"[\d_/@\\]|\.\w|[A-Za-z][A-Z]").search  # most chat does not
 _IS_TELLING = re.compile(r"[\d_/.@\\]|[a-z][A-Z]|^[A-Z]{3,6}$").search
 _IS_FURNITURE = re.compile(
     r"\d\d:\d\d:\d\d\S*|TRACE|DEBUG|INFO|WARN|ERROR|e\.g|i\.e|[\w+/]{40,}=*(?<![/a-z]{4})"
@@ -290,7 +291,7 @@ def _unlabelled(fact: Fact) -> Fact | None:
 
 
 def scan(text: str, labels: bool = True) -> list[Fact]:
-    return _Scan(text, labels).facts()
+    return _Scan(text, labels).facts() if _MAY_HOLD_VALUE(text, 0, SCAN_LIMIT) else []
 
 
 def _record_names(items: list[Any]) -> list[str]:
@@ -838,6 +839,18 @@ class Ghost:
         facts = [] if self.kind == "quote" else facts_in(self.source)
         said = {*self.named, *self.outcome.split()}
         return [f for f in facts if f.text not in said and f.key not in ("exit_code", "returncode")]
+
+    @cached_property
+    def fields(self) -> dict[str, set[str]]:
+        """What it found each field to be, or set it to."""
+        pairs = [(fact.key, fact.text) for fact in self.found if fact.key]
+        if self.has_changed:
+            pairs += [(key, text) for key, text in self.arguments.items() if isinstance(text, str)]
+        fields: dict[str, set[str]] = {}
+        for key, text in pairs:
+            fields.setdefault(key, set()).add(text)
+            fields.setdefault(key.removeprefix("new_"), set()).add(text)
+        return fields
 
     def may_show(self, fact: Fact) -> bool:
         """Whether a value is no secret, by its shape or by the words before it."""

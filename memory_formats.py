@@ -13,6 +13,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import attrgetter
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -160,8 +161,11 @@ class Meter:
         return entry._replace(parts=parts, tokens=self.price(parts), edits={**entry.edits, **edit})
 
 
-def size(entries: Iterable[Entry]) -> int:
-    return sum([entry.tokens for entry in entries])
+_tokens_of = attrgetter("tokens")
+
+
+def size(entries: Iterable[Entry | Message]) -> int:
+    return sum(map(_tokens_of, entries))
 
 
 def plain(value: Any, depth: int = 0) -> Any:
@@ -170,7 +174,7 @@ def plain(value: Any, depth: int = 0) -> Any:
         return value
     if depth > MAX_DEPTH:
         raise ValueError(f"is nested deeper than {MAX_DEPTH} levels")
-    if hasattr(value, "model_dump"):
+    if type(value) is not dict and hasattr(value, "model_dump"):
         value = value.model_dump(exclude_none=True)
     if isinstance(value, (dict, Mapping)):
         return {key: plain(inner, depth + 1) for key, inner in value.items()}

@@ -101,6 +101,7 @@ _REUSE_GROUPS = 30  # how many of the model's newest steps can recall a message
 # Bounds on the work.
 _SHORT_REPLY_TOKENS = 45  # a note that quoted such a reply would take as much room
 _MOST_REVISERS = 6  # a message with more is not worth them
+_MOST_REPEATED = 12  # groups that a question brings back out of their place
 _MOST_RANKED = 200  # statements with no rule in them that admission scores
 _PATIENCE = 20  # a tier stops after so many candidates that did not fit
 
@@ -415,8 +416,12 @@ _IS_PLAIN_WORDS = re.compile(r"[a-z ]+").fullmatch
 _HAS_LETTER_AND_DIGIT = re.compile(r"[A-Za-z].*\d|\d.*[A-Za-z]").search
 
 
-def _field_name(key: str) -> str:
-    return key.removeprefix("new_")
+def _is_replaced(fact: Fact, is_change: bool, later: list[Ghost]) -> bool:
+    """Whether later calls about the same thing gave its field only other values."""
+    texts = [ghost.fields[fact.key] for ghost in later if fact.key in ghost.fields]
+    if not texts or any(fact.text in given for given in texts):
+        return False
+    return not (is_change and _HAS_LETTER_AND_DIGIT(fact.value))  # two changes may make two ids
 
 
 @dataclass(slots=True)
@@ -439,21 +444,21 @@ class _Value:
 class _Values:
     """Goes through the history newest first, until nothing older could matter."""
 
-    def __init__(self, story: _Story, tail_tokens: int, max_chars: float) -> None:
+    def __init__(self, story: _Story, room: int) -> None:
         self._story = story
         self._values: dict[object, _Value] = {}
-        self._newer: dict[tuple[str, str], set[str]] = {}  # (subject, key) -> its later values
+        self._later: dict[str, list[Ghost]] = {}  # the later calls about each subject
         self._stale: set[str] = set()
         self._reread: set[str] = set()  # heads of later reads
         self._changed: set[str] = set()  # files
         self._chars = 0
-        horizon = -1
+        horizon, tokens, enough = -1, 0, 8 * _values_tokens(room)  # twice what can be shown
         for k in range(len(story.turns) - 1, -1, -1):
-            if tail_tokens > 0:  # these may be shown whole, so their values take no room
-                tail_tokens -= story.turns[k].tokens
+            tokens += story.turns[k].tokens
+            if tokens < room / 2 or k == story.last:  # these may be shown whole
                 self._chars, horizon = 0, k - decay_lifetime(_MOST_STABLE, _FADES_AT)
-            elif self._chars > max_chars and k < horizon:
-                break
+            elif k < horizon and self._chars * max(1, tokens / room) > enough:
+                break  # the further back, the fewer values it takes to call it enough
             for ghost in reversed(story.turns[k].ghosts):
                 self._see_ghost(k, ghost)
 
@@ -467,7 +472,7 @@ class _Values:
         return ranked
 
     def _see_ghost(self, k: int, ghost: Ghost) -> None:
-        if ghost.kind == "quote":
+        if not ghost.is_call and not ghost.found:
             return
         if ghost.kind == "mention":
             is_user = bool(self._story.groups[k].words)
@@ -486,9 +491,6 @@ class _Values:
             value.uses += not (is_plain or ghost.is_stored)
         if ghost.has_changed:
             self._changed.update(ghost.files)
-            for key, text in ghost.arguments.items():  # what it set is no longer what was read
-                for name in ghost.subjects if isinstance(text, str) and len(text) < 200 else ():
-                    self._newer.setdefault((name, _field_name(key)), set()).add(text)
 
     def _see_found(self, k: int, ghost: Ghost, stability: float, shows: bool) -> None:
         """Rank what a message gave. A value that a later one replaced is never shown."""
@@ -499,22 +501,15 @@ class _Values:
             is_old = is_old or call in self._reread
             self._reread.add(call)
         subject = " ".join(ghost.subjects) or ghost.head
+        later = self._later.get(subject, [])
         for fact in ghost.found:
-            if fact.key and (is_old or self._is_replaced(subject, fact, is_change)):
+            is_stale = fact.key and (is_old or (later and _is_replaced(fact, is_change, later)))
+            if is_stale:
                 self._stale.add(fact.value)
-                self._see(k, ghost, fact, stability, shows=False)
-            else:
-                self._see(k, ghost, fact, stability, shows)
-        subjects = {subject, *ghost.subjects} if is_change else {subject}
-        for fact in ghost.found if not ghost.failed else ():
-            for name in subjects if fact.key else ():
-                self._newer.setdefault((name, _field_name(fact.key)), set()).add(fact.text)
-
-    def _is_replaced(self, subject: str, fact: Fact, is_change: bool) -> bool:
-        later = self._newer.get((subject, _field_name(fact.key)))
-        if not later or fact.text in later:
-            return False
-        return not (is_change and _HAS_LETTER_AND_DIGIT(fact.value))  # it may have made both
+            self._see(k, ghost, fact, stability, shows and not is_stale)
+        if not ghost.failed:
+            for name in {subject, *ghost.subjects} if is_change else {subject}:
+                self._later[name] = [*self._later.get(name, [])[-_PATIENCE:], ghost]
 
     def _see(self, k: int, ghost: Ghost, fact: Fact, stability: float, shows: bool) -> _Value:
         name: object = fact.value
@@ -894,7 +889,7 @@ class _Compaction:
         self._keep_rules()
         older = self._keep_newest_words()
 
-        values = _Values(self._story, self._room // 2, 8 * _values_tokens(self._room)).ranked()
+        values = _Values(self._story, self._room).ranked()
         for_values = min(_values_tokens(self._room), _rough_tokens(values))
         with self._leaving(min(for_values, _LEAST_VALUES_TOKENS)):
             more_changes = self._list_changes()
@@ -1352,6 +1347,7 @@ class _Compacted:
     plan: Plan
     tokens: int
     for_summary: int  # of those tokens
+    room: int  # what the system and pinned messages left
     detours: dict[_Turn, list[Entry]] = field(default_factory=dict)  # for each later request
 
 
@@ -1363,7 +1359,9 @@ class Planner:
         self._turns: list[_Turn] = []
         self._index, self._indexed = SearchIndex(), list[_Turn | None]()
         self._compactions: dict[tuple[int, int, int], _Compacted] = {}
-        self._planned = 0  # how many groups they may depend on
+        self._settled: dict[int, tuple[int, int, int]] = {}  # budget -> a past compaction's sizes
+        self._unchanged = 0  # how many of the indexed groups are surely as they were
+        self._planned = 0  # how many groups these may depend on
 
     def update(self, groups: Sequence[Group]) -> None:
         """Take the history's groups, and keep what was worked out for those that are the same."""
@@ -1381,8 +1379,10 @@ class Planner:
 
     def _forget(self, k: int) -> None:
         """Drop what depends on group `k` or a later one."""
+        self._unchanged = min(self._unchanged, k)
         if k < self._planned:
             self._compactions = {key: c for key, c in self._compactions.items() if c.stop <= k}
+            self._settled = {key: sizes for key, sizes in self._settled.items() if sizes[0] < k}
             kept = set(self._turns[:k])
             for compacted in self._compactions.values():
                 for turn in compacted.detours.keys() - kept:
@@ -1421,7 +1421,7 @@ class Planner:
 
     def _follow(self, base: _Compacted, max_tokens: int) -> tuple[_Compacted, list[Entry]]:
         """Append the later groups. Compact again if a detour, or what cannot be cut, overflows."""
-        request, fixed = self._newest_request(len(self._turns)), self._fixed_tokens(base.stop)
+        request, fixed = self._newest_request(len(self._turns)), max_tokens - base.room
         appended: list[Entry] = []
         tokens, opener, free, detour_tokens = base.tokens, -1, 0, 0
         for k, turn in enumerate(self._turns[base.stop :], base.stop):
@@ -1432,10 +1432,10 @@ class Planner:
             if turn.group.role == "user":
                 opener, free = k, max_tokens - tokens
             if k == request:
-                detour = self._detour(k, base, max_tokens, free)
+                detour = self._detour(k, base, free)
                 entries, detour_tokens = detour + entries, size(detour)
             elif turn.has_thinking and 0 <= opener < request:
-                had_detour = self._detour(opener, base, max_tokens, free)
+                had_detour = self._detour(opener, base, free)
                 entries = turn.within(arrival) if had_detour else entries  # which has gone again
             appended += entries
             if tokens + detour_tokens > max_tokens and self._is_point(k):
@@ -1458,12 +1458,13 @@ class Planner:
 
     def _last_compaction(self, max_tokens: int) -> tuple[int, int]:
         """How many groups it covers, and how large it may be. No search and no plan decides."""
-        stop = limit = used = fixed = spare = 0
+        stop, limit, fixed = self._settled.get(max_tokens, (0, 0, 0))
+        used, spare = limit, 0
         is_due, for_questions = (
             False,
             int(min(_by_scale(max_tokens, _SPARE_SHARE) * max_tokens, _MOST_ASKED_TOKENS)),
         )
-        for k, turn in enumerate(self._turns):
+        for k, turn in enumerate(self._turns[stop:], stop):
             group = turn.group
             if group.is_fixed:
                 fixed += turn.tokens
@@ -1477,6 +1478,8 @@ class Planner:
             if (used + spare > max_tokens or is_due) and self._is_point(k):
                 stop, limit = k + 1, self._limit_at(k, max_tokens, fixed)
                 used, spare, is_due = limit, 0, False
+                if stop < len(self._turns):
+                    self._settled = {max_tokens: (stop, limit, fixed)}
         return stop, limit
 
     def _limit_at(self, k: int, max_tokens: int, fixed: int, wants_room: bool = False) -> int:
@@ -1507,7 +1510,7 @@ class Planner:
             if len(self._compactions) > 3:
                 del self._compactions[next(iter(self._compactions))]
             self._compactions[key] = _Compacted(
-                stop, draft, draft.plan(), tokens, tokens - size(draft.entries)
+                stop, draft, draft.plan(), tokens, tokens - size(draft.entries), room
             )
         return self._compactions[key]
 
@@ -1518,11 +1521,13 @@ class Planner:
 
     def _index_to(self, stop: int) -> SearchIndex:
         """An index of exactly the groups before `stop`, so that no later one sways a score."""
+        if stop == len(self._indexed) <= self._unchanged:
+            return self._index
         turns = [turn if turn.text else None for turn in self._turns[:stop]]
         same = common_length(self._indexed, turns)
         for k in range(len(self._indexed) - 1, same - 1, -1):
             self._index.remove(str(k))
-        self._indexed = turns
+        self._indexed, self._unchanged = turns, stop
         for k, turn in enumerate(turns[same:], same):
             if turn:
                 self._index.add(str(k), turn.text, turn.group.entries[0].message.speaker)
@@ -1538,11 +1543,8 @@ class Planner:
             return _Ask()
         turn = self._turns[request]
         said, questions = turn.group.words[-2000:], " ".join(turn.questions)
-        is_routine = len(turn.terms) < 2 and not any(map(str.isdigit, said))
-        if not questions and (
-            is_routine or any(t.group.words == said for t in self._turns[:request])
-        ):
-            return _Ask()  # "continue", or "run the tests" once more
+        if not questions and len(turn.terms) < 2 and not any(map(str.isdigit, said)):
+            return _Ask()  # "continue"
         length = sum(1 if term.isascii() else 0.3 for term in turn.terms)
         tries = [(said, (0.0 if questions else 0.45) + length / 50)]
         if len(questions) < len(said) and 1 < len(terms_of(questions)) < 20:
@@ -1550,36 +1552,33 @@ class Planner:
         for query, needed in (attempt for attempt in tries if attempt[1] <= 0.9):
             index = self._index_to(stop - 1)
             hits = [(int(k), score) for k, score in index.search(query, 40) if int(k) < request]
+            if not questions and any(self._turns[k].group.words == said for k, _ in hits):
+                break  # "run the tests", once more
             if any(coverage(index, query, str(k)) >= needed for k, _ in hits[:3]):
                 best = [k for k, score in hits if score >= 0.2 * hits[0][1]]
                 return _Ask(query, best, 3 if questions else 1)
         return _Ask()
 
-    def _detour(self, request: int, base: _Compacted, max_tokens: int, free: int) -> list[Entry]:
+    def _detour(self, request: int, base: _Compacted, free: int) -> list[Entry]:
         """Earlier exchanges that a request asks about, to stand just before it.
 
         They are there only while it is the newest request, so no later call depends on them.
         """
         turn = self._turns[request]
         if turn not in base.detours:
-            base.detours[turn] = []
             ask = self._asked(request, base.stop)
-            if any(k not in base.draft.shown for k in ask.hits[: ask.urgent]):
-                story, since = base.draft.story, _Story(self._turns[base.stop : request])
-                hits = [k for k in ask.hits if k not in base.draft.shown and story.can_repeat(k)]
-                hits = [
-                    k for k in hits if not any(s.outdates(story.turns[k]) for s in (story, since))
-                ]
-                room = max_tokens - sum(t.tokens for t in story.turns if t.group.is_fixed)
-                draft = _Draft(story, self._meter, room)
-                _show_asked(
-                    draft,
-                    ask._replace(hits=hits[:12]),
-                    room,
-                    max(0.7 * free, _asked_tokens(room) / 2),
-                )
-                base.detours[turn] = draft.layout_again(since.changes_before[-1])
+            is_met = all(k in base.draft.shown for k in ask.hits[: ask.urgent])
+            base.detours[turn] = [] if is_met else self._repeated(ask, base, request, free)
         return base.detours[turn]
+
+    def _repeated(self, ask: _Ask, base: _Compacted, request: int, free: int) -> list[Entry]:
+        story, since = base.draft.story, _Story(self._turns[base.stop : request])
+        hits = [k for k in ask.hits if k not in base.draft.shown and story.can_repeat(k)]
+        hits = [k for k in hits if not any(s.outdates(story.turns[k]) for s in (story, since))]
+        draft = _Draft(story, self._meter, base.room)
+        tokens = max(0.7 * free, _asked_tokens(base.room) / 2)  # the marks come on top
+        _show_asked(draft, ask._replace(hits=hits[:_MOST_REPEATED]), base.room, tokens)
+        return draft.layout_again(since.changes_before[-1])
 
     def _reused(self, story: _Story) -> list[int]:
         """The groups that the model has lately fetched or taken rare words from, by deadline."""

@@ -91,14 +91,17 @@ def _split_short(chunk: str) -> tuple[str, ...]:
     return tuple(_split(chunk))
 
 
+def _split_any(chunk: str) -> tuple[str, ...]:
+    return _split_short(chunk) if len(chunk) < 80 else tuple(_split(chunk))
+
+
 def terms_of(text: str) -> Counter[str]:
     if text.isascii():
         chunks = _ASCII_CHUNK.findall(text)
     else:
         chunks = _CHUNK.findall(unicodedata.normalize("NFKC", text))
-    return Counter(
-        chain.from_iterable(_split_short(c) if len(c) < 80 else _split(c) for c in chunks)
-    )
+    split = _split_short if max(map(len, chunks), default=0) < 80 else _split_any
+    return Counter(chain.from_iterable(map(split, chunks)))
 
 
 def _without_ghosts(text: str) -> str:
@@ -150,14 +153,14 @@ class SearchIndex:
         with self._lock:
             self.remove(mem_id)
             self._added += 1
-            self._entries[mem_id] = _Entry(
-                tuple(terms), terms.total(), name, self._added, self._last
-            )
+            length = terms.total()
+            self._entries[mem_id] = _Entry(tuple(terms), length, name, self._added, self._last)
             if self._last is not None:
                 self._entries[self._last].after = mem_id
             self._last = mem_id
-            self._length += terms.total()
-            self._speakers.update(name)
+            self._length += length
+            if name:
+                self._speakers.update(name)
             for term, count in terms.items():
                 self._postings.setdefault(term, {})[mem_id] = count
 
@@ -197,8 +200,9 @@ class SearchIndex:
             for mem_id, score in heapq.nlargest(max(limit, 100), own.items(), itemgetter(1)):
                 for other, share in self._neighbours(mem_id):
                     scores[other] = scores.get(other, 0.0) + share * score
-            ranked = []
-            for mem_id, score in scores.items():
+            ranked, best = [], heapq.nlargest(limit, scores.values())
+            least = min(best, default=0.0) / (_SPEAKER_BOOST if named else 1.0)
+            for mem_id, score in [pair for pair in scores.items() if pair[1] >= least]:
                 entry = self._entries[mem_id]
                 boost = 1.0 if named.isdisjoint(entry.speaker) else _SPEAKER_BOOST
                 ranked.append((score * boost, entry.order, mem_id))
@@ -239,12 +243,13 @@ class SearchIndex:
 
     def _bm25(self, terms: list[str]) -> dict[str, float]:
         scores: dict[str, float] = {}
+        entries, so_far, floor = self._entries, scores.get, _K1 * (1 - _B)
         for term in filter(self._postings.__contains__, terms):
             weight = self._idf(term) * (_K1 + 1)
-            slope = _K1 * _B * len(self._entries) / self._length
+            slope = _K1 * _B * len(entries) / self._length
             for mem_id, count in islice(reversed(self._postings[term].items()), _MAX_POSTINGS):
-                damping = _K1 * (1 - _B) + slope * self._entries[mem_id].length
-                scores[mem_id] = scores.get(mem_id, 0.0) + weight * count / (count + damping)
+                damping = floor + slope * entries[mem_id].length
+                scores[mem_id] = so_far(mem_id, 0.0) + weight * count / (count + damping)
         return scores
 
     def _by_name(self, named: set[str]) -> dict[str, float]:
