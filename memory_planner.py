@@ -80,6 +80,7 @@ _CHANGES_SHARE, _SHELL_CHANGES_SHARE = 0.3, 0.05
 _REPEATS_SHARE = (-0.05, 0.06)  # earlier changes to the same things; none while it is negative
 _ASKED_SHARE, _MOST_ASKED_TOKENS = 0.7, 1500
 _STATEMENTS_SHARE = 0.02
+_EXCHANGE_SHARE = 0.2  # what the newest request answers
 _TAIL_SHARE = 0.12
 _VALUES_SHARE = (0.35, 0.33)  # in 1,000 tokens; then their room grows with the square root
 _VALUES_BEFORE_TAIL = (0.7, 0.5)  # how much of that room the tail and the hot files must leave
@@ -1192,7 +1193,7 @@ class _Compaction:
         """What the user's newest message answers."""
         k = self._story.spoken_before(self._story.last)
         if k >= 0 and self._story.groups[self._story.last].role == "user":
-            tokens = min(_TAIL_SHARE * self._room, self._limit - self._draft.used - 20)
+            tokens = min(_EXCHANGE_SHARE * self._room, self._limit - self._draft.used - 20)
             if tokens > 40:
                 self._draft.show(k, self._turns[k].within(int(tokens)), "recent", self._limit)
 
