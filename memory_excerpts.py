@@ -8,6 +8,7 @@ the name of their record. Everything here depends on one group alone, so it can 
 from __future__ import annotations
 
 import json
+import math
 import re
 from ast import literal_eval
 from collections import Counter
@@ -38,6 +39,7 @@ __all__: list[str] = []  # for the library's own use
 RECALL_TOOL = "recall_history"
 RECALLED = "[recalled"  # how each of its answers opens
 SUMMARY = "summary of earlier messages:"
+CHANGED_SINCE = " (may have changed since)"
 SCAN_LIMIT = 60_000  # characters of one text that are searched for values, or indexed
 _PARSE_LIMIT = 300_000  # a longer text is not read as JSON, which takes ten times its size
 
@@ -51,9 +53,9 @@ class _Number(str):
 _decode = json.JSONDecoder(parse_float=_Number, parse_int=_Number, parse_constant=_Number).decode
 
 
-def parsed(text: str) -> Any:
+def parsed(text: str, limit: float = _PARSE_LIMIT) -> Any:
     """The object or list that a text holds, or None."""
-    if len(text) > _PARSE_LIMIT or text[:40].lstrip()[:1] not in ("{", "["):
+    if len(text) > limit or text[:40].lstrip()[:1] not in ("{", "["):
         return None
     try:
         return _decode(text)
@@ -744,7 +746,8 @@ class Ghost:
     named: Sequence[str] = ()  # all the arguments that `head` shows
     files: Sequence[str] = ()
     is_shell: bool = False
-    is_stored: bool = False  # `head` is a whole line from a stored note
+    is_stored: bool = False  # it comes from a stored note; a quote's `head` is then its whole line
+    was_changed: bool = False  # that note said that what it read may have changed
     _quotes: dict[int, str] = field(default_factory=dict)  # a cache
 
     @property
@@ -823,7 +826,7 @@ class Ghost:
         """The values in its arguments. Those in long text are mentions: it may be old code."""
         named = [Fact(value) for value in sorted(self.in_head)]
         if self.is_shell:
-            found = scan(self.arguments["command"], labels=False)
+            found = scan(self.arguments.get("command", ""), labels=False)
         else:
             found = _Walk(self.arguments, labels=False).facts
         return named + [fact for fact in found if fact.value not in self.in_head]
@@ -872,7 +875,7 @@ class Ghost:
             if quote_chars not in self._quotes:
                 self._quotes[quote_chars] = f'{self.head} "{quote(self.source, quote_chars)}"'
             return self._quotes[quote_chars]
-        ending = f" -> {self.outcome}" if self.outcome and not self.is_stored else ""
+        ending = f" -> {self.outcome}" if self.outcome else ""
         if not (chosen := set(facts)):
             return self.head + ending
         given = [fact for fact in self.given if fact in chosen]
@@ -976,7 +979,7 @@ def is_same_file(one: str, other: str) -> bool:
 def _arguments_of(parts: Sequence[Part]) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
     for part in parts:
-        if isinstance(data := parsed(part.text), dict):
+        if isinstance(data := parsed(part.text, math.inf), dict):  # its length is in its texts
             arguments |= data
         elif part.text:
             key = next((key for key in reversed(part.path) if isinstance(key, str)), "input")
@@ -1045,17 +1048,36 @@ def _stored_ghosts(ref: int, note: str) -> Iterator[Ghost]:
             yield from (_stored_line(ref, line) for _ in refs.split())
 
 
+_STORED_LINE = re.compile(
+    r"(?P<head>(?:the \w+|\S+) mentioned"
+    r"|(?P<tool>[\w.:/-]+)\((?P<given>.*?(?=\) -> )|.*?(?=\)(?:[:;] |\n|$)))\))"
+    r"(?: -> (?P<outcome>(?:ok|ran|returned)(?=: )|.*?(?=; \S+=|\n|$)))?[:;]? ?(?P<values>(?s:.*))"
+).fullmatch
+_BEFORE_NAMES = re.compile(r"(?:^|[;\n] +)(?:mentions|seen in this file:) ").split
+_STORED_FIELD = re.compile(r"(?:\{[^}]*\}|\[[^\]]*\]|,(?! )|[^,\n])+").findall
+
+
 def _stored_line(ref: int, line: str) -> Ghost:
-    if line.startswith("I said"):
-        return Ghost(ref, "quote", line, is_stored=True)
-    call = re.match(r"([\w.:/-]+)\((.*?)\) -> (.*)", line)
-    if not call:
-        return Ghost(ref, "read", line, is_stored=True)
-    is_shell = not _SHELLS.isdisjoint(_name_words(call[1]))
-    kind = _command_kind(call[2].removeprefix("… ")) if is_shell else _kind_of(call[1], {})
-    return Ghost(
-        ref, "change" if kind == "change" else "read", line, outcome=call[3], is_stored=True
-    )
+    """A ghost that writes the same line again, and whose values can fade one by one."""
+    if not (found := _STORED_LINE(line.removesuffix(CHANGED_SINCE))):
+        return Ghost(ref, "quote" if line.startswith("I said") else "read", line, is_stored=True)
+    kind, outcome = "read" if found["tool"] else "mention", found["outcome"] or ""
+    is_shell = kind == "read" and not _SHELLS.isdisjoint(_name_words(found["tool"]))
+    if outcome:
+        command = found["given"].removeprefix("… ")
+        is_change = (
+            _command_kind(command) if is_shell else _kind_of(found["tool"], {})
+        ) == "change"
+        kind = "change" if is_change else "read"
+    ghost = Ghost(ref, kind, found["head"], outcome=outcome, is_stored=True, is_shell=is_shell)
+    ghost.was_changed = line.endswith(CHANGED_SINCE)
+    ghost.subjects = [] if is_shell else (found["given"] or "").split(", ")[:1]
+    fields, *names = _BEFORE_NAMES(re.sub(r"\n +(?:arguments|result): ", ", ", found["values"]))
+    ghost.found = [Fact(name, "", name) for listed in names for name in listed.split(", ")]
+    for text in filter(None, map(str.strip, _STORED_FIELD(fields))):
+        values = re.findall(r"(?:[=\[]|, (?![^=,]*=)|^(?!.*[=\[]))([^,\[\]{}=]+)", text)
+        ghost.found += [Fact(value, record=text) for value in values]
+    return ghost
 
 
 def stored_count(note: str, what: str) -> int:

@@ -29,6 +29,7 @@ from memory_engine import (
     reinforced,
 )
 from memory_excerpts import (
+    CHANGED_SINCE,
     RECALL_TOOL,
     SCAN_LIMIT,
     SUMMARY,
@@ -485,7 +486,7 @@ class _Values:
                 self._see(k, ghost, fact, _RETURNED, shows=False).uses += 1
             return
         shows = ghost.kind != "latest"  # the newest plan is whole, and the others are void
-        self._see_found(k, ghost, _GIVEN if ghost.is_stored else _RETURNED, shows)
+        self._see_found(k, ghost, _RETURNED, shows)
         for fact in ghost.given:
             is_plain = ghost.kind == "read" and _IS_PLAIN_WORDS(fact.value)  # such as a search
             value = self._see(k, ghost, fact, _MENTIONED if is_plain else _GIVEN, shows)
@@ -630,7 +631,7 @@ class _Draft:
         text = f"{fact.key}={fact.text}, " if fact.key else f"{fact.text}, " * bool(fact.text)
         if all(fact.record != other.record for other in facts):
             text += fact.record or "mentions" * (not fact.key and bool(text))
-        tokens = max(0, self._meter.count(text) - 0.5) * (not ghost.is_stored)
+        tokens = max(0, self._meter.count(text) - 0.5)
         if self.used + tokens > ceiling or not self.add_line((k, ghost), ceiling - tokens):
             return False
         if tokens:
@@ -744,8 +745,9 @@ class _Draft:
         ghosts = [(k, g) for k in hidden for g in story.turns[k].ghosts if g in self.lines[k]]
         for k, ghost in ghosts:
             text, facts = self._text(ghost, self.lines[k][ghost]), self.lines[k][ghost]
-            if ghost.kind == "read" and any(f.key for f in facts) and story.changed_since(k, ghost):
-                text += " (may have changed since)"
+            has_fields = ghost.kind == "read" and not all(fact.is_bare for fact in facts)
+            if has_fields and (ghost.was_changed or story.changed_since(k, ghost)):
+                text += CHANGED_SINCE
             lines.append((ghost.ref, text))
             listed += ghost.has_changed
         counts = {

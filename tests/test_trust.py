@@ -218,6 +218,21 @@ class TestWhatWasDone(unittest.TestCase):
         sent = [step("send", {"account_id": "A1", "payee": name}, "ok") for name in ("Ann", "Bo")]
         self.assertRegex(notes(*sent), r"send\(A1, payee=Ann\) -> ok\n#4 send\(A1, payee=Bo\)")
 
+    def test_a_stored_note_is_written_again_as_it_was(self):
+        lines = [
+            "get_user(U7): name.first=Mia, cards[C44]{brand=visa, last=7447}, trips=[T11, T22]",
+            "get_seat(S1): row=14A (may have changed since)",
+            "book(U7, cabin=economy) -> error: no seats: try later; code=E42",
+            "pay(U7) -> ok: receipt=R77\n  mentions lib/pay.py, retryLater",
+            "bash(f(); rm -r old) -> ran",
+            "the user mentioned zip=78750, X9Y9",
+        ]
+        note = (
+            "[#1-9 omitted:" + "".join(f"\n#{n} {line}" for n, line in enumerate(lines, 1)) + "\n]"
+        )
+        told = notes([assistant(note), user("Go on.")])
+        self.assertIn("".join(f"\n#1 {line}" for line in lines), told)
+
     def test_the_counts_carry_over_when_the_output_is_fed_back(self):
         view = []
         for n in range(30):
