@@ -390,7 +390,7 @@ class MemoryContext:
         return message
 
     def _judge(self, message: Message, original: Any) -> None:
-        message.pinned = bool(self._pin and self._pin(original))
+        message.pinned = message.stays or bool(self._pin and self._pin(original))
         if self._is_observation and message.role == "user" and not message.results:
             verdict = self._is_observation(original)
             message.observed = None if verdict is None else bool(verdict)

@@ -88,7 +88,8 @@ class Message:
     results: list[Result] = field(default_factory=list)
     reasons: bool = False  # the model's next items depend on this one
     free_place: int | None = None  # where a text block may go, if the content is a list
-    pinned: bool = False
+    stays: bool = False  # the provider needs it back, whatever else goes
+    pinned: bool = False  # for that reason, or the caller's
     observed: bool | None = None  # a user-role message that no person wrote; None if unjudged
     tokens: int = field(default=0, compare=False)
 
@@ -219,6 +220,7 @@ _FREE_TEXT = ("text", "content", "output", "stdout", "stderr", "logs")
 _UNCHARGED = ("type", "id", "status", "signature", "cache_control", "prompt_cache_breakpoint")
 _REASONING_FIELDS = ("thinking", "reasoning", "reasoning_content")
 _REASONING_LISTS = {"thinking_blocks": "thinking", "reasoning_details": "sealed"}
+_STANDING_ITEMS = ("compaction", "compaction_trigger", "configuration_update", "additional_tools")
 _NO_RESULT = "[no result: this call was interrupted, and may not have run]"
 
 
@@ -325,6 +327,7 @@ def _read_block(message: Message, block: dict[str, Any], path: Path, link: int) 
         text_type = "input_text" if name in ("input_image", "input_file") else "text"
         message.parts.append(Part("media", "", path, stand_in={"type": text_type}))
     else:
+        message.stays |= name == "compaction"  # it stands for all that the server took out
         _read_opaque(message, block, path)
 
 
@@ -343,7 +346,9 @@ class Format:
             message.role, message.speaker = _ROLES[label], _need(raw, "name", str, "") or None
         else:
             raise ValueError(f"has the unknown role {label!r:.40}")
-        may_be_empty = label in ("function", "assistant") or raw.get("images")
+        may_be_empty = (
+            label in ("function", "assistant") or raw.get("images") or raw.get("output_config")
+        )
         if raw.get("content") is not None or not may_be_empty:
             _read_content(message, raw, ("content",), "result" if message.results else "said")
         if isinstance(raw.get("content"), list):
@@ -425,11 +430,16 @@ class Responses(Format):
     results_follow_at_once = False
 
     def read(self, raw: dict[str, Any]) -> Message:
-        name = _need(raw, "type", str, "message")
+        name = _need(raw, "type", str, "item_reference")
         if name == "message":
             return super().read(raw)
         message = Message(self, name)
-        if name.endswith("_output") or name == "mcp_approval_response":
+        if name in _STANDING_ITEMS:
+            message.role = "system"
+            _read_opaque(message, raw, ())
+            return message
+        is_hosted = raw.get("execution") == "server"  # its result is part of the model's step
+        if (name.endswith("_output") and not is_hosted) or name == "mcp_approval_response":
             self._read_output(message, raw)
             return message
         message.role, message.reasons = "model", name == "reasoning"
@@ -439,7 +449,7 @@ class Responses(Format):
         elif name == "image_generation_call":
             message.parts.append(Part("media", ""))
         else:
-            if raw.get("call_id") or name == "mcp_approval_request":
+            if (raw.get("call_id") and not is_hosted) or name == "mcp_approval_request":
                 tool = name.removesuffix("_call")
                 message.calls.append(Call(raw.get("call_id") or raw.get("id"), tool, name))
             _read_opaque(message, raw, ())
@@ -481,7 +491,10 @@ def read(raw: Any) -> Message:
     """Read a plain copy of a message. Each is judged alone, so formats may be mixed."""
     if not isinstance(raw, dict):
         raise ValueError(f"must be a dict, not {type(raw).__name__}")
-    is_item = "type" in raw and ("role" not in raw or raw["type"] == "message")
+    is_typed = raw.get("type") and (
+        "role" not in raw or raw["type"] in ("message", *_STANDING_ITEMS)
+    )
+    is_item = is_typed or ("id" in raw and raw.keys() <= {"id", "type"})
     return (RESPONSES if is_item else CHAT).read(raw)
 
 
@@ -773,4 +786,5 @@ class _Grouper:
                 if self._groups[k] is not group:
                     group.needs = k
                 return
-        raise MessageError(place[0], "a tool result has no call before it")
+        if all(entry.message.label != "item_reference" for entry in group.entries):  # or a call's
+            raise MessageError(place[0], "a tool result has no call before it")

@@ -468,6 +468,24 @@ class TestProviders(unittest.TestCase):
         )
         self.assertEqual([m for m in view if m in (call, result, late)], [call, result, late])
 
+    def test_what_a_provider_needs_back_stays(self):
+        for item in (
+            {"type": "compaction", "encrypted_content": "QUJD" * 50},
+            {"type": "configuration_update", "reasoning": {"effort": "high"}},
+            {"type": "additional_tools", "role": "developer", "tools": [{"name": "look"}]},
+            {"role": "system", "output_config": {"effort": "low"}},
+            assistant([{"type": "compaction", "content": LONG[:300], "signature": "s"}]),
+        ):
+            self.assertIs(MemoryContext(400).fit([item, TASK, *chatter(40)])[0], item)
+
+    def test_items_whose_other_half_the_server_holds(self):
+        hosted = {"execution": "server", "call_id": None}
+        for items in (
+            [{"id": "fc_1"}, {"type": "function_call_output", "call_id": "c", "output": "ok"}],
+            [{"type": "tool_search_call"} | hosted, {"type": "tool_search_output"} | hosted],
+        ):
+            self.assertEqual(MemoryContext(400).fit([TASK, *chatter(40), *items])[-2:], items)
+
     def test_other_responses_tools(self):
         call = {"type": "shell_call", "call_id": "s", "action": {"commands": ["ls"]}}
         output = {
