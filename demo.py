@@ -181,7 +181,7 @@ def _last_call(log: History, max_tokens: int, everything: bool, pictures: bool) 
     given = set(map(id, log))
     notes = (note for raw in sent if id(raw) not in given for note in find_notes(text_of(raw)))
     if lines := [[clip(line, 110)] for note in notes for line in note.splitlines() if line != "]"]:
-        more = "Add --all to list every line." * (len(lines) > _MOST_ROWS and not everything)
+        more = "" if everything or len(lines) <= _MOST_ROWS else "Add --all to list every line."
         title = "What the model is told of the messages left out"
         blocks.append(Table(title, ["note"], lines[-_MOST_ROWS:] if more else lines, more))
     labels = [f"{e['index']} {e['role']}: {text}" for e, text in zip(report, texts)]

@@ -331,7 +331,7 @@ class MemoryContext:
         stats = {
             "tokens_in": apart_tokens + size(self._messages),
             "tokens_sent": apart_tokens + size(plan.entries),
-            "tokens_cached": (apart_tokens + cached) * is_same_opening,
+            "tokens_cached": apart_tokens + cached if is_same_opening else 0,
             "compacted": bool(plan.compacted_at) and plan.reasons is not last.plan.reasons,
             "summary": plan.summary,
         }
@@ -607,7 +607,8 @@ class _Archive:
             if not is_best:
                 return
         spans: list[Span] = []
-        for low, high in matching_spans(query, text) or [(0, min(200, len(text)))] * is_best:
+        opening = [(0, min(200, len(text)))] if is_best else []
+        for low, high in matching_spans(query, text) or opening:
             if len(spans) < (8 if is_best else 3) and all(b <= low or high <= a for a, b in spans):
                 spans.append((low, high))
         while spans:
@@ -678,7 +679,9 @@ def _transcript(digests: Sequence[Digest], tokens: int) -> str:
     newest = spoken[len(spoken) - sum(total <= tokens for total in spent) :]
     skipped = len(spoken) - len(newest) - 1  # after the first, which is usually the task
     lines = [_as_text(digest, most) for digest in spoken[:1] + newest]
-    return "\n".join(lines[:1] + [f"[{skipped} steps omitted]"] * (skipped > 0) + lines[1:])
+    if skipped > 0:
+        lines.insert(1, f"[{skipped} steps omitted]")
+    return "\n".join(lines)
 
 
 def _as_text(digest: Digest, tokens: int) -> str:

@@ -450,7 +450,8 @@ def _command_kind(command: str) -> str:
     bare = _QUOTED.sub("''", command[:4000])
     steps = [step.strip() for step in re.split(r"&&|[|;\n]", bare)]
     others = [step for step in steps if not _ONLY_LOOKS(step)]
-    if _ALTERS(bare) or _ALTERS(command.partition("\n")[0] * ("<<" in command[:200])):
+    writes_heredoc = "<<" in command[:200] and _ALTERS(command.partition("\n")[0])
+    if _ALTERS(bare) or writes_heredoc:
         return "change"
     if not others:
         return "read"
@@ -674,8 +675,9 @@ def _unwrapped(text: str) -> tuple[str, Any]:
 def _command_outcome(text: str, flag: bool | None, kind: str) -> str:
     exited = _EXIT_CODE(text[:200]) or _EXIT_CODE(text[-200:])
     if exited and exited[1] != "0":
-        line = _telling_line(text)  # a search that finds nothing exits with 1, and is no error
-        return _error(line, f"{'error, ' * bool(line or kind != 'read')}exit {exited[1]}")
+        if (line := _telling_line(text)) or kind != "read":
+            return _error(line, f"error, exit {exited[1]}")
+        return f"exit {exited[1]}"  # as a search does that finds nothing
     if flag:
         return _error(_telling_line(text))
     if kind == "read":
@@ -911,6 +913,7 @@ _ABBREVIATIONS = "".join(
 _SENTENCES = re.compile(
     rf"(?<=[^\d\s][.!?]){_ABBREVIATIONS}[*\"')]*\s+(?![a-z])|(?<=\d[.!?]) (?=[A-Z])|(?<=[。！？])"
 ).split
+_SENTENCE_CHARS = 110  # a longer one is cut, even in the shortest quote
 _IS_LISTED = re.compile(r"\s*(?:[-*•|#✅]|\d+[.)] )").match
 _IS_CHEER = re.compile(r"(?:perfect|great|excellent|good|sure|aha|ok(?:ay)?)\W*", re.I).fullmatch
 
@@ -939,7 +942,8 @@ def quote(text: str, chars: int) -> str:
             break
         kept.append(sentence)
         left -= len(sentence) + 1
-    return _quoted([*kept, sentences[last]], text, max(chars, 110) * (1 + bool(asked)))
+    longest = max(chars, _SENTENCE_CHARS)
+    return _quoted([*kept, sentences[last]], text, 2 * longest if asked else longest)
 
 
 def _quoted(sentences: list[str], text: str, chars: int) -> str:
@@ -963,8 +967,9 @@ def _shell_ghost(ref: int, name: str, command: str, kind: str | None) -> Ghost:
     shown = re.sub(r"^cd \S{20,} && ", "… ", command.strip())
     first, _, more = shown.partition("\n")
     head = clip(masked(first[:1000]) if first.isprintable() else one_line(first), 100)
-    head += " …" * bool(more and not head.endswith("…"))
-    bare = _QUOTED.sub("''", command[:4000]) + " " + first * bool(more)
+    bare = _QUOTED.sub("''", command[:4000])
+    if more:
+        head, bare = f"{head.removesuffix(' …')} …", f"{bare} {first}"
     files = _FILE_NAME(bare) if kind != "command" else []
     ghost = Ghost(ref, kind, f"{name}({head})", arguments={"command": command}, is_shell=True)
     ghost.files = [name.removeprefix("./") for name in dict.fromkeys(files)]
@@ -1196,7 +1201,8 @@ def _pruned(data: Any, width: int, ref: int, focus: Focus, depth: int = 0) -> An
     if depth > MAX_DEPTH:
         return f"[… part of #{ref} omitted …]"
     items = list(data.items() if isinstance(data, dict) else enumerate(data))
-    limit = max(width, 12 if isinstance(data, dict) else 3 * (depth > 1))
+    least = 12 if isinstance(data, dict) else 3 if depth > 1 else 0  # so that a record stays whole
+    limit = max(width, least)
     if len(items) > limit + 1:
         ranked = sorted(items, key=lambda item: _dispensable(item, focus))
         kept = {key for key, _ in ranked[:limit]}
@@ -1578,7 +1584,8 @@ class Digest:
                 text, value = "", None
             else:
                 hint = f"\n[{RECALL_TOOL} gives all of #{ref}]"
-                hint *= self.settings.can_recall and chars > 3 * len(hint)
+                if not self.settings.can_recall or chars <= 3 * len(hint):
+                    hint = ""
                 text = value = (
                     excerpts(place, part.kind, part.text).within(chars - len(hint)) + hint
                 )

@@ -2,7 +2,7 @@
 
 `read` turns a raw message into parts that know where they came from, and `regroup` binds
 the messages that must stay or go together. An `Entry` is one message of a plan, and `write` makes
-it a raw message again. Nothing outside this file knows a provider's keys.
+it a raw message again. A provider's rules stay in this file.
 """
 
 from __future__ import annotations

@@ -122,6 +122,10 @@ def _asked_tokens(room: int) -> float:
     return min(_ASKED_SHARE * room, _MOST_ASKED_TOKENS)
 
 
+def _summary_tokens(room: int) -> int:
+    return int(min(_SUMMARY_SHARE * room, _MOST_SUMMARY_TOKENS))
+
+
 def _quote_chars(room: int) -> int:
     return max(160, min(300, room // 120))
 
@@ -552,6 +556,16 @@ class _Step(NamedTuple):
     fact: tuple[int, Ghost, Fact] | None = None
 
 
+def _added_text(fact: Fact, is_new_record: bool) -> str:
+    """About what a value adds to its line."""
+    if not fact.text:
+        return fact.record if is_new_record else ""
+    text = f"{fact.key}={fact.text}, " if fact.key else f"{fact.text}, "
+    if not is_new_record:
+        return text
+    return text + ("mentions" if fact.is_bare else fact.record)
+
+
 class _Draft:
     """A level for each group. `used` is an estimate, until `measure` makes it exact."""
 
@@ -628,10 +642,8 @@ class _Draft:
 
     def add_fact(self, k: int, ghost: Ghost, fact: Fact, ceiling: float) -> bool:
         facts = self.lines.get(k, {}).get(ghost, [])
-        text = f"{fact.key}={fact.text}, " if fact.key else f"{fact.text}, " * bool(fact.text)
-        if all(fact.record != other.record for other in facts):
-            text += fact.record or "mentions" * (not fact.key and bool(text))
-        tokens = max(0, self._meter.count(text) - 0.5)
+        is_new_record = all(fact.record != other.record for other in facts)
+        tokens = max(0, self._meter.count(_added_text(fact, is_new_record)) - 0.5)
         if self.used + tokens > ceiling or not self.add_line((k, ghost), ceiling - tokens):
             return False
         if tokens:
@@ -726,7 +738,7 @@ class _Draft:
             message = story.groups[first].entries[0].message
             words = "\n".join(part.text for entry in self.shown[first] for part in entry.parts)
             changes = later_changes + story.changes_before[-1] - story.changes_before[opener]
-            caveat = "; things have been changed since" * bool(changes)
+            caveat = "; things have been changed since" if changes else ""
             text = f"[#{story.groups[opener].start}, from earlier, repeated here{caveat}]\n{words}"
             page.add([self._meter.own(message.format.say("user", text, message.speaker))])
             for k in steps:
@@ -754,7 +766,7 @@ class _Draft:
             "user message": story.told_before[stop] - story.told_before[start],
             "unlisted change": story.changes_before[stop] - story.changes_before[start] - listed,
         }
-        missing = [f"{n} {what}{'s' * (n > 1)}" for what, n in counts.items() if n]
+        missing = [f"{n} {what}{'s' if n > 1 else ''}" for what, n in counts.items() if n]
         unlisted = f", with {' and '.join(missing)}" if missing else ""
         if is_first and story.turns[start].settings.can_recall:
             unlisted += f", but {RECALL_TOOL} fetches any omitted message by number or by query"
@@ -957,7 +969,8 @@ class _Compaction:
             self._limit += encrypted
         sizes = {k: self._first_offer(k) for k in required}
         for marks_gaps in (True, False):
-            spare = _RESERVE_SHARE * self._room * marks_gaps * (len(required) < self._story.last)
+            has_past = marks_gaps and len(required) < self._story.last
+            spare = _RESERVE_SHARE * self._room if has_past else 0
             if self._try_essentials(required, dict(sizes), marks_gaps, spare):
                 self._limit = max(self._limit, int(self._draft.used))
                 return
@@ -1045,7 +1058,7 @@ class _Compaction:
         """Skills, the user's answers and refusals, and each tool's newest plan."""
         ceiling, seen = self._ceiling(_KEEP_SHARE, 150), set()
         for k, ghost in self._story.calls:
-            key = (ghost.topic, ghost.source * (ghost.kind == "keep"))
+            key = (ghost.topic, ghost.source if ghost.kind == "keep" else "")
             if ghost.kind not in ("keep", "latest") or key in seen:
                 continue
             if ghost.kind == "keep" or not ghost.failed:
@@ -1251,10 +1264,8 @@ class _Compaction:
                 needed = [j for j, change in later if change.alters(ghost.file_text)]
                 seen = self._story.last_seen(k, ghost)
                 if later or ghost.has_changed or seen > self._story.last - _READ_GROUPS:
-                    text = _FileText(k, needed, self._is_hot(k, ghost))
-                    found.append(
-                        (seen + _written_lifetime(self._turns[k]) * ghost.has_changed, text)
-                    )
+                    seen += _written_lifetime(self._turns[k]) if ghost.has_changed else 0
+                    found.append((seen, _FileText(k, needed, self._is_hot(k, ghost))))
             if ghost.has_changed:
                 for name in ghost.files:
                     changes.setdefault(name, []).append((k, ghost))
@@ -1416,10 +1427,8 @@ class Planner:
         chars, draft.summary = len(text), text
         while (excess := draft.measure() - base.tokens) > 0 and draft.summary:
             chars = max(0, min(chars - 1, chars * tokens // (tokens + excess)))
-            draft.summary, status = (
-                clip(text, chars) * (chars > 10),
-                "failed" if status == "failed" else "cut",
-            )
+            draft.summary = clip(text, chars) if chars > 10 else ""
+            status = "failed" if status == "failed" else "cut"
         base.plan = draft.plan()._replace(summary=status)
 
     def _follow(self, base: _Compacted, max_tokens: int) -> tuple[_Compacted, list[Entry]]:
@@ -1428,7 +1437,7 @@ class Planner:
         appended: list[Entry] = []
         tokens, opener, free, detour_tokens = base.tokens, -1, 0, 0
         for k, turn in enumerate(self._turns[base.stop :], base.stop):
-            fixed += turn.tokens * turn.group.is_fixed
+            fixed += turn.tokens if turn.group.is_fixed else 0
             arrival = _arrival_tokens(turn, max_tokens - fixed)
             entries = turn.within(arrival, fresh=True)
             tokens += size(entries)
@@ -1506,7 +1515,7 @@ class Planner:
             ask = self._asked(self._newest_request(stop), stop)
             hits = [k for k in ask.hits if not story.outdates(story.turns[k])]
             room = max_tokens - self._fixed_tokens(stop)
-            reserved = int(min(_SUMMARY_SHARE * room, _MOST_SUMMARY_TOKENS)) * bool(self._summarize)
+            reserved = _summary_tokens(room) if self._summarize else 0
             compaction = _Compaction(story, self._meter, max_tokens, limit - reserved)
             draft = compaction.choose(ask._replace(hits=hits), self._reused(story))
             tokens = max(size(draft.entries), min(max_tokens, size(draft.entries) + reserved))
