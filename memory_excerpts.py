@@ -135,7 +135,8 @@ class Fact(NamedTuple):
 
     @property
     def is_identifier(self) -> bool:
-        return bool(_IS_ID(self.value) or (self.key and _ID_FIELD(self.key)))
+        names_record = bool(self.record) and not self.text
+        return names_record or bool(_IS_ID(self.value) or (self.key and _ID_FIELD(self.key)))
 
 
 _ID_FIELD = re.compile(r"(?:^|[_.])ids?$|[a-z]I[dD]s?$").search
@@ -338,7 +339,7 @@ class _Walk:
 
     def _visit_object(self, data: dict[str, Any], record: str, key: str, depth: int) -> None:
         for name, inner in _plain_fields(data):
-            if isinstance(inner, dict) and _IS_ID(name):
+            if isinstance(inner, dict) and (name.isdigit() or _IS_ID(name)):
                 place = _joined(record, _joined(key, name))
                 self.facts.append(Fact(name, record=place))
                 self._visit(inner, place, "", depth)

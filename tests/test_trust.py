@@ -439,6 +439,13 @@ class TestValues(unittest.TestCase):
             )
             self.assertEqual(line[1], listed)
 
+    def test_records_under_their_numbers_stay_apart(self):
+        variants = {n: {"item_id": n, "price": p} for n, p in (("96124", 50.88), ("81249", 49.67))}
+        told = notes(step("get_product", {"id": "P1"}, {"variants": variants, "x": PADDING}))
+        self.assertIn(
+            "get_product(P1): variants.96124.price=50.88, variants.81249.price=49.67", told
+        )
+
     def test_what_a_change_set_is_not_listed_as_it_was(self):
         record = {"balance": 500, "email": "old@x.test", "plan": "P77", "remark": PADDING}
         told = notes(
