@@ -159,6 +159,7 @@ class MemoryContext:
     def _reset(self) -> None:
         self._copies: list[Any] = []
         self._messages: list[Message] = []
+        self._sizes: list[int] = []
         self._groups: list[Group] = []
         self._planner = self._new_planner(can_recall=False)
         self._archive = _Archive(self._meter)
@@ -326,12 +327,13 @@ class MemoryContext:
         same = common_length(last.plan.entries, plan.entries)
         pairs = zip(last.plan.entries[same:], plan.entries[same:])
         same += sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-        cached = size(plan.entries[:same])
+        sent = apart_tokens + size(plan.entries)
+        cached = sent - size(plan.entries[same:])
         is_same_opening = bool(last.stats) and (last.apart, last.system) == (apart, texts)
         stats = {
-            "tokens_in": apart_tokens + size(self._messages),
-            "tokens_sent": apart_tokens + size(plan.entries),
-            "tokens_cached": apart_tokens + cached if is_same_opening else 0,
+            "tokens_in": apart_tokens + sum(self._sizes),
+            "tokens_sent": sent,
+            "tokens_cached": cached if is_same_opening else 0,
             "compacted": bool(plan.compacted_at) and plan.reasons is not last.plan.reasons,
             "summary": plan.summary,
         }
@@ -372,9 +374,11 @@ class MemoryContext:
             if index >= known or not _is_alike(message, self._messages[index]):
                 same = min(same, index)
                 self._messages[index : index + 1] = [message]
+                self._sizes[index : index + 1] = [message.tokens]
             elif message.role == "system":  # in place, so that the plans that hold it stay
                 self._messages[index].parts[:] = message.parts
-        del self._copies[len(messages) :], self._messages[len(messages) :]
+        for cache in (self._copies, self._messages, self._sizes):
+            del cache[len(messages) :]
         return same
 
     def _read(self, index: int, raw: Any) -> Message:

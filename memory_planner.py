@@ -1370,6 +1370,7 @@ class Planner:
 
     def __init__(self, settings: Settings, summarize: Summarize | None = None) -> None:
         self.settings, self._meter, self._summarize = settings, settings.meter, summarize
+        self._groups: list[Group] = []
         self._turns: list[_Turn] = []
         self._index, self._indexed = SearchIndex(), list[_Turn | None]()
         self._compactions: dict[tuple[int, int, int], _Compacted] = {}
@@ -1379,7 +1380,7 @@ class Planner:
 
     def update(self, groups: Sequence[Group]) -> None:
         """Take the history's groups, and keep what was worked out for those that are the same."""
-        same = common_length([turn.group for turn in self._turns], groups)
+        same, self._groups = common_length(self._groups, groups), list(groups)
         known = {turn.group.start: turn for turn in self._turns[same:]}
         del self._turns[same:]
         for group in groups[same:]:
