@@ -778,9 +778,13 @@ class Ghost:
         return self.files[0] if is_plain and not self.failed else ""
 
     @property
+    def tool(self) -> str:
+        return self.head.partition("(")[0]
+
+    @property
     def topic(self) -> str:
         """A later call with the same topic takes its place."""
-        return self.head.partition("(")[0] if self.kind == "latest" else self.head
+        return self.tool if self.kind == "latest" else self.head
 
     @property
     def shows_trouble(self) -> bool:
@@ -837,7 +841,7 @@ class Ghost:
     @cached_property
     def found(self) -> list[Fact]:
         """The values in its result, or in its words."""
-        if self.is_call and _is_secret_name(self.head.partition("(")[0]):  # such as get_secret
+        if self.is_call and _is_secret_name(self.tool):  # such as get_secret
             return []
         if self.kind == "read" and _is_one_value(self.source) and not self.failed:
             value = self.source.strip()
@@ -893,9 +897,7 @@ class Ghost:
         return line
 
     def _call_line(self, given: list[Fact], found: list[Fact], ending: str) -> str:
-        arguments, result = (
-            _listed(f for f in side if f.key or f.record) for side in (given, found)
-        )
+        arguments, result = (_listed(f for f in side if not f.is_bare) for side in (given, found))
         head = self.head
         if arguments:
             head = f"{head[:-1]}{'' if head.endswith('()') else ', '}{arguments})"
@@ -926,7 +928,7 @@ def quote(text: str, chars: int) -> str:
     since a piece of one can say the opposite.
     """
     text = re.sub(r"(?s)\s*```.*?(?:```|\Z)", " …", text[:SCAN_LIMIT]).replace("**", "").strip()
-    if len(text) <= chars or not text.strip():
+    if len(text) <= chars or not text:
         return one_line(text)
     lines = [line for line in text.splitlines() if line.strip()]
     proposes = "?" in lines[-1]  # a list before a question is what the user will agree to
@@ -1023,7 +1025,7 @@ def _answered(ghost: Ghost, text: str, flag: bool | None) -> Ghost:
         ghost.kind, ghost.outcome = "keep", "refused by the user"
     elif ghost.is_shell:
         ghost.outcome = _command_outcome(text, flag, ghost.kind)
-    elif flag is None and ghost.kind != "read" and _echoes(ghost.head.partition("(")[0], text):
+    elif flag is None and ghost.kind != "read" and _echoes(ghost.tool, text):
         ghost.outcome = "returned"
     else:
         ghost.outcome = _tool_outcome(text, flag, ghost.kind)

@@ -298,10 +298,6 @@ class _Story:
     def _stored_counts(self, what: str) -> dict[int, int]:
         return {k: stored_count(g.stored, what) for k, g in enumerate(self.groups) if g.stored}
 
-    @cached_property
-    def requests_before(self) -> list[int]:
-        return [0, *accumulate(bool(group.words) for group in self.groups)]
-
     def ending(self, request: int) -> list[_Line]:
         """The line that shows how a request ended: its reply, or else its last call."""
         k = request + 1
@@ -333,7 +329,7 @@ class _Story:
         return [(k, quotes[-1])] if is_bare or _ANSWERS(words) else []
 
     def next_requests(self, request: int, most: int) -> list[int]:
-        place = self.requests_before[request + 1]
+        place = bisect(self.requests, request)
         return self.requests[place : place + most]
 
     def corrections(self, request: int) -> list[int]:
@@ -392,8 +388,7 @@ class _Story:
 
     def changed_since(self, k: int, ghost: Ghost) -> bool:
         """Whether a later change names what a call was about."""
-        names = (*ghost.subjects, *self.aliases(ghost))
-        return any(self._last_touched.get(name, -1) > self.groups[k].start for name in names)
+        return self._touched_after(self.groups[k], (*ghost.subjects, *self.aliases(ghost)))
 
     def outdates(self, turn: _Turn) -> bool:
         """Whether a later call here has repeated or changed what a group read or wrote."""
@@ -403,7 +398,10 @@ class _Story:
             for ghost in ghosts
             for name in (ghost.topic, *ghost.subjects, *self.aliases(ghost))
         )
-        return any(self._last_touched.get(name, -1) > turn.group.start for name in names)
+        return self._touched_after(turn.group, names)
+
+    def _touched_after(self, group: Group, names: Iterable[str]) -> bool:
+        return any(self._last_touched.get(name, -1) > group.start for name in names)
 
     @cached_property
     def _last_touched(self) -> dict[str, int]:
@@ -432,7 +430,7 @@ def _is_replaced(fact: Fact, is_change: bool, later: list[Ghost]) -> bool:
 
 @dataclass(slots=True)
 class _Value:
-    """A value's record of use, and the best place to show it."""
+    """A value's record of use, and the places where it can be shown."""
 
     last_seen: float
     stability: float = 0.0
@@ -1472,10 +1470,9 @@ class Planner:
     def _last_compaction(self, max_tokens: int) -> tuple[int, int]:
         """How many groups it covers, and how large it may be. No search and no plan decides."""
         stop, limit, fixed = self._settled.get(max_tokens, (0, 0, 0))
-        used, spare = limit, 0
-        is_due, for_questions = (
-            False,
-            int(min(_by_scale(max_tokens, _SPARE_SHARE) * max_tokens, _MOST_ASKED_TOKENS)),
+        used, spare, is_due = limit, 0, False
+        for_questions = int(
+            min(_by_scale(max_tokens, _SPARE_SHARE) * max_tokens, _MOST_ASKED_TOKENS)
         )
         for k, turn in enumerate(self._turns[stop:], stop):
             group = turn.group
@@ -1519,11 +1516,12 @@ class Planner:
             reserved = _summary_tokens(room) if self._summarize else 0
             compaction = _Compaction(story, self._meter, max_tokens, limit - reserved)
             draft = compaction.choose(ask._replace(hits=hits), self._reused(story))
-            tokens = max(size(draft.entries), min(max_tokens, size(draft.entries) + reserved))
+            drafted = size(draft.entries)
+            tokens = max(drafted, min(max_tokens, drafted + reserved))
             if len(self._compactions) > 3:
                 del self._compactions[next(iter(self._compactions))]
             self._compactions[key] = _Compacted(
-                stop, draft, draft.plan(), tokens, tokens - size(draft.entries), room
+                stop, draft, draft.plan(), tokens, tokens - drafted, room
             )
         return self._compactions[key]
 
