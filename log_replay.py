@@ -51,7 +51,7 @@ class _Reader:
     def __call__(self, raw: dict[str, Any]) -> Message:
         if id(raw) not in self._seen:
             message = read(raw)
-            message.tokens = _METER.price(message.parts)
+            message.tokens = _METER.weigh(message)
             self._seen[id(raw)] = (raw, message)
         return self._seen[id(raw)][1]
 

@@ -19,13 +19,12 @@ from __future__ import annotations
 import hashlib
 import logging
 import re
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import accumulate, compress, count, takewhile
-from operator import ne
+from operator import attrgetter, ne
 from typing import Any, NamedTuple
 
 from memory_engine import check_function, check_integer, estimate_tokens
@@ -50,13 +49,15 @@ from memory_formats import (
     MessageError,
     Meter,
     Place,
+    arguments_parts,
     declared,
     dump,
     plain,
     read,
     regroup,
     size,
-    system_parts,
+    snapshot,
+    system_text,
     tools_text,
     write,
 )
@@ -161,13 +162,14 @@ class MemoryContext:
         self._messages: list[Message] = []
         self._sizes: list[int] = []
         self._groups: list[Group] = []
-        self._planner = self._new_planner(can_recall=False)
+        self._planner = Planner(self._settings(can_recall=False), self._summarizer)
         self._archive = _Archive(self._meter)
         self._last = _Fit(Plan([], {}), [], ("", ""), {})
 
-    def _new_planner(self, can_recall: bool) -> Planner:
-        settings = Settings(self._meter, self._tool_kinds, self._thinking == "keep", can_recall)
-        return Planner(settings, self._summarizer)
+    def _settings(self, can_recall: bool) -> Settings:
+        is_wanted = any(map(attrgetter("has_reasoning_content"), self._messages))
+        meter = replace(self._meter, adds_reasoning_content=is_wanted)
+        return Settings(meter, self._tool_kinds, self._thinking == "keep", can_recall)
 
     @property
     def max_tokens(self) -> int:
@@ -207,7 +209,7 @@ class MemoryContext:
         returned. `max_tokens` replaces the budget for this call. The input is never changed, and
         messages that stay as they were are the same objects.
         """
-        entries = self._planned(messages, messages, system, tools, max_tokens)
+        entries = self._planned(messages, system, tools, max_tokens)
         return [write(entry, messages) for entry in entries]
 
     def recall(
@@ -224,9 +226,8 @@ class MemoryContext:
         The arguments are a model's, so a bad one gets an answer that explains it.
         """
         _check_history(messages)
-        raws = [_from_langchain(m) for m in messages] if _is_langchain(messages[0]) else messages
         with self._lock:
-            self._catch_up(raws, messages)
+            self._catch_up(messages)
             self._archive.update(self._groups)
             room = self._last.room or self._max_tokens  # an answer that `fit` cut would skip text
             tokens = min(self._max_tokens // 5, room // 2, _MOST_RECALL_TOKENS)
@@ -267,46 +268,35 @@ class MemoryContext:
 
         LangChain's counter takes whole messages, so this context's own is used instead.
         """
-        raws = [_from_langchain(message) for message in messages]
-        result = []
-        for entry in self._planned(raws, messages):
-            if entry.source is None:
-                result += sys.modules["langchain_core.messages"].convert_to_messages([entry.raw])
-            elif entry.edits:
-                result.append(_to_langchain(messages[entry.source], write(entry, raws)))
-            else:
-                result.append(messages[entry.source])
-        messages[:] = result
+        messages[:] = self.fit(messages)
 
     def input_filter(self, data: Any) -> Any:
         """Fit an OpenAI Agents call: `RunConfig(call_model_input_filter=context.input_filter)`."""
         given = data.model_data
+        if not given.input:  # the server holds it all
+            return given
         return replace(given, input=self.fit(given.input, system=given.instructions))
 
     def _planned(
-        self,
-        messages: Sequence[Any],
-        originals: Sequence[Any],
-        system: Any = None,
-        tools: Any = None,
-        max_tokens: int | None = None,
+        self, messages: Sequence[Any], system: Any, tools: Any, max_tokens: int | None
     ) -> list[Entry]:
         _check_history(messages)
         budget = check_integer(
             "max_tokens", self._max_tokens if max_tokens is None else max_tokens, 1
         )
-        prompt = "" if system is None else "\n".join(part.text for part in system_parts(system))
-        apart = ("" if tools is None else tools_text(tools), prompt)
-        apart_tokens = sum(MESSAGE_TOKENS + self._count_apart(text) for text in apart if text)
+        prompt = "" if system is None else system_text(system)
+        declarations = "" if tools is None else tools_text(tools)
         with self._lock:
-            self._catch_up(messages, originals)
-            plan = self._plan(budget, apart_tokens, f'"{RECALL_TOOL}"' in apart[0])
-            self._record(plan, apart, apart_tokens, budget)
+            self._catch_up(messages)
+            apart = (declarations, prompt or self._messages[-1].instructions or "")
+            apart_tokens = sum(MESSAGE_TOKENS + self._count_apart(text) for text in apart if text)
+            plan = self._plan(budget, apart_tokens, f'"{RECALL_TOOL}"' in declarations)
+            self._record(plan, apart, apart_tokens + self._groups[-1].passing_tokens, budget)
             return plan.entries
 
     def _plan(self, budget: int, apart_tokens: int, can_recall: bool) -> Plan:
-        if can_recall != self._planner.settings.can_recall:
-            self._planner = self._new_planner(can_recall)
+        if (settings := self._settings(can_recall)) != self._planner.settings:
+            self._planner = Planner(settings, self._summarizer)
         beside = f"system and tools take {apart_tokens} of the {budget} tokens of max_tokens"
         if apart_tokens >= budget:
             raise ValueError(beside)
@@ -349,16 +339,16 @@ class MemoryContext:
             if plan.summary == "cut":
                 _LOG.warning("the summary was too long for its room, and was cut")
 
-    def _catch_up(self, messages: Sequence[Any], originals: Sequence[Any]) -> None:
+    def _catch_up(self, messages: Sequence[Any]) -> None:
         """Read what is new or changed, and regroup from the first change that matters."""
         try:
-            same = self._read_changes(messages, originals)
+            same = self._read_changes(messages)
             regroup(self._groups, self._messages, same, self._meter)
         except BaseException:
             self._reset()  # the cache may be half updated
             raise
 
-    def _read_changes(self, messages: Sequence[Any], originals: Sequence[Any]) -> int:
+    def _read_changes(self, messages: Sequence[Any]) -> int:
         known = same = min(len(messages), len(self._messages))
         changed = {
             *compress(count(), map(ne, messages, self._copies)),
@@ -370,39 +360,45 @@ class MemoryContext:
                 message = self._read(index, messages[index])
             else:
                 message = replace(self._messages[index])
-            self._judge(message, originals[index])
+            self._judge(message, messages[index])
             if index >= known or not _is_alike(message, self._messages[index]):
                 same = min(same, index)
                 self._messages[index : index + 1] = [message]
                 self._sizes[index : index + 1] = [message.tokens]
-            elif message.role == "system":  # in place, so that the plans that hold it stay
+            else:  # in place, so that the plans that hold it stay
                 self._messages[index].parts[:] = message.parts
+                self._messages[index].instructions = message.instructions
         for cache in (self._copies, self._messages, self._sizes):
             del cache[len(messages) :]
         return same
 
     def _read(self, index: int, raw: Any) -> Message:
         try:
-            copy = plain(raw)
+            copy = snapshot(raw)
+            if index < len(self._messages) and copy == self._copies[index]:  # an SDK's object
+                return replace(self._messages[index])
             message = read(copy)
         except ValueError as error:
             raise MessageError(index, str(error)) from None
         self._copies[index : index + 1] = [copy]
         old = self._messages[index] if index < len(self._messages) else None
-        is_counted = old is not None and old.parts == message.parts
-        message.tokens = old.tokens if old and is_counted else self._meter.price(message.parts)
+        is_counted = old is not None and bool(old.parts) and old.parts == message.parts
+        message.tokens = old.tokens if old and is_counted else self._meter.weigh(message)
         return message
 
     def _judge(self, message: Message, original: Any) -> None:
-        message.pinned = message.stays or bool(self._pin and self._pin(original))
+        stands = message.stays and all(part.kind == "standing" for part in message.parts)
+        message.pinned = stands or bool(self._pin and self._pin(original))
         if self._is_observation and message.role == "user" and not message.results:
+            if message.observed and all(part.kind != "said" for part in message.parts):
+                return  # its format says so
             verdict = self._is_observation(original)
             message.observed = None if verdict is None else bool(verdict)
 
 
 def _is_alike(new: Message, old: Message) -> bool:
     """Whether a plan would be the same. Of a system message only the size matters."""
-    if new.role == old.role == "system":
+    if new.role == old.role == "system" and not (new.is_aside or old.is_aside):
         return (new.tokens, new.label) == (old.tokens, old.label)
     return new == old
 
@@ -461,24 +457,33 @@ def _number(value: Any) -> int | None:
     return int(found[1]) if found else None
 
 
+def _who(message: Message) -> str:
+    if message.is_output:
+        return "tool"
+    return {"model": "assistant", "user": "user"}.get(message.role, message.label)
+
+
 def _records(group: Group) -> Iterator[_Record]:
     calls: dict[Place, str] = {}
     for index, entry in enumerate(group.given, group.start):
         for link, call in enumerate(entry.message.calls):
-            given = "".join(part.text for part in entry.parts if part.link == link and part.path)
+            given = "".join(part.text for part in arguments_parts(entry, link))
             calls[index, link] = f"{call.name} {given}"
-    answered = {result: calls[call] for call, result in group.answers.items()}
+    answered = {
+        result: calls[call] for call, result in group.answers.items() if call[0] < result[0]
+    }
     for index, entry in enumerate(group.given, group.start):
         message, answers = entry.message, [c for (at, _), c in answered.items() if at == index]
-        who = (
-            "assistant" if message.role == "model" else "tool" if message.results else message.label
-        )
+        who = _who(message)
         tools = dict.fromkeys(call.partition(" ")[0] for call in answers)
         title = " ".join(filter(None, [f"#{index}", who, message.speaker, *tools]))
         pieces = [
-            (part.text or "[media]", who != "system" and not part.text.startswith(RECALLED))
+            (
+                part.text or "[media]",
+                message.role != "system" and not part.text.startswith(RECALLED),
+            )
             for part in message.parts
-            if part.kind == "media" or (part.text and part.kind in ("said", "result"))
+            if part.kind == "media" or (part.text and part.kind in ("said", "result", "standing"))
         ]
         made = (call for (at, _), call in calls.items() if at == index)
         pieces += [(f"[call] {call}", not call.startswith(RECALL_TOOL)) for call in made]
@@ -691,47 +696,6 @@ def _transcript(digests: Sequence[Digest], tokens: int) -> str:
 def _as_text(digest: Digest, tokens: int) -> str:
     lines = [digest.group.stored.partition(SUMMARY)[0]] if digest.group.stored else []
     for entry in digest.within(tokens):
-        who = "tool" if entry.message.results else entry.message.label
         parts = (p for p in entry.parts if p.kind in ("said", "result", "fixed", "arguments"))
-        lines.append(f"{who}: {' '.join(part.text for part in parts)}")
+        lines.append(f"{_who(entry.message)}: {' '.join(part.text for part in parts)}")
     return "\n".join(lines)
-
-
-# ---- LangChain ---------------------------------------------------------------------------------
-
-
-def _is_langchain(message: Any) -> bool:
-    return any(kind.__module__.startswith("langchain_core.") for kind in type(message).__mro__)
-
-
-def _from_langchain(message: Any) -> dict[str, Any]:
-    kind = message.type.removesuffix("MessageChunk").lower()
-    role = {"human": "user", "ai": "assistant"}.get(kind) or getattr(message, "role", kind)
-    calls = [
-        {"id": call.get("id"), "function": {"name": call["name"] or "", "arguments": call["args"]}}
-        for call in (
-            *getattr(message, "tool_calls", ()),
-            *getattr(message, "invalid_tool_calls", ()),
-        )
-    ]
-    raw = {"role": role, "content": message.content, "name": message.name, "tool_calls": calls}
-    raw["reasoning_content"] = message.additional_kwargs.get("reasoning_content")
-    return raw | {key: getattr(message, key, None) for key in ("tool_call_id", "status")}
-
-
-def _to_langchain(original: Any, raw: dict[str, Any]) -> Any:
-    """Write the edits back, to every place where LangChain keeps a call's arguments."""
-    update, calls = {"content": raw["content"]}, iter(raw["tool_calls"])
-    for name in ("tool_calls", "invalid_tool_calls"):
-        if listed := getattr(original, name, None):
-            update[name] = [old | {"args": next(calls)["function"]["arguments"]} for old in listed]
-    if reasoning := raw.get("reasoning_content"):
-        update["additional_kwargs"] = original.additional_kwargs | {"reasoning_content": reasoning}
-    arguments = {call["id"]: call["function"]["arguments"] for call in raw["tool_calls"]}
-    for block in (b for b in raw["content"] if isinstance(b, dict)):
-        if (given := arguments.get(block.get("call_id") or block.get("id"))) is not None:
-            for key in block.keys() & {"input", "args", "arguments"}:
-                block[key] = (
-                    dump(given) if key == "arguments" and isinstance(given, dict) else given
-                )
-    return original.model_copy(update=update)

@@ -29,6 +29,7 @@ from memory_formats import (
     Part,
     Path,
     Place,
+    arguments_parts,
     dump,
     repaired,
     size,
@@ -594,6 +595,7 @@ _TROUBLE = re.compile(  # a weaker sign, which only chooses lines for an excerpt
 )
 _FAILED_STATUS = ("error", "failed", "failure", "denied", "rejected", "declined", "timeout")
 _ERROR_CHARS = 100
+_REFUSED = "refused by the user"
 
 
 def _quotable(text: str) -> str:
@@ -1022,7 +1024,7 @@ def _call_ghost(ref: int, name: str, arguments: dict[str, Any], kind: str | None
 def _answered(ghost: Ghost, text: str, flag: bool | None) -> Ghost:
     ghost.source = text
     if flag is not False and len(text) < 2000 and _REFUSAL(text[:120]):
-        ghost.kind, ghost.outcome = "keep", "refused by the user"
+        ghost.kind, ghost.outcome = "keep", _REFUSED
     elif ghost.is_shell:
         ghost.outcome = _command_outcome(text, flag, ghost.kind)
     elif flag is None and ghost.kind != "read" and _echoes(ghost.tool, text):
@@ -1362,7 +1364,16 @@ class Digest:
         self.group, self.settings, self._meter = group, settings, settings.meter
         self.fresh = repaired(group, group.given, self._meter)  # as it was first sent
         self.tokens = size(self.fresh)
+        self.fixed_tokens = self._fixed_tokens()  # what it takes from the room for good
         self._excerpts: dict[tuple[int, bool], list[Entry]] = {}
+
+    def _fixed_tokens(self) -> int:
+        if self.group.is_fixed:
+            return self.tokens
+        if not self.group.stays:
+            return 0
+        parts = (part for entry in self.group.entries for part in entry.parts)
+        return self._meter.price([part for part in parts if part.kind == "standing"])
 
     @cached_property
     def has_thinking(self) -> bool:
@@ -1379,7 +1390,7 @@ class Digest:
     def uncut_tokens(self) -> int:
         """What its media and its thinking take, which an excerpt does not shorten."""
         parts = [part for entry in self.group.entries for part in entry.parts]
-        uncut = [p for p in parts if p.kind in ("media", "thinking") or p.hidden_tokens]
+        uncut = [p for p in parts if p.kind in ("media", "thinking", "standing") or p.hidden_tokens]
         return self._meter.price(uncut)
 
     @cached_property
@@ -1427,14 +1438,18 @@ class Digest:
         entry, index = self.group.entries[place], self.group.start + place
         said = "\n".join([part.text for part in entry.parts if part.kind == "said"]).strip()
         if entry.message.role == "model":
+            calls = [
+                self._ghost_of_call(entry, (index, k)) for k in range(len(entry.message.calls))
+            ]
+            hosted = [ghost for ghost, call in zip(calls, entry.message.calls) if call.is_hosted]
+            yield from hosted  # they ran before it spoke
             action = self._action(place, said)
             if said := (_FENCE.sub("", said).strip() if action else said):
                 yield Ghost(index, "quote", "I said", said)
                 yield Ghost(index, "mention", "I mentioned", said)
             if action:
                 yield action
-            for link in range(len(entry.message.calls)):
-                yield self._ghost_of_call(entry, (index, link))
+            yield from (ghost for ghost in calls if ghost not in hosted)
         elif said:
             yield Ghost(index, "mention", "the user mentioned", said)
         loose = [
@@ -1467,7 +1482,7 @@ class Digest:
 
     def _ghost_of_call(self, entry: Entry, place: Place) -> Ghost:
         name = entry.message.calls[place[1]].name
-        arguments = _arguments_of([p for p in entry.parts if p.link == place[1] and p.path])
+        arguments = _arguments_of(arguments_parts(entry, place[1]))
         index, link = self.group.answers.get(place, place)
         ghost = _call_ghost(index, name, arguments, self.settings.tool_kinds.get(name))
         if place not in self.group.answers:
@@ -1478,6 +1493,8 @@ class Digest:
         _answered(ghost, "\n".join(texts), answer.results[link].failed)
         if answer.results[link].running:
             ghost.outcome = "started"
+        elif answer.results[link].is_refusal:
+            ghost.kind, ghost.outcome = "keep", _REFUSED
         return ghost
 
     # Excerpts.
@@ -1559,10 +1576,11 @@ class Digest:
         for place, entry in enumerate(self.group.entries):
             for part in entry.parts:
                 if part.kind == "media" and part.path and allowance < least:
-                    text = f"[… media of #{entry.source} omitted …]" if part.stand_in else ""
-                    block = part.stand_in and part.stand_in | {"text": text}
-                    cuts.setdefault(place, {})[part.path] = (text, block)
-                    allowance += self._meter.media_tokens - self._meter.count(text)
+                    mark = f"[… media of #{entry.source} omitted …]"
+                    change = ("", None) if part.stand_in is None else (mark, mark)
+                    cuts.setdefault(place, {})[part.path] = change
+                    freed = self._meter.price([part]) - self._meter.price([])
+                    allowance += freed - self._meter.count(mark)
         return cuts, allowance
 
     def _cut(
@@ -1594,7 +1612,9 @@ class Digest:
                 )
             if text != part.text or value is None:
                 cuts.setdefault(place, {})[part.path] = (text, value)
-        return self._edited(cuts, remarks if cap else [], values)
+        removed = (k for k, changes in media.items() if ("", None) in changes.values())
+        unmarked = [f"media of #{self.group.start + k}" for k in removed]
+        return self._edited(cuts, unmarked + remarks if cap else unmarked, values)
 
     def _edited(self, cuts: _Cuts, remarks: list[str], values: str = "") -> list[Entry]:
         entries = list(self.group.entries)
@@ -1609,11 +1629,13 @@ class Digest:
         return Excerpts(text, self.group.start + place, focus, kind)
 
     def _remarked(self, entries: list[Entry], remark: str) -> list[Entry]:
-        """Say which arguments were left out, in the result: a mark in a call would get copied."""
-        for place in reversed(range(len(entries))):
-            for part in reversed(entries[place].parts):
-                if part.kind == "result":
-                    text = f"{part.text}\n{remark}".strip()
-                    entries[place] = self._meter.changed(entries[place], {part.path: (text, text)})
+        """Say what was left out, in the result or the user's words: a call would get copied."""
+        for kind, roles in (("result", ("user", "tool", "model")), ("said", ("user",))):
+            for place in reversed(range(len(entries))):
+                entry = entries[place]
+                parts = [part for part in entry.parts if part.kind == kind]
+                if parts and entry.message.role in roles:
+                    text = f"{parts[-1].text}\n{remark}".strip()
+                    entries[place] = self._meter.changed(entry, {parts[-1].path: (text, text)})
                     return entries
         return entries

@@ -45,7 +45,7 @@ from memory_excerpts import (
     note,
     stored_count,
 )
-from memory_formats import MESSAGE_TOKENS, Entry, Group, Meter, size
+from memory_formats import MESSAGE_TOKENS, Entry, Group, Meter, last_spoken, reseated, size
 from memory_search import SearchIndex, coverage, terms_of
 
 __all__: list[str] = []  # for the library's own use
@@ -281,7 +281,23 @@ class _Story:
         return [line for line in lines if line[1].is_call]
 
     def _may_call(self, k: int) -> bool:
-        return self.groups[k].role == "model" and not self.groups[k].is_reply
+        group = self.groups[k]
+        return group.role == "model" and (bool(group.answers) or not group.is_reply)
+
+    @cached_property
+    def between_turns(self) -> set[int]:
+        """The system messages that follow the user's turn and lead to the model's, by index."""
+        found, run = set[int](), list[int]()
+        for k, group in enumerate(self.groups):
+            if group.role != "system":
+                found.update(run if group.role == "model" else ())
+                run = []
+            elif group.last.label == "system" and (run or self._follows_user(k)):
+                run.append(group.start)
+        return found.union(run)
+
+    def _follows_user(self, k: int) -> bool:
+        return k > 0 and bool(self.groups[k - 1].entries) and self.groups[k - 1].last.role == "user"
 
     @cached_property
     def changes_before(self) -> list[int]:
@@ -726,7 +742,7 @@ class _Draft:
                 is_first = False
             page.add(self.shown.get(stop, []))
             start, hidden = stop + 1, []
-        return page.entries
+        return reseated(page.entries, self.story.between_turns)
 
     def layout_again(self, later_changes: int) -> list[Entry]:
         """The shown groups out of their place, each exchange marked as an earlier one."""
@@ -816,9 +832,9 @@ class _Page:
                 entries = [self._meter.with_text(entries[0], self._take(), True), *entries[1:]]
         elif first.role != "system":
             self.add_before_user()
+        if (spoken := last_spoken(entries)) >= 0:
+            self._last = len(self.entries) + spoken
         self.entries += entries
-        if entries[-1].message.role != "system":
-            self._last = len(self.entries) - 1
 
     def add_before_user(self) -> None:
         if not (self._notes and self.has_begun):
@@ -887,7 +903,10 @@ class _Compaction:
         self._story, self._turns, self._meter = story, story.turns, meter
         self._max_tokens, self._limit = max_tokens, limit
         self._fixed = [k for k, group in enumerate(story.groups) if group.is_fixed]
-        self._room = max(1, max_tokens - sum(size(self._turns[k].whole) for k in self._fixed))
+        self._staying = [k for k, g in enumerate(story.groups) if g.stays and not g.is_fixed]
+        taken = sum(size(self._turns[k].whole) for k in self._fixed)
+        taken += sum(self._turns[k].fixed_tokens for k in self._staying)
+        self._room = max(1, max_tokens - taken)
         self._draft = _Draft(story, meter, self._room)
         self._tail = story.last  # where the unbroken tail starts
 
@@ -962,7 +981,8 @@ class _Compaction:
         self._check_fixed()
         required = self._required()
         parts = (p for k in required for entry in self._turns[k].whole for p in entry.parts)
-        if (encrypted := sum(part.hidden_tokens for part in parts)) > self._room / 2:
+        encrypted = sum(p.hidden_tokens for p in parts if p.kind not in ("media", "standing"))
+        if encrypted > self._room / 2:
             self._max_tokens += encrypted  # it cannot be cut, and a guess is no ground to refuse
             self._limit += encrypted
         sizes = {k: self._first_offer(k) for k in required}
@@ -989,7 +1009,8 @@ class _Compaction:
     def _required(self) -> dict[int, str]:
         story = self._story
         opener = story.openers[story.last]
-        required = {story.last: "newest message"}
+        required = dict.fromkeys(self._staying, "the provider needs it back")
+        required[story.last] = "newest message"
         required |= dict.fromkeys([opener, *story.requests[-1:]], "newest request")
         if story.turns[story.last].settings.keeps_thinking:
             turn = (k for k in range(opener + 1, story.last) if story.groups[k].reasons)
@@ -1000,6 +1021,9 @@ class _Compaction:
         turn = self._turns[k]
         if k == self._story.last:
             return _arrival_tokens(turn, self._room)
+        if turn.group.stays and k != self._story.openers[self._story.last]:
+            share = _FADED_SHARE if turn.group.answers else _TASK_SHARE / len(self._staying)
+            return int(min(turn.tokens, max(share * self._room, 60)))
         if turn.group.role == "user":
             beside = self._room - _arrival_tokens(self._turns[self._story.last], self._room)
             return int(min(turn.tokens, max(_REQUEST_SHARE * self._room, beside / 2, 40)))
@@ -1014,7 +1038,8 @@ class _Compaction:
             draft = self._draft = _Draft(self._story, self._meter, self._room)
             draft.marks_gaps = marks_gaps
             shown = {k: self._turns[k].whole for k in self._fixed}
-            shown |= {k: self._turns[k].within(tokens) for k, tokens in sizes.items()}
+            for k, tokens in sizes.items():
+                shown[k] = self._turns[k].within(tokens + self._turns[k].fixed_tokens)
             draft.add(draft.bundle(shown), "goes with a message that stays", math.inf)
             for k in self._fixed:
                 draft.reasons[k] = (
@@ -1375,13 +1400,18 @@ class Planner:
         self._settled: dict[int, tuple[int, int, int]] = {}  # budget -> a past compaction's sizes
         self._unchanged = 0  # how many of the indexed groups are surely as they were
         self._planned = 0  # how many groups these may depend on
+        self._guesses: dict[int, int] = {}  # by group, the tokens of what stands and is encrypted
 
     def update(self, groups: Sequence[Group]) -> None:
         """Take the history's groups, and keep what was worked out for those that are the same."""
         same, self._groups = common_length(self._groups, groups), list(groups)
         known = {turn.group.start: turn for turn in self._turns[same:]}
         del self._turns[same:]
+        self._guesses = {k: tokens for k, tokens in self._guesses.items() if k < same}
         for group in groups[same:]:
+            if group.stays:
+                parts = (p for entry in group.entries for p in entry.parts if p.kind == "standing")
+                self._guesses[len(self._turns)] = sum(part.hidden_tokens for part in parts)
             turn = known.get(group.start)
             if turn is None or turn.group != group:
                 turn = _Turn(group, self.settings)
@@ -1405,6 +1435,8 @@ class Planner:
     def plan(self, max_tokens: int) -> Plan:
         """The last compaction, then all that has come since."""
         turns, self._planned = self._turns, len(self._turns)
+        guessed = sum(self._guesses.values())
+        max_tokens += max(0, guessed - max_tokens // 2)  # a guess is no ground to refuse
         stop, limit = self._last_compaction(max_tokens)
         if not stop:
             return Plan([entry for turn in turns for entry in turn.fresh], {})
@@ -1436,10 +1468,10 @@ class Planner:
         appended: list[Entry] = []
         tokens, opener, free, detour_tokens = base.tokens, -1, 0, 0
         for k, turn in enumerate(self._turns[base.stop :], base.stop):
-            fixed += turn.tokens if turn.group.is_fixed else 0
+            fixed += turn.fixed_tokens
             arrival = _arrival_tokens(turn, max_tokens - fixed)
             entries = turn.within(arrival, fresh=True)
-            tokens += size(entries)
+            tokens += size(entries) + turn.group.passing_tokens
             if turn.group.role == "user":
                 opener, free = k, max_tokens - tokens
             if k == request:
@@ -1456,7 +1488,7 @@ class Planner:
         return base, appended
 
     def _fixed_tokens(self, stop: int) -> int:
-        return sum([turn.tokens for turn in self._turns[:stop] if turn.group.is_fixed])
+        return sum([turn.fixed_tokens for turn in self._turns[:stop]])
 
     # When to compact.
 
@@ -1476,8 +1508,8 @@ class Planner:
         )
         for k, turn in enumerate(self._turns[stop:], stop):
             group = turn.group
-            if group.is_fixed:
-                fixed += turn.tokens
+            fixed += turn.fixed_tokens
+            used += group.passing_tokens
             if not stop:
                 used += turn.tokens
             else:
@@ -1496,7 +1528,7 @@ class Planner:
         """How large a compaction after group `k` may be. The user's words earn it more room."""
         room, turn = max(1, max_tokens - fixed), self._turns[k]
         requests = (t for t in self._turns[max(0, k - _WORDS_GROUPS) : k] if t.group.role == "user")
-        first, *later = {t.group.words: t.tokens for t in requests}.values() or [0]
+        first, *later = {t.group.words: t.tokens - t.fixed_tokens for t in requests}.values() or [0]
         words = min(_WORDS_SHARE * room, _TASK_ALLOWANCE * first + sum(later))
         wanted = _RESERVE_SHARE * room + 2 * words
         wanted += 0 if turn.group.is_fixed else _arrival_tokens(turn, room)
@@ -1514,10 +1546,11 @@ class Planner:
             hits = [k for k in ask.hits if not story.outdates(story.turns[k])]
             room = max_tokens - self._fixed_tokens(stop)
             reserved = _summary_tokens(room) if self._summarize else 0
-            compaction = _Compaction(story, self._meter, max_tokens, limit - reserved)
+            most = max_tokens - sum(group.passing_tokens for group in story.groups[story.last :])
+            compaction = _Compaction(story, self._meter, most, min(limit, most) - reserved)
             draft = compaction.choose(ask._replace(hits=hits), self._reused(story))
             drafted = size(draft.entries)
-            tokens = max(drafted, min(max_tokens, drafted + reserved))
+            tokens = max(drafted, min(most, drafted + reserved))
             if len(self._compactions) > 3:
                 del self._compactions[next(iter(self._compactions))]
             self._compactions[key] = _Compacted(

@@ -21,6 +21,7 @@ def assistant(text):
 
 def picture(form, text):
     url = f"data:image/png;base64,{PICTURE}"
+    source = {"type": "base64", "media_type": "image/png", "data": PICTURE}
     if form == "ollama":
         return user(text) | {"images": [PICTURE]}
     return user(
@@ -31,10 +32,10 @@ def picture(form, text):
             ],
             "responses": [
                 {"type": "input_text", "text": text},
-                {"type": "input_image", "image_url": url},
+                {"type": "input_image", "image_url": url, "detail": "auto"},
             ],
             "anthropic": [
-                {"type": "image", "source": {"type": "base64", "data": PICTURE}},
+                {"type": "image", "source": source},
                 {"type": "text", "text": text},
             ],
         }[form]

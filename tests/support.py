@@ -4,6 +4,8 @@ import os
 import random
 import subprocess
 import sys
+import unittest
+from importlib.util import find_spec
 from pathlib import Path
 
 from memory_engine import (
@@ -18,6 +20,12 @@ from session_generator import SessionConfig, generate_session
 
 ROOT = Path(__file__).resolve().parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
+
+
+def needs(package):
+    """Skip without this package, unless FADING_MEMORY_SDKS says that they are all there."""
+    is_there = find_spec(package.partition(".")[0]) and find_spec(package)
+    return unittest.skipUnless(is_there or os.environ.get("FADING_MEMORY_SDKS"), f"needs {package}")
 
 
 class Thrifty(MemoryEngine):

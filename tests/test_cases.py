@@ -55,6 +55,9 @@ class Expectations:
         turns = "".join("\0" * (who == "user") + text for who, text in passages(self.view))
         return all(place(pair[1], t) >= 0 for t in turns.split("\0") if place(pair[0], t) >= 0)
 
+    def unchanged(self, index):
+        return self.history[index] in self.view
+
     def calls_verbatim(self, _):
         written = arguments(self.history)
         return all(any(a.items() <= w.items() for w in written) for a in arguments(self.view))

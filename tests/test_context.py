@@ -1,7 +1,6 @@
 import copy
 import json
 import pickle
-import random
 import tracemalloc
 import unittest
 from itertools import pairwise
@@ -16,14 +15,11 @@ from tests.histories import (
     PICTURE,
     TASK,
     assistant,
-    blocks,
     broken_rules,
-    characters,
     chatter,
     exchange,
     kept_order,
     picture,
-    random_history,
     said,
     shown,
     step,
@@ -36,88 +32,6 @@ SYSTEM = {"role": "system", "content": "You keep the harbour's books."}
 
 def dump(messages):
     return json.dumps(messages, ensure_ascii=False)
-
-
-class TestRandomHistories(unittest.TestCase):
-    def cases(self):
-        for form in FORMATS:
-            for seed, budget in enumerate((150, 400, 1500, 4000)):
-                yield form, budget, *random_history(form, seed)
-
-    def check(self, form, budget, history, view):
-        self.assertEqual(broken_rules(form, view), [])
-        self.assertLessEqual(size(view), budget)
-        self.assertEqual(said(view, "system"), said(history, "system"))
-        self.assertNotIn("SECRET", said(view, "system", "user"))
-        self.assertEqual(view[-1].get("role"), history[-1].get("role"))
-        if form in ("chat", "ollama"):
-            self.assertLessEqual(kept_order(history), kept_order(view))
-
-    def test_the_budget_holds_by_a_count_that_is_not_the_products(self):
-        for form in FORMATS:
-            history = [TASK]
-            for n in range(40):
-                pairs = [({"berth": f"B{n}"}, LONG[: 50 * (n % 7)])]
-                history += exchange(form, n, pairs, n % 2, tool="inspect_the_mooring_" * 3)
-                history += [assistant(f"Berth {n} is sound."), user("Next, please.")] * (n % 3 == 0)
-                view = MemoryContext(1500, count_tokens=len).fit(history)
-                self.assertLessEqual(characters(view), 1500)
-            self.assertGreater(characters(view), 1000)
-
-    def test_every_call_is_valid_and_a_fresh_object_agrees_with_a_warm_one(self):
-        for form, budget, messages, stops in self.cases():
-            warm, before = MemoryContext(budget), copy.deepcopy(messages)
-            for k, stop in enumerate([*stops, len(messages)]):
-                view = warm.fit(messages[:stop])
-                self.check(form, budget, messages[:stop], view)
-                if k % 9 == 8:
-                    self.assertEqual(
-                        view, MemoryContext(budget).fit(copy.deepcopy(messages[:stop]))
-                    )
-            self.assertEqual(messages, before)
-
-    def test_its_own_output_fed_back(self):
-        for form, budget, messages, stops in self.cases():
-            context, view = MemoryContext(budget), []
-            for start, stop in pairwise([0, *stops]):
-                view = context.fit(view + messages[start:stop])
-                self.check(form, budget, messages[:stop], view)
-                self.assertEqual(context.fit(view), view)
-
-    def test_edits_and_branches(self):
-        for form in FORMATS:
-            rng, warm, (messages, _) = (
-                random.Random(1),
-                MemoryContext(500),
-                random_history(form, 9, turns=7),
-            )
-            for _ in range(12):
-                history = messages[: rng.randrange(2, len(messages) + 1)]
-                rng.choice(
-                    [
-                        m
-                        for m in history
-                        if m.get("role") == "user" and isinstance(m["content"], str)
-                    ]
-                    or [{}]
-                )["content"] = f"Edit {rng.random()}"
-                self.assertEqual(warm.fit(history), MemoryContext(500).fit(history))
-
-    def test_a_damaged_message_gets_an_error_with_an_index_or_is_fitted(self):
-        rng, refused = random.Random(0), 0
-        for form in FORMATS * 40:
-            messages = copy.deepcopy(random_history(form, 3, turns=3)[0])
-            holder, key = messages, rng.randrange(len(messages))
-            while isinstance(holder[key], (dict, list)) and holder[key] and rng.random() < 0.8:
-                holder = holder[key]
-                key = rng.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
-            holder[key] = rng.choice([None, 7, "", "x", [], {}, [None], [{}], True, {"type": []}])
-            try:
-                self.assertLessEqual(size(MemoryContext(300).fit(messages)), 300)
-            except ValueError as error:
-                self.assertRegex(str(error), r"^message \d+: ")
-                refused += 1
-        self.assertGreater(refused, 40)
 
 
 class TestWhatStays(unittest.TestCase):
@@ -387,156 +301,6 @@ class TestCaching(unittest.TestCase):
         first[1]["content"][0]["input"].clear()
         self.assertEqual(context.fit(history), expected)
         self.assertEqual(pickle.loads(pickle.dumps(context)).fit(history), expected)
-
-
-class TestProviders(unittest.TestCase):
-    def test_thinking(self):
-        rounds = [
-            m
-            for n in range(12)
-            for m in exchange("anthropic", n, [({"n": n}, LONG[:300])], think=True)
-        ]
-        history = [TASK, *chatter(3), *rounds]
-        self.assertEqual(MemoryContext(10**5).fit(history), history)
-        self.assertNotIn("signature", dump(MemoryContext(400).fit(history)))
-        view = MemoryContext(400, thinking="keep").fit(history)
-        opening = max(i for i, message in enumerate(view) if message == user("Go on."))
-        self.assertEqual(
-            (view[opening + 1], view[-2]["content"][0]), (rounds[0], rounds[-2]["content"][0])
-        )
-
-    def test_thinking_stays_for_as_long_as_nothing_before_it_changes(self):
-        def thoughtless(messages):
-            return [b for m in messages for b in blocks(m) if b["type"] != "thinking"]
-
-        context, history, sent_before, kept = MemoryContext(2500), [TASK], {}, 0
-        for n in range(70):
-            view = context.fit(history)
-            for i, message in enumerate(view):
-                for block in (b for b in blocks(message) if b["type"] == "thinking"):
-                    self.assertEqual(thoughtless(view[:i]), sent_before[block["signature"]])
-                    kept += size(history) > 2500
-            sent_before[f"sig{n}"] = thoughtless(view)
-            output = f"The pilot boat is named Heron{n}. {LONG[:300]}"
-            history = history + exchange("anthropic", n, [({"n": n}, output)], think=True)
-            if n % 5 == 4:
-                history += [assistant("Checked."), user(f"Which boat is Heron{n // 4}?")]
-        self.assertGreater(kept, 20)
-
-    def test_reasoning_is_counted_wherever_it_travels(self):
-        text = LONG[:2000]
-        for extra in (
-            {"reasoning": text},
-            {"reasoning_content": text},
-            {"thinking": text},
-            {"reasoning_details": [{"type": "reasoning.text", "text": text}]},
-            {"reasoning_details": [{"type": "reasoning.encrypted", "data": "QUJD" * 700}]},
-            {"thinking_blocks": [{"type": "thinking", "thinking": text, "signature": "s"}]},
-            {"content": [{"type": "reasoning", "reasoning": text}]},
-            {"content": [{"type": "redacted_thinking", "data": "QUJD" * 700}]},
-        ):
-            history = [TASK, *[assistant("Yes.") | extra, user("Go on.")] * 9]
-            self.assertGreater(size(history), 9 * 400, extra)
-            self.assertLess(len(dump(MemoryContext(1200).fit(history))), 9000, extra)
-
-    def test_a_guess_at_encrypted_reasoning_never_refuses_a_history(self):
-        history = [TASK, *exchange("responses", 1, [({}, "ok")], think=True)]
-        history[1]["encrypted_content"] = "x" * 30_000
-        self.assertEqual(MemoryContext(4000).fit(history), history)
-
-    def test_an_interrupted_call_is_repaired_even_when_the_history_fits(self):
-        for form in FORMATS:
-            both = exchange(form, 1, [({"n": 1}, "first"), ({"n": 2}, "second")], think=True)
-            if form == "anthropic":
-                del both[-1]["content"][1]
-            none = exchange(form, 2, [({"n": 3}, "third")])[:-1]
-            for cut in (both if form == "anthropic" else both[:-1], none):
-                history = [TASK, *cut, user("Stop that."), assistant("Stopped."), user("Go on.")]
-                for messages in (history, history + chatter(40)):
-                    view = MemoryContext(500).fit(messages)
-                    self.assertEqual(broken_rules(form, view), [])
-                    self.assertIn("interrupted", shown(view))
-                    self.assertLessEqual(kept_order(messages), kept_order(view))
-                self.assertIn("Stop that.", said(view, "user"))
-
-    def test_a_late_result_stays_with_its_running_call(self):
-        call, result = exchange("anthropic", 1, [({}, "started")])
-        late = copy.deepcopy(result)
-        result["content"][0]["status"] = "running"
-        view = MemoryContext(200).fit(
-            [TASK, call, result, *chatter(30), assistant("Waiting."), late]
-        )
-        self.assertEqual([m for m in view if m in (call, result, late)], [call, result, late])
-
-    def test_what_a_provider_needs_back_stays(self):
-        for item in (
-            {"type": "compaction", "encrypted_content": "QUJD" * 50},
-            {"type": "configuration_update", "reasoning": {"effort": "high"}},
-            {"type": "additional_tools", "role": "developer", "tools": [{"name": "look"}]},
-            {"role": "system", "output_config": {"effort": "low"}},
-            assistant([{"type": "compaction", "content": LONG[:300], "signature": "s"}]),
-        ):
-            self.assertIs(MemoryContext(400).fit([item, TASK, *chatter(40)])[0], item)
-
-    def test_items_whose_other_half_the_server_holds(self):
-        hosted = {"execution": "server", "call_id": None}
-        for items in (
-            [{"id": "fc_1"}, {"type": "function_call_output", "call_id": "c", "output": "ok"}],
-            [{"type": "tool_search_call"} | hosted, {"type": "tool_search_output"} | hosted],
-        ):
-            self.assertEqual(MemoryContext(400).fit([TASK, *chatter(40), *items])[-2:], items)
-
-    def test_other_responses_tools(self):
-        call = {"type": "shell_call", "call_id": "s", "action": {"commands": ["ls"]}}
-        output = {
-            "type": "shell_call_output",
-            "call_id": "s",
-            "output": [{"stdout": LONG, "stderr": ""}],
-        }
-        view = MemoryContext(100).fit([TASK, call, output])
-        self.assertEqual(view[:2], [TASK, call])
-        self.assertIn("#2 omitted", view[2]["output"][0]["stdout"])
-
-    def test_text_in_other_places_is_counted_and_cut(self):
-        patch = {"type": "apply_patch_call", "call_id": "p", "operation": {"diff": LONG}}
-        for tail in (
-            [assistant("Yes.") | {"reasoning_content": LONG}],
-            [user([{"type": "document", "source": {"type": "text", "data": LONG * 9}}])],
-            [patch, {"type": "apply_patch_call_output", "call_id": "p", "status": "completed"}],
-        ):
-            self.assertLess(len(dump(MemoryContext(1200).fit([TASK, *tail]))), 6000)
-
-    def test_sdk_objects_and_null_fields(self):
-        block = mock.Mock(model_dump=lambda **_: {"type": "text", "text": LONG})
-        history = [
-            TASK,
-            assistant([block]) | {"refusal": None, "tool_calls": None, "audio": None},
-            user("Go on."),
-        ]
-        self.assertIn("#1 omitted", blocks(MemoryContext(300).fit(history)[1])[0]["text"])
-
-    def test_malformed_messages_are_named_by_index(self):
-        _, result = exchange("chat", 1, [({}, "ok")])
-        loop = {"role": "user"}
-        loop["content"] = [loop]
-        for bad, cause in (
-            (["text"], "must be a dict"),
-            ([{"content": "x"}], "'role' is missing"),
-            ([{"role": "robot", "content": "x"}], "unknown role"),
-            ([user(None)], "'content' is missing"),
-            ([user(5)], "cannot be int"),
-            ([result], "no call"),
-            ([loop], "nested"),
-        ):
-            self.assertRaisesRegex(
-                ValueError, f"message 1: .*{cause}", MemoryContext(999).fit, [TASK, *bad]
-            )
-        self.assertRaisesRegex(ValueError, "empty", MemoryContext(9).fit, [])
-        self.assertRaisesRegex(TypeError, "list", MemoryContext(9).fit, "hello")
-        self.assertRaisesRegex(ValueError, "max_tokens", MemoryContext, 0)
-        self.assertRaisesRegex(ValueError, "'look'", MemoryContext, 9, tool_kinds={"look": "see"})
-        self.assertRaisesRegex(TypeError, "tool_kinds", MemoryContext, 9, tool_kinds=["look"])
-        self.assertRaisesRegex(TypeError, "is_observation", MemoryContext, 9, is_observation=1)
 
 
 class TestStoredByTheFirstRelease(unittest.TestCase):

@@ -145,7 +145,7 @@ class TestLoaders(unittest.TestCase):
             ("[]", "file: is empty"),
             (f"{good}\n{good[:-3]}", "line 2, column .*cut off"),
             ("role,content\n", "line 1, column 1: not valid JSON"),
-            (f'{good}\n\n{{"role": "robot"}}', "line 3: has the unknown role"),
+            (f'{good}\n\n{{"role": "robot"}}', "line 3: is in an unknown format"),
             ('{"messages": [5]}', "line 1, message 0: expected an object"),
             ('{"messages": []}', "expected a list of messages"),
             (b'["caf\xe9"]', "line 1: not utf-8"),
