@@ -1,0 +1,346 @@
+"""Each real framework, through a tool loop that overflows. The model is a script.
+
+A class is skipped where its framework is not installed. `.ci/run` has them all.
+"""
+
+import asyncio
+import json
+import os
+import re
+import unittest
+from collections import defaultdict
+from dataclasses import replace
+from itertools import count
+
+import memory_frameworks
+from memory_context import MemoryContext
+from memory_engine import estimate_tokens
+from tests.support import ROOT, needs, python
+
+os.environ.update(
+    LANGSMITH_TRACING="false", OPENAI_AGENTS_DISABLE_TRACING="1", OTEL_SDK_DISABLED="true"
+)
+
+BUDGET, SHELVES = 1600, 24
+SYSTEM = "You keep the stock book of a warehouse, and you are careful about it. " * 20
+PHRASES = {"Ada": "amber lanterns guide the ferry", "Bo": "seven herons wait for rain"}
+_ids = count()
+
+
+def task(who):
+    return f"Read every shelf's report for {who}, then open the safe."
+
+
+def read_shelf(owner: str, shelf: int) -> str:
+    """Read a shelf's report."""
+    hint = f"The safe's phrase is: {PHRASES[owner]}.\n" if shelf == 2 else ""
+    return hint + "All boxes are sealed and dry.\n" * 25
+
+
+class Script:
+    """Reads the shelves, recalls the phrase by query and then by number, and says it."""
+
+    def __init__(self):
+        self.prompts = defaultdict(list)
+
+    def reply(self, system, tools, texts):
+        """A text, or (id, tool, arguments). `texts` is all that the messages say."""
+        seen = "\n".join(texts)
+        who = next(who for who in PHRASES if task(who) in seen)
+        self.prompts[who].append((system, json.dumps(tools), seen))
+        step, call = len(self.prompts[who]), f"call{next(_ids)}"
+        if step <= SHELVES:
+            return call, "read_shelf", {"owner": who, "shelf": step}
+        if step == SHELVES + 1:
+            return call, "recall_history", {"query": "phrase"}
+        if step == SHELVES + 2:
+            return call, "recall_history", {"ref": int(re.search(r"\[#(\d+)", texts[-1])[1])}
+        return re.search(r"phrase is: (.*)\.", texts[-1])[1]
+
+
+class Contract:
+    """`self.agent(script)` gives an async function from a task to (answer, stored results)."""
+
+    def check(self, script, who, answer, stored):
+        self.assertEqual(answer, PHRASES[who])
+        self.assertEqual(stored[:SHELVES], [read_shelf(who, n + 1) for n in range(SHELVES)])
+        self.assertGreater(estimate_tokens("".join(stored)), 2 * BUDGET)
+        for system, tools, seen in script.prompts[who]:
+            self.assertEqual(system.strip(), SYSTEM.strip())
+            self.assertIn("recall_history", tools)
+            self.assertLessEqual(estimate_tokens(system + tools + seen), BUDGET)
+            for other in PHRASES.keys() - {who}:
+                self.assertNotIn(PHRASES[other], seen)
+                self.assertNotIn(task(other), seen)
+        before_recall = script.prompts[who][SHELVES][2]
+        self.assertNotIn(PHRASES[who], before_recall)
+        self.assertIn("recall_history fetches", before_recall)
+
+    def test_it_trims_every_call_recalls_and_stores_everything(self):
+        script = Script()
+        self.check(script, "Ada", *asyncio.run(self.agent(script)(task("Ada"))))
+
+    def test_two_conversations_at_once(self):
+        script = Script()
+        run = self.agent(script)
+
+        async def both():
+            return await asyncio.gather(*(run(task(who)) for who in PHRASES))
+
+        for who, outcome in zip(PHRASES, asyncio.run(both())):
+            self.check(script, who, *outcome)
+
+
+@needs("langchain")
+class TestLangChain(Contract, unittest.TestCase):
+    def graph(self, script, middleware):
+        from langchain.agents import create_agent
+        from langchain_core.language_models import BaseChatModel
+        from langchain_core.messages import AIMessage
+        from langchain_core.outputs import ChatGeneration, ChatResult
+        from langchain_core.utils.function_calling import convert_to_openai_tool
+
+        class Model(BaseChatModel):
+            _llm_type = property(lambda self: "script")
+
+            def bind_tools(self, tools, **_):
+                return self.bind(tools=[convert_to_openai_tool(tool) for tool in tools])
+
+            def _generate(self, messages, *_, tools, **__):
+                reply = script.reply(messages[0].text, tools, [m.text for m in messages[1:]])
+                is_call = isinstance(reply, tuple)
+                calls = [dict(zip(("id", "name", "args"), reply))] if is_call else []
+                message = AIMessage("" if is_call else reply, tool_calls=calls)
+                return ChatResult(generations=[ChatGeneration(message=message)])
+
+        return create_agent(Model(), [read_shelf], system_prompt=SYSTEM, middleware=[middleware])
+
+    def outcome(self, state):
+        return state["messages"][-1].text, [m.text for m in state["messages"] if m.type == "tool"]
+
+    def agent(self, script):
+        graph = self.graph(script, memory_frameworks.for_langchain(BUDGET))
+
+        async def run(text):
+            return self.outcome(await graph.ainvoke({"messages": [("user", text)]}))
+
+        return run
+
+    def test_without_asyncio(self):
+        script = Script()
+        graph = self.graph(script, memory_frameworks.for_langchain(BUDGET))
+        self.check(script, "Bo", *self.outcome(graph.invoke({"messages": [("user", task("Bo"))]})))
+
+    def test_apply(self):
+        from langchain.agents.middleware import ContextEditingMiddleware
+
+        script = Script()
+        script.reply = lambda *seen, reply=script.reply: (
+            "Done." if len(script.prompts["Bo"]) == SHELVES else reply(*seen)
+        )
+        graph = self.graph(script, ContextEditingMiddleware(edits=[MemoryContext(600)]))
+        answer, stored = self.outcome(graph.invoke({"messages": [("user", task("Bo"))]}))
+        self.assertEqual((answer, len(stored)), ("Done.", SHELVES))
+        self.assertLessEqual(max(estimate_tokens(seen) for *_, seen in script.prompts["Bo"]), 600)
+
+
+@needs("pydantic_ai")
+class TestPydanticAI(Contract, unittest.TestCase):
+    def agent(self, script, prompt="instructions"):
+        from pydantic_ai import Agent, ModelResponse, TextPart, ToolCallPart
+        from pydantic_ai.models.function import FunctionModel
+
+        async def model(messages, info):
+            parts = [part for message in messages for part in message.parts]
+            system = [p.content for p in parts if p.part_kind == "system-prompt"]
+            texts = [
+                str(getattr(p, "content", "")) for p in parts if p.part_kind != "system-prompt"
+            ]
+            tools = [[t.name, t.description, t.parameters_json_schema] for t in info.function_tools]
+            reply = script.reply(info.instructions or system[0], tools, texts)
+            part = TextPart(reply) if isinstance(reply, str) else ToolCallPart(*reply[1:], reply[0])
+            return ModelResponse([part])
+
+        capabilities = [memory_frameworks.for_pydantic_ai(BUDGET)]
+        agent = Agent(
+            FunctionModel(model), tools=[read_shelf], capabilities=capabilities, **{prompt: SYSTEM}
+        )
+
+        async def run(text):
+            result = await agent.run(text)
+            parts = (part for message in result.all_messages() for part in message.parts)
+            return result.output, [p.content for p in parts if p.part_kind == "tool-return"]
+
+        return run
+
+    def test_a_system_prompt_inside_the_first_request(self):
+        script = Script()
+        self.check(script, "Bo", *asyncio.run(self.agent(script, "system_prompt")(task("Bo"))))
+
+
+@needs("strands")
+class TestStrands(Contract, unittest.TestCase):
+    def agent(self, script):
+        from strands import Agent, tool
+        from strands.models import Model
+
+        def said(messages):
+            for block in (block for message in messages for block in message["content"]):
+                inner = block.get("toolResult", {}).get("content", [block])
+                yield from (piece["text"] for piece in inner if "text" in piece)
+
+        class Scripted(Model):
+            update_config = structured_output = None
+
+            def get_config(self):
+                return {}
+
+            async def stream(self, messages, tool_specs=None, system_prompt=None, **_):
+                reply = script.reply(system_prompt, tool_specs, list(said(messages)))
+                start, delta, reason = {}, {"text": reply}, "end_turn"
+                if isinstance(reply, tuple):
+                    start = {"toolUse": {"toolUseId": reply[0], "name": reply[1]}}
+                    delta, reason = {"toolUse": {"input": json.dumps(reply[2])}}, "tool_use"
+                yield {"messageStart": {"role": "assistant"}}
+                yield {"contentBlockStart": {"start": start}}
+                yield {"contentBlockDelta": {"delta": delta}}
+                yield {"contentBlockStop": {}}
+                yield {"messageStop": {"stopReason": reason}}
+
+        plugin = memory_frameworks.for_strands(BUDGET)  # an agent is one conversation
+
+        async def run(text):
+            agent = Agent(
+                Scripted(),
+                tools=[tool(read_shelf)],
+                system_prompt=SYSTEM,
+                plugins=[plugin],
+                callback_handler=None,
+            )
+            answer = await agent.invoke_async(text)
+            return str(answer).strip(), list(said(agent.messages))[1:]
+
+        return run
+
+
+@needs("agents")
+class TestOpenAIAgents(Contract, unittest.TestCase):
+    def clerk(self, reply):
+        from agents import Agent, Model, ModelResponse, Usage, function_tool
+        from openai.types import responses
+
+        class Scripted(Model):
+            async def get_response(
+                self, system_instructions, input, model_settings, tools, *_, **__
+            ):
+                await asyncio.sleep(0)
+                texts = [str(item.get("output") or item.get("content") or "") for item in input]
+                declared = [[t.name, t.description, t.params_json_schema] for t in tools]
+                answer = reply(system_instructions, declared, texts)
+                if isinstance(answer, str):
+                    text = {"type": "output_text", "text": answer, "annotations": []}
+                    item = responses.ResponseOutputMessage(
+                        id="m", type="message", role="assistant", status="completed", content=[text]
+                    )
+                else:
+                    call = {"call_id": answer[0], "name": answer[1], "type": "function_call"}
+                    item = responses.ResponseFunctionToolCall(
+                        arguments=json.dumps(answer[2]), **call
+                    )
+                return ModelResponse([item], Usage(), f"response{next(_ids)}")
+
+            async def stream_response(self, *given, **named):
+                done = await self.get_response(*given, **named)
+                response = responses.Response.model_construct(
+                    id=done.response_id, output=done.output, usage=None
+                )
+                yield responses.ResponseCompletedEvent.model_construct(
+                    type="response.completed", response=response, sequence_number=0
+                )
+
+        tools = [function_tool(read_shelf)]
+        return Agent(name="clerk", instructions=SYSTEM, model=Scripted(), tools=tools)
+
+    def outcome(self, result):
+        return result.final_output, [i["output"] for i in result.to_input_list() if "output" in i]
+
+    def agent(self, script):
+        from agents import Runner
+
+        clerk = self.clerk(script.reply)
+        config = memory_frameworks.for_openai_agents(clerk, BUDGET)
+
+        async def run(text):
+            return self.outcome(await Runner.run(clerk, text, run_config=config, max_turns=40))
+
+        return run
+
+    def test_streamed_and_after_a_handoff(self):
+        from agents import Runner
+
+        script = Script()
+        clerk = self.clerk(script.reply)
+        desk = self.clerk(lambda *_: (f"call{next(_ids)}", "transfer_to_clerk", {}))
+        desk.name, desk.handoffs, clerk.handoffs = "desk", [clerk], [desk]
+        config = memory_frameworks.for_openai_agents(desk, BUDGET)
+
+        async def run(who):
+            result = Runner.run_streamed(desk, task(who), run_config=config, max_turns=40)
+            async for _ in result.stream_events():
+                pass
+            return self.outcome(result)
+
+        async def both():
+            return await asyncio.gather(*map(run, PHRASES))
+
+        for who, (answer, stored) in zip(PHRASES, asyncio.run(both())):
+            self.check(script, who, answer, stored[1:])
+
+    def test_state_that_the_server_holds(self):
+        from agents import RunConfig, Runner
+
+        for state in ({"conversation_id": "c"}, {"auto_previous_response_id": True}):
+            for is_ours in (True, False):
+                seen = []
+
+                def reply(_, __, texts, seen=seen):
+                    seen.append(texts)
+                    call = (f"call{next(_ids)}", "read_shelf", {"owner": "Bo", "shelf": len(seen)})
+                    return call if len(seen) < 4 else "Done."
+
+                clerk = self.clerk(reply)
+                config = RunConfig(call_model_input_filter=MemoryContext(BUDGET).input_filter)
+                config = memory_frameworks.for_openai_agents(clerk, BUDGET) if is_ours else config
+                asyncio.run(Runner.run(clerk, task("Bo"), run_config=config, **state))
+                self.assertEqual(seen, [[task("Bo")], *([read_shelf("Bo", n)] for n in (1, 2, 3))])
+
+    def test_a_run_without_the_config_gets_no_other_runs_text(self):
+        from agents import Runner
+
+        answers = iter(["Done.", ("r", "recall_history", {"ref": 0}), "Done."])
+        clerk = self.clerk(lambda *_: next(answers))
+        config = memory_frameworks.for_openai_agents(clerk, BUDGET)
+
+        async def one_then_another():
+            await Runner.run(clerk, task("Ada"), run_config=config)
+            return self.outcome(await Runner.run(clerk, task("Bo")))
+
+        self.assertRegex(asyncio.run(one_then_another())[1][0], "^Nothing has been omitted")
+
+    def test_your_own_config(self):
+        from agents import RunConfig
+
+        clerk, mine = self.clerk(None), RunConfig(workflow_name="stock")
+        config = memory_frameworks.for_openai_agents(clerk, BUDGET, run_config=mine)
+        self.assertEqual(replace(config, call_model_input_filter=None), mine)
+        with self.assertRaisesRegex(ValueError, "already"):
+            memory_frameworks.for_openai_agents(clerk, BUDGET, run_config=config)
+        memory_frameworks.for_openai_agents(clerk, BUDGET)
+        self.assertEqual([tool.name for tool in clerk.tools], ["read_shelf", "recall_history"])
+
+
+class TestImport(unittest.TestCase):
+    def test_no_framework_is_imported_until_it_is_asked_for(self):
+        names = "{'langchain', 'agents', 'pydantic_ai', 'strands', 'pydantic'}"
+        code = f"import sys, memory_frameworks; print({names} & sys.modules.keys())"
+        self.assertEqual(python("-c", code, cwd=ROOT).stdout, "set()\n")
