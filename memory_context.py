@@ -243,13 +243,15 @@ class MemoryContext:
     def explain(self) -> list[dict[str, Any]]:
         """Say of each message in the last `fit` whether it was kept, shortened, ghosted or dropped.
 
-        Each entry has `index`, `role`, `action`, `reason`, `tokens` and `tokens_sent`.
+        Each entry has `index`, `role`, `action`, `reason`, `tokens`, `tokens_sent`, and its
+        `position` in what `fit` returned, or None.
         """
         with self._lock:
             plan, report = self._last.plan, []
-            shown = {entry.source: entry for entry in plan.entries}
+            positions = {entry.source: k for k, entry in enumerate(plan.entries)}
             for index, message in enumerate(self._last.messages):
-                entry = shown.get(index)
+                position = positions.get(index)
+                entry = None if position is None else plan.entries[position]
                 action, reason = _fate(index, entry, plan)
                 report.append(
                     {
@@ -259,6 +261,7 @@ class MemoryContext:
                         "reason": reason,
                         "tokens": message.tokens,
                         "tokens_sent": entry.tokens if entry else 0,
+                        "position": position,
                     }
                 )
             return report
@@ -457,12 +460,6 @@ def _number(value: Any) -> int | None:
     return int(found[1]) if found else None
 
 
-def _who(message: Message) -> str:
-    if message.is_output:
-        return "tool"
-    return {"model": "assistant", "user": "user"}.get(message.role, message.label)
-
-
 def _records(group: Group) -> Iterator[_Record]:
     calls: dict[Place, str] = {}
     for index, entry in enumerate(group.given, group.start):
@@ -474,7 +471,7 @@ def _records(group: Group) -> Iterator[_Record]:
     }
     for index, entry in enumerate(group.given, group.start):
         message, answers = entry.message, [c for (at, _), c in answered.items() if at == index]
-        who = _who(message)
+        who = message.who
         tools = dict.fromkeys(call.partition(" ")[0] for call in answers)
         title = " ".join(filter(None, [f"#{index}", who, message.speaker, *tools]))
         pieces = [
@@ -697,5 +694,5 @@ def _as_text(digest: Digest, tokens: int) -> str:
     lines = [digest.group.stored.partition(SUMMARY)[0]] if digest.group.stored else []
     for entry in digest.within(tokens):
         parts = (p for p in entry.parts if p.kind in ("said", "result", "fixed", "arguments"))
-        lines.append(f"{_who(entry.message)}: {' '.join(part.text for part in parts)}")
+        lines.append(f"{entry.message.who}: {' '.join(part.text for part in parts)}")
     return "\n".join(lines)

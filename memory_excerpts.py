@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache
 from itertools import chain, islice
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -506,6 +506,10 @@ def _kind_of(name: str, arguments: Mapping[str, Any]) -> str:
     return "read" if _is_named_as_read(name) and not any(map(_WRITES_SQL, texts)) else "change"
 
 
+def _is_old_text(key: str) -> bool:
+    return key.startswith("old")
+
+
 def _is_target(key: str) -> bool:
     return bool(_FILE_KEY(key) or _ID_KEY(key))
 
@@ -754,6 +758,7 @@ class Ghost:
     is_stored: bool = False  # it comes from a stored note; a quote's `head` is then its whole line
     was_changed: bool = False  # that note said that what it read may have changed
     _quotes: dict[int, str] = field(default_factory=dict)  # a cache
+    _showable: dict[Fact, bool] = field(default_factory=dict)  # another
 
     @property
     def failed(self) -> bool:
@@ -810,18 +815,20 @@ class Ghost:
         """Whether this change to a file may have touched a text from that file."""
         return not self._old_lines or any(line in text for line in self._old_lines)
 
+    @property
+    def old_texts(self) -> list[str]:
+        """What an edit replaces."""
+        return [str(given) for key, given in self.arguments.items() if _is_old_text(key)]
+
     @cached_property
     def _old_lines(self) -> list[str]:
-        old = "\n".join(
-            str(given) for key, given in self.arguments.items() if key.startswith("old")
-        )
-        lines = [line.strip() for line in old.splitlines() if line.strip()]
+        lines = [line.strip() for line in "\n".join(self.old_texts).splitlines() if line.strip()]
         return [line for line in lines if len(line) > 15] or lines
 
     @cached_property
     def file_text(self) -> str:
         """What it shows of a file as the file then stood."""
-        new = (str(given) for key, given in self.arguments.items() if not key.startswith("old"))
+        new = (str(given) for key, given in self.arguments.items() if not _is_old_text(key))
         return "\n".join([*new, self.source])
 
     @cached_property
@@ -866,9 +873,13 @@ class Ghost:
 
     def may_show(self, fact: Fact) -> bool:
         """Whether a value is no secret, by its shape or by the words before it."""
-        if _SECRET_SHAPE.search(fact.text + fact.record) and "***" in masked(
-            fact.text + fact.record
-        ):
+        if fact not in self._showable:
+            self._showable[fact] = self._is_public(fact)
+        return self._showable[fact]
+
+    def _is_public(self, fact: Fact) -> bool:
+        shown = fact.text + fact.record
+        if _SECRET_SHAPE.search(shown) and "***" in masked(shown):
             return False
         for text in (self.source, *(v for v in self.arguments.values() if isinstance(v, str))):
             if fact.text and (at := text.find(fact.value, 0, SCAN_LIMIT)) >= 0:
@@ -1230,14 +1241,14 @@ def _dispensable(item: tuple[Any, Any], focus: Focus) -> int:
 class Excerpts:
     """A text's own records, lines or sentences, at any length."""
 
-    def __init__(self, text: str, ref: int, focus: Focus, kind: str = "") -> None:
+    def __init__(self, text: str, ref: int, kind: str = "") -> None:
         self._source = self._text = text
-        self._ref, self._focus, self._is_code = ref, cache(focus), bool(kind)
+        self._ref, self._is_code = ref, bool(kind)
         self._data = parsed(text)
         if kind == "command":  # it goes whole, since a mark inside it would get copied
             self._text = _FENCE.sub(f"[… code of #{ref} omitted …]", text)
 
-    def within(self, chars: int) -> str:
+    def within(self, chars: int, focus: Focus) -> str:
         """In about `chars` characters. Some of them go to values from what is left out."""
         if len(self._source) <= max(chars, _MARK_CHARS):
             return self._source
@@ -1246,18 +1257,18 @@ class Excerpts:
         for_values = int(chars * _VALUES_SHARE)
         if not self._is_code:  # the names in code are what the next edit uses
             for_values = min(for_values, _LONG_LINE)
-        values = self.values(self._cut(chars - for_values), for_values)
-        return self._cut(chars - len(values)) + values
+        values = self.values(self._cut(chars - for_values, focus), for_values)
+        return self._cut(chars - len(values), focus) + values
 
-    def _cut(self, chars: int) -> str:
+    def _cut(self, chars: int, focus: Focus) -> str:
         if len(self._text) <= chars:
             return self._text
         if self._data is None:
-            return _excerpt_text(self._text, chars, self._ref, self._focus(self._text))
+            return _excerpt_text(self._text, chars, self._ref, focus(self._text))
         best, low, high = "", 1, chars // 8
         while low <= high:  # the most records that fit
             width = (low + high) // 2
-            if len(shown := _json(_pruned(self._data, width, self._ref, self._focus))) <= chars:
+            if len(shown := _json(_pruned(self._data, width, self._ref, focus))) <= chars:
                 best, low = shown, width + 1
             else:
                 high = width - 1
@@ -1366,6 +1377,7 @@ class Digest:
         self.tokens = size(self.fresh)
         self.fixed_tokens = self._fixed_tokens()  # what it takes from the room for good
         self._excerpts: dict[tuple[int, bool], list[Entry]] = {}
+        self._sources: dict[tuple[int, Path], Excerpts] = {}
 
     def _fixed_tokens(self) -> int:
         if self.group.is_fixed:
@@ -1526,7 +1538,7 @@ class Digest:
         remarks = []
         for place, part, _ in self._sized_parts:
             if part.kind == "arguments" and isinstance(data := parsed(part.text), dict):
-                old = [k for k, v in data.items() if k.startswith("old") and len(str(v)) > 200]
+                old = [k for k, v in data.items() if _is_old_text(k) and len(str(v)) > 200]
                 if old:
                     cuts.setdefault(place, {})[part.path] = _without(part, old)
                     remarks += [
@@ -1550,7 +1562,7 @@ class Digest:
 
     def _shortened(self, tokens: int, focus: Focus, fresh: bool) -> list[Entry]:
         """Cut the longest parts first. Media and a person's words give way only when they must."""
-        parts, excerpts = self._sized_parts, cache(partial(self._excerpts_of, focus))
+        parts, focus = self._sized_parts, cache(focus)
         allowance = (
             tokens - size(self._finished(self.group.entries, fresh)) + sum(p[2] for p in parts)
         )
@@ -1562,7 +1574,7 @@ class Digest:
         step = 1
         while True:
             cap = water_level([count for *_, count in parts], allowance)
-            entries = self._finished(self._cut(parts, cap, excerpts, media), fresh)
+            entries = self._finished(self._cut(parts, cap, focus, media), fresh)
             if (excess := size(entries) - tokens) <= 0 or cap == 0:
                 return entries
             allowance -= max(min(excess, allowance // 2), step)
@@ -1587,7 +1599,7 @@ class Digest:
         self,
         parts: Sequence[tuple[int, Part, int]],
         cap: int,
-        excerpts: Callable[[int, str, str], Excerpts],
+        focus: Focus,
         media: _Cuts,
     ) -> list[Entry]:
         cuts = {place: dict(changes) for place, changes in media.items()}
@@ -1600,16 +1612,14 @@ class Digest:
                 names = _longest_arguments(part, chars)
                 text, value = _without(part, names)
                 remarks += [f"the {one_line(name)[:40]} argument of #{ref}" for name in names]
-                values += excerpts(place, part.kind, part.text).values(text, chars // 3)
+                values += self._source(place, part).values(text, chars // 3)
             elif part.kind == "sealed":
                 text, value = "", None
             else:
                 hint = f"\n[{RECALL_TOOL} gives all of #{ref}]"
                 if not self.settings.can_recall or chars <= 3 * len(hint):
                     hint = ""
-                text = value = (
-                    excerpts(place, part.kind, part.text).within(chars - len(hint)) + hint
-                )
+                text = value = self._source(place, part).within(chars - len(hint), focus) + hint
             if text != part.text or value is None:
                 cuts.setdefault(place, {})[part.path] = (text, value)
         removed = (k for k, changes in media.items() if ("", None) in changes.values())
@@ -1623,10 +1633,12 @@ class Digest:
         remark = f"[… {' and '.join(remarks)} omitted …]{values}"
         return self._remarked(entries, remark) if remarks else entries
 
-    def _excerpts_of(self, focus: Focus, place: int, kind: str, text: str) -> Excerpts:
-        is_command = kind == "said" and bool(self._command_in(place))
-        kind = "command" if is_command else "file" if self.holds_file else ""
-        return Excerpts(text, self.group.start + place, focus, kind)
+    def _source(self, place: int, part: Part) -> Excerpts:
+        if (place, part.path) not in self._sources:
+            is_command = part.kind == "said" and bool(self._command_in(place))
+            kind = "command" if is_command else "file" if self.holds_file else ""
+            self._sources[place, part.path] = Excerpts(part.text, self.group.start + place, kind)
+        return self._sources[place, part.path]
 
     def _remarked(self, entries: list[Entry], remark: str) -> list[Entry]:
         """Say what was left out, in the result or the user's words: a call would get copied."""

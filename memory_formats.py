@@ -121,6 +121,11 @@ class Message:
     def is_output(self) -> bool:
         return bool(self.results) and self.role != "model"
 
+    @property
+    def who(self) -> str:
+        """Its sender, in the same words for every format."""
+        return "tool" if self.is_output else "assistant" if self.role == "model" else self.role
+
 
 class Entry(NamedTuple):
     """One message of a plan: a message of the history, perhaps edited, or one of ours."""
@@ -270,9 +275,12 @@ def snapshot(raw: Any) -> Any:
     return plain(from_langchain(raw) if _is_langchain(raw) else raw)
 
 
+_encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
+
+
 def dump(value: Any) -> str:
     try:
-        return json.dumps(value, ensure_ascii=False, default=str)
+        return _encode(value)
     except TypeError:  # a key that JSON cannot have, in what a tool returned
         return str(value)
 
@@ -1094,7 +1102,10 @@ def from_langchain(message: Any) -> dict[str, Any]:
     kind = message.type.removesuffix("MessageChunk").lower()
     role = {"human": "user", "ai": "assistant"}.get(kind) or getattr(message, "role", kind)
     calls = [
-        {"id": call.get("id"), "function": {"name": call["name"] or "", "arguments": call["args"]}}
+        {
+            "id": call.get("id"),
+            "function": {"name": call.get("name") or "", "arguments": call.get("args")},
+        }
         for call in (
             *getattr(message, "tool_calls", ()),
             *getattr(message, "invalid_tool_calls", ()),
@@ -1260,11 +1271,10 @@ def _judged(message: Message, amid_output: bool) -> Message:
 
 # ---- Notes that a caller stored with the history -----------------------------------------------
 
-_NOTE = r'\[#\d+(?:-\d+)? omitted[\w ,]*(?:; I said "[^\n]*"|:(?:\n[# ][^\n]*)+\n)?\]'
+NOTE = r'\[#\d+(?:-\d+)? omitted[\w ,]*(?:; I said "[^\n]*"|:(?:\n[# ][^\n]*)+\n)?\]'
 _FIRST_RELEASE_NOTE = r"\[reply omitted\]|\[ghost: values from omitted messages, unordered\n.*\n\]"
-find_notes = re.compile(_NOTE).findall
-_OPENING_NOTE = re.compile(rf"(?:{_NOTE}|(?s:{_FIRST_RELEASE_NOTE}))(?:\n\n|\Z)").match
-_CLOSING_NOTE = re.compile(rf"\n\n{_NOTE}\Z").search
+_OPENING_NOTE = re.compile(rf"(?:{NOTE}|(?s:{_FIRST_RELEASE_NOTE}))(?:\n\n|\Z)").match
+_CLOSING_NOTE = re.compile(rf"\n\n{NOTE}\Z").search
 
 
 def _split_notes(message: Message) -> tuple[str, dict[Path, str], str]:
@@ -1393,7 +1403,7 @@ def regroup(groups: list[Group], messages: Sequence[Message], same: int, meter: 
     grouper = _Grouper(groups, messages, meter)
     for index in range(start, len(messages)):
         grouper.add(index)
-    if all(message.is_unknown for message in messages):
+    if messages and all(message.is_unknown for message in messages):
         cause = _unknown_format(f"no provider has items of the type {messages[0].label!r:.40}")
         raise MessageError(0, str(cause))
 

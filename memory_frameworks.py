@@ -127,7 +127,7 @@ def for_pydantic_ai(max_tokens: int, **options: Any) -> Any:
 
 
 def for_strands(max_tokens: int, **options: Any) -> Any:
-    """A plugin. It opens up the agent's default window, which would cut the stored history."""
+    """A plugin. It lifts the agent's sliding window, which would cut the stored history."""
     from strands.middleware import InvokeModelStage
     from strands.plugins import Plugin
     from strands.tools.tools import PythonAgentTool

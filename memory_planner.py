@@ -472,6 +472,7 @@ class _Values:
         self._reread: set[str] = set()  # heads of later reads
         self._changed: set[str] = set()  # files
         self._chars = 0
+        self._seen_at = 0.0  # when the ghost in hand counts as last seen
         horizon, tokens, enough = -1, 0, 8 * _values_tokens(room)  # twice what can be shown
         for k in range(len(story.turns) - 1, -1, -1):
             tokens += story.turns[k].tokens
@@ -494,6 +495,7 @@ class _Values:
     def _see_ghost(self, k: int, ghost: Ghost) -> None:
         if not ghost.is_call and not ghost.found:
             return
+        self._seen_at = self._story.last_seen(k, ghost) if ghost.files else k
         if ghost.kind == "mention":
             is_user = bool(self._story.groups[k].words)
             shows = not (is_user and self._story.corrections(k))
@@ -545,8 +547,8 @@ class _Values:
             value.stability = stability
         if shows and len(value.homes) < 6:
             value.homes.append((k, ghost, fact))
-        if ghost.files:
-            value.last_seen = max(value.last_seen, self._story.last_seen(k, ghost))
+        if self._seen_at > value.last_seen:
+            value.last_seen = self._seen_at
         return value
 
 

@@ -171,7 +171,7 @@ def passages(messages):
     """All that a model reads, as (speaker, text). A call's text is its name and its arguments."""
     for m in messages:
         for key in ("reasoning", "reasoning_content", "thinking"):
-            if m.get(key):
+            if isinstance(m.get(key), str):
                 yield "thought", m[key]
         if m.get("role") == "tool" or "output" in m:
             yield "result", m.get("output") or "".join(b["text"] for b in blocks(m))
