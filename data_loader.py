@@ -10,29 +10,35 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from itertools import count
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 from memory_context import MemoryContext
 from memory_engine import ConversationTurn
-from memory_formats import MessageError
+from memory_formats import MessageError, dump, from_langchain, read
 from session_generator import Event, Session
 
 __all__ = [
     "Conversation",
     "LabelledTurn",
+    "Log",
     "Question",
     "load_histories",
     "load_labelled",
     "load_locomo",
     "load_locomo_dataset",
     "load_log",
+    "read_log",
 ]
 
 MAX_BYTES = 256 * 2**20
 MAX_DEPTH = 100
+_BYTES_PER_BRACKET = 12  # no log has fewer, and each list or object takes 60 bytes or more to hold
 
 FilePath = str | os.PathLike[str]
 History = list[dict[str, Any]]
@@ -79,9 +85,9 @@ class Conversation:
 
 def _read_text(path: FilePath, name: str) -> str:
     with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
-        too_big = os.fstat(file.fileno()).st_size > MAX_BYTES
-        data = b"" if too_big else file.read(MAX_BYTES + 1)
-    if too_big or len(data) > MAX_BYTES:
+        size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+        data = b"" if size > MAX_BYTES else file.read(-1 if size else MAX_BYTES + 1)
+    if max(size, len(data)) > MAX_BYTES:
         raise ValueError(f"{name}: larger than the limit of {MAX_BYTES // 2**20} MiB")
     encoding = json.detect_encoding(data)
     try:
@@ -94,7 +100,7 @@ def _read_text(path: FilePath, name: str) -> str:
 
 def _too_deep(value: Any) -> bool:
     level = [value]
-    for _ in range(MAX_DEPTH):
+    for _ in range(MAX_DEPTH - 1):  # a record may be an element of the file's own list
         boxes = (
             v.values() if isinstance(v, dict) else v for v in level if isinstance(v, (dict, list))
         )
@@ -106,36 +112,54 @@ def _too_deep(value: Any) -> bool:
 _GAP = re.compile(r"[\s\ufeff]*")  # files joined with cat have a BOM in the middle
 
 
-def _read_records(path: FilePath) -> Records:
-    """Read one JSON value, or several in a row as in JSON Lines. A lone list is its elements."""
-    name = "standard input" if path == "-" else os.fspath(path)
-    text, decoder = _read_text(path, name), json.JSONDecoder()
-    records: Records = []
+class _NotRecords(ValueError):
+    """The file is something other than JSON objects."""
+
+
+def _decoded(text: str, start: int, name: str, place: str) -> tuple[Any, int]:
+    try:
+        return json.JSONDecoder().raw_decode(text, start)
+    except RecursionError:
+        raise ValueError(f"{place}: nested deeper than the limit of {MAX_DEPTH}") from None
+    except json.JSONDecodeError as error:
+        where = f"{name}, line {error.lineno}, column {error.colno}"
+        if error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated"):
+            raise ValueError(f"{where}: the JSON is cut off") from None
+        kind = ValueError if text[: error.pos].strip() else _NotRecords
+        raise kind(f"{where}: not valid JSON ({error.msg.removesuffix(' at')})") from None
+    except ValueError:
+        raise ValueError(f"{place}: holds a number with too many digits") from None
+
+
+def _values(text: str, name: str) -> Iterator[tuple[str, Any]]:
+    """One JSON value, or several in a row as in JSON Lines. A lone list is its elements."""
     start, end, line = 0, 0, 1
     while (gap := _GAP.match(text, end)) and gap.end() < len(text):
         line += text.count("\n", start, gap.end())
-        start, place = gap.end(), f"{name}, line {line}"
-        try:
-            value, end = decoder.raw_decode(text, start)
-            if _too_deep(value):
-                raise RecursionError
-        except RecursionError:
-            raise ValueError(f"{place}: nested deeper than the limit of {MAX_DEPTH}") from None
-        except json.JSONDecodeError as error:
-            cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
-            cause = (
-                "the JSON is cut off"
-                if cut
-                else f"not valid JSON ({error.msg.removesuffix(' at')})"
-            )
-            raise ValueError(
-                f"{name}, line {error.lineno}, column {error.colno}: {cause}"
-            ) from None
-        except ValueError:
-            raise ValueError(f"{place}: holds a number with too many digits") from None
+        is_first, start, place = not end, gap.end(), f"{name}, line {line}"
+        value, end = _decoded(text, start, name, place)
+        if is_first and isinstance(value, list) and _GAP.fullmatch(text, end):
+            yield from ((f"{name}, entry {i}", entry) for i, entry in enumerate(value))
+        else:
+            yield place, value
+
+
+def _name(path: FilePath) -> str:
+    return "standard input" if path == "-" else os.fspath(path)
+
+
+def read_records(path: FilePath) -> Records:
+    name, records = _name(path), Records()
+    text = _read_text(path, name)
+    brackets = text.count("[") + text.count("{")
+    if brackets > max(2**20, len(text) / _BYTES_PER_BRACKET):
+        raise _NotRecords(f"{name}: has {brackets:,} lists and objects, and hardly any text")
+    for place, value in _values(text, name):
+        if not (value and isinstance(value, (dict, list))):
+            raise _NotRecords(f"{place}: expected an object with fields, found {value!r:.40}")
+        if _too_deep(value):
+            raise ValueError(f"{place}: nested deeper than the limit of {MAX_DEPTH}")
         records.append((place, value))
-    if len(records) == 1 and isinstance(records[0][1], list):
-        records = [(f"{name}, entry {i}", value) for i, value in enumerate(records[0][1])]
     if not records:
         raise ValueError(f"{name}: is empty")
     return records
@@ -145,11 +169,22 @@ def _field(place: str, record: Any, key: str, kind: type) -> Any:
     if not isinstance(record, dict):
         raise ValueError(f"{place}: expected an object with {key!r}, found {record!r:.40}")
     if not isinstance(record.get(key), kind):
-        what: dict[type, str] = {str: "a string", list: "a list", dict: "an object"}
+        what: dict[type, str] = {
+            str: "a string",
+            list: "a list",
+            dict: "an object",
+            int: "a number",
+        }
         raise ValueError(
             f"{place}: {key!r} " + (f"must be {what[kind]}" if key in record else "is missing")
         )
     return record[key]
+
+
+def _optional(place: str, record: Any, key: str, kind: type) -> Any:
+    """A field that may be absent or null, and is then empty."""
+    is_absent = isinstance(record, dict) and record.get(key) is None
+    return kind() if is_absent else _field(place, record, key, kind)
 
 
 def _lower_keys(record: Any) -> Any:
@@ -216,7 +251,7 @@ def _is_locomo(records: Records) -> bool:
 
 def load_locomo(path: FilePath) -> list[Conversation]:
     """Read LoCoMo as published. Questions that cite no existing turn are left out."""
-    return _conversations(_read_records(path))
+    return _conversations(read_records(path))
 
 
 def load_locomo_dataset(path: FilePath, split: str = "all") -> list[LabelledTurn]:
@@ -252,63 +287,380 @@ def _labelled(place: str, record: Any) -> LabelledTurn:
 
 def load_labelled(path: FilePath) -> list[LabelledTurn]:
     """Read LoCoMo, or lines of {"conversation": ..., "text": ..., "label": true}, in order."""
-    records = _read_records(path)
+    records = read_records(path)
     if _is_locomo(records):
         return [row for talk in _conversations(records) for row in talk.labelled()]
     return [_labelled(place, _lower_keys(record)) for place, record in records]
 
 
-# ---- Chat logs ---------------------------------------------------------------------------------
+# ---- Chat logs: messages as they are sent ------------------------------------------------------
+
+_LANGCHAIN_TYPES = ("human", "ai", "system", "tool", "function", "chat")
+_BODY_KEYS = ("input", "messages", "contents")
+_SYSTEM_KEYS = ("system", "instructions", "system_instruction", "systeminstruction")
+
+
+def tool_call(call_id: Any, name: Any, arguments: Any) -> dict[str, Any]:
+    text = arguments if isinstance(arguments, str) else dump(arguments)
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
+
+
+def _langchain_fields(place: str, record: dict[str, Any]) -> dict[str, Any] | None:
+    """A message's fields, if it comes from `dumpd`, `messages_to_dict` or `model_dump`."""
+    if "lc" in record:
+        named = str((_field(place, record, "id", list) or [""])[-1]).removesuffix("Chunk")
+        return {**_field(place, record, "kwargs", dict), "type": named.removesuffix("Message")}
+    kind = str(record.get("type")).removesuffix("MessageChunk").lower()
+    if kind not in _LANGCHAIN_TYPES or ("role" in record and kind != "chat"):
+        return None
+    fields = record["data"] if isinstance(record.get("data"), dict) else record
+    return fields | {"type": kind} if "content" in fields else None
+
+
+def _langchain_message(place: str, fields: dict[str, Any]) -> dict[str, Any]:
+    kinds = {"tool_calls": list, "invalid_tool_calls": list, "additional_kwargs": dict}
+    checked = {key: _optional(place, fields, key, kind) for key, kind in kinds.items()}
+    for call in checked["tool_calls"] + checked["invalid_tool_calls"]:
+        _optional(place, call, "name", str)
+    raw = from_langchain(SimpleNamespace(**{"content": "", **fields, **checked}))
+    calls = [tool_call(call["id"], *call["function"].values()) for call in raw.pop("tool_calls")]
+    message = {key: value for key, value in raw.items() if value is not None}
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _message(place: str, record: Any) -> dict[str, Any]:
     message = _lower_keys(record)
-    if isinstance(message, dict) and "type" in message and "role" not in message:
-        return message
+    if isinstance(message, dict):
+        if fields := _langchain_fields(place, message):
+            return _langchain_message(place, fields)
+        if "role" not in message and not message.keys().isdisjoint(("type", "parts")):
+            return message
     role = _field(place, message, "role", str)
     return {**message, "role": role.strip().lower()}
 
 
-def _history(place: str, record: Any) -> History:
-    """A list of messages, or a request body that holds one, with its system prompt if apart."""
-    system = None
+def _system(prompt: Any) -> History:
+    """A prompt that was sent apart, as the message that opens a history."""
+    if isinstance(prompt, dict):  # as Gemini and Codex have it
+        prompt = prompt.get("parts") or prompt.get("text")
+    return [{"role": "system", "content": prompt}] if prompt else []
+
+
+def _body(place: str, record: Any) -> History:
+    """A list of messages, or a request body that holds one."""
+    system, record = None, _lower_keys(record)
     if isinstance(record, dict):
-        system = record.get("system") or record.get("instructions")
-        record = _field(place, record, "input" if "input" in record else "messages", list)
-    if not isinstance(record, list) or not record:
+        system = next(filter(None, map(record.get, _SYSTEM_KEYS)), None)
+        record = _field(place, record, next(filter(record.get, _BODY_KEYS), "messages"), list)
+    if not record:
         raise ValueError(f"{place}: expected a list of messages, found {record!r:.40}")
     messages = [_message(f"{place}, message {i}", entry) for i, entry in enumerate(record)]
-    return [{"role": "system", "content": system}, *messages] if system else messages
+    return _system(system) + messages
 
 
-def _histories(records: Records) -> list[History]:
-    first = records[0][1]
-    keys = first.keys() if isinstance(first, dict) else set()
-    if isinstance(first, list) or (keys & {"messages", "input"} and not keys & {"role", "call_id"}):
-        return [_checked(place, _history(place, record)) for place, record in records]
-    name = records[0][0].rpartition(", ")[0]
-    return [_checked(name, [_message(*record) for record in records], [p for p, _ in records])]
+def _is_body(record: Any) -> bool:
+    if isinstance(record, list):
+        return isinstance(record[0], dict)
+    fields = _lower_keys(record)
+    holds_list = any(isinstance(fields.get(key), list) for key in _BODY_KEYS)
+    return holds_list and fields.keys().isdisjoint(("role", "call_id"))
+
+
+def _is_message(record: Any) -> bool:
+    try:
+        return not read(_message("", record)).is_unknown
+    except ValueError:
+        return isinstance(record, dict) and record.get("role") in ("user", "assistant")
+
+
+# ---- Claude Code -------------------------------------------------------------------------------
+
+
+class _Line(NamedTuple):
+    """A line of a session, with its message's content as blocks."""
+
+    record: dict[str, Any]
+    step: str  # the id that all lines of one response share
+    blocks: list[dict[str, Any]]
+
+    @property
+    def is_spoken(self) -> bool:
+        is_hidden = self.record.get("isMeta") or self.record.get("isApiErrorMessage")
+        return bool(self.blocks) and not is_hidden
+
+
+def _session_lines(records: Records) -> dict[str, _Line]:
+    """The lines of the main agent by their ids, or else those of the subagent that it holds."""
+    sides: tuple[dict[str, _Line], dict[str, _Line]] = ({}, {})
+    for place, record in records:
+        if not isinstance(record, dict) or not isinstance(uuid := record.get("uuid"), str):
+            continue
+        step, blocks = uuid, []
+        if record.get("type") in ("user", "assistant"):
+            message = _field(place, record, "message", dict)
+            step, blocks = _optional(place, message, "id", str) or uuid, message.get("content")
+            is_text = isinstance(blocks, str)
+            blocks = (
+                [{"type": "text", "text": blocks}]
+                if is_text
+                else _field(place, message, "content", list)
+            )
+            for block in blocks:
+                _field(place, block, "type", str)
+        sides[bool(record.get("isSidechain"))][uuid] = _Line(record, step, blocks)
+    return sides[0] if any(line.is_spoken for line in sides[0].values()) else sides[1]
+
+
+def _live_chain(lines: dict[str, _Line]) -> list[_Line]:
+    """From the first line to the last that was spoken, past every compaction."""
+    before = dict(zip(list(lines)[1:], lines))  # in the file, for a link that leads nowhere
+    chain: dict[str, _Line] = {}
+    uuid = next((key for key in reversed(lines) if lines[key].is_spoken), None)
+    while uuid is not None and uuid not in chain:
+        line = chain[uuid] = lines[uuid]
+        parent = line.record.get("parentUuid") or line.record.get("logicalParentUuid")
+        uuid = str(parent) if str(parent) in lines else before.get(uuid) if parent else None
+    spoken = [line for line in reversed(chain.values()) if line.is_spoken]
+    return spoken[:1] + [line for line in spoken[1:] if not line.record.get("isCompactSummary")]
+
+
+def _claude_code(records: Records) -> History:
+    """Parallel calls fork the chain, so a response and its results are gathered by their ids."""
+    lines = _session_lines(records)
+    chain, steps, results = _live_chain(lines), defaultdict[str, list[Any]](list), dict[str, Any]()
+    for line in lines.values():
+        steps[line.step] += line.blocks
+    for line in (*lines.values(), *chain):  # the chain's own come last, and win
+        results |= {str(b.get("tool_use_id")): b for b in line.blocks if b["type"] == "tool_result"}
+    history: History = []
+    for line in chain:
+        if line.record["type"] == "user":
+            if said := [block for block in line.blocks if block["type"] != "tool_result"]:
+                is_text = len(said) == 1 and said[0]["type"] == "text"
+                history.append(
+                    {"role": "user", "content": said[0].get("text") if is_text else said}
+                )
+        elif blocks := steps.pop(line.step, None):
+            history.append({"role": "assistant", "content": blocks})
+            ids = (str(block.get("id")) for block in blocks if block["type"] == "tool_use")
+            if answers := [results[call_id] for call_id in ids if call_id in results]:
+                history.append({"role": "user", "content": answers})
+    return history
+
+
+# ---- Codex -------------------------------------------------------------------------------------
+
+_CODEX_CONTEXT = re.compile(r"\s*(?:<[a-z_]+>|# AGENTS\.md)").match
+
+
+def _is_codex_turn(item: dict[str, Any]) -> bool:
+    """Whether it is a person's message. Codex sends its own context with the user's role."""
+    return item.get("role") == "user" and not _CODEX_CONTEXT(read(item).text("said"))
+
+
+def _codex(records: Records) -> History:
+    """Its events repeat the items. A compaction counts only if what it replaced is missing."""
+    system, history = History(), History()
+    for place, record in records:
+        kind, payload = (
+            _optional(place, record, "type", str),
+            _optional(place, record, "payload", dict),
+        )
+        if kind == "session_meta":
+            system = system or _system(payload.get("base_instructions"))
+        elif kind == "response_item" and payload.get("type") != "ghost_snapshot":
+            history.append(_readable(place, payload))
+        elif kind == "compacted" and not history:
+            summary = [{"role": "user", "content": _optional(place, payload, "message", str)}]
+            items = _optional(place, payload, "replacement_history", list) or summary
+            history = [_readable(place, item) for item in items]
+        elif payload.get("type") == "thread_rolled_back":
+            turns = [k for k, item in enumerate(history) if _is_codex_turn(item)]
+            if turns and (undone := _optional(place, payload, "num_turns", int)) > 0:
+                del history[turns[-undone:][0] :]
+    return system + history if history else []
+
+
+def _readable(place: str, item: Any) -> dict[str, Any]:
+    message = _message(place, item)
+    try:
+        read(message)
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None
+    return message
+
+
+# ---- A ChatGPT export, and ShareGPT ------------------------------------------------------------
+
+_SHAREGPT_ROLES = {"human": "user", "observation": "tool", "function": "tool"}
+_SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant")
+
+
+class _Transcript:
+    """Builds OpenAI Chat messages from a layout whose calls have no ids."""
+
+    def __init__(self, system: Any = None) -> None:
+        self.messages, self.waiting, self._ids = _system(system), list[str](), count()
+
+    def call(self, calls: Sequence[tuple[str, Any]]) -> None:
+        made = [tool_call(f"call_{next(self._ids)}", *call) for call in calls]
+        if self.waiting and self.messages[-1]["role"] == "assistant":  # they are made together
+            self.messages[-1]["tool_calls"] += made
+        else:
+            self.messages.append({"role": "assistant", "content": None, "tool_calls": made})
+            self.waiting = []
+        self.waiting += [call["id"] for call in made]
+
+    def say(self, role: str, content: Any) -> None:
+        message = {"role": role, "content": content}
+        if role != "tool":
+            self.waiting = []
+        elif self.waiting:
+            message["tool_call_id"] = self.waiting.pop(0)
+        self.messages.append(message)
+
+
+def _json_in(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _chatgpt_branch(place: str, talk: Any) -> list[dict[str, Any]]:
+    """The messages that lead to the one on the screen. Other branches were edited or redone."""
+    nodes = _field(place, talk, "mapping", dict)
+    key, branch = _optional(place, talk, "current_node", str) or next(reversed(nodes), ""), {}
+    while key and key not in branch:
+        node = _field(place, nodes, key, dict)
+        branch[key] = _optional(place, node, "message", dict)
+        key = _optional(place, node, "parent", str)
+    return [message for message in reversed(branch.values()) if message]
+
+
+def _chatgpt_content(place: str, content: dict[str, Any]) -> str | list[dict[str, Any]]:
+    """A message's text, with its images if it has any. Reasoning has none of these fields."""
+    parts = _optional(place, content, "parts", list) or [
+        content.get("text") or content.get("result")
+    ]
+    texts = (part.get("text") if isinstance(part, dict) else part for part in parts)
+    text = "\n".join(text for text in texts if text and isinstance(text, str))
+    urls = (part.get("asset_pointer") for part in parts if isinstance(part, dict))
+    images = [{"type": "image_url", "image_url": {"url": url}} for url in urls if url]
+    if not images:
+        return text
+    return [{"type": "text", "text": text}, *images] if text else images
+
+
+def _chatgpt(place: str, talk: Any) -> History:
+    log = _Transcript()
+    for message in _chatgpt_branch(place, talk):
+        role = _field(place, _field(place, message, "author", dict), "role", str)
+        content = _chatgpt_content(place, _optional(place, message, "content", dict))
+        tool = _optional(place, message, "recipient", str) or "all"
+        marks = _optional(place, message, "metadata", dict)
+        if role == "tool" and log.waiting:
+            log.say(role, content)
+        elif marks.get("is_visually_hidden_from_conversation") or not content:
+            continue
+        elif role == "assistant" and tool != "all":
+            is_object = isinstance(content, str) and isinstance(_json_in(content), dict)
+            log.call([(tool, content if is_object else {"input": content})])
+        else:
+            log.say(role, content)
+    return log.messages
+
+
+def _sharegpt(place: str, talk: Any) -> History:
+    log = _Transcript(_optional(place, talk, "system", str))
+    for i, turn in enumerate(_field(place, talk, "conversations", list)):
+        where = f"{place}, turn {i}"
+        keys = ("role", "content") if _optional(where, turn, "role", str) else ("from", "value")
+        role, text = (_field(where, turn, key, str) for key in keys)
+        role = _SHAREGPT_ROLES.get(role.strip().lower(), role.strip().lower())
+        if role == "function_call":
+            calls = given if isinstance(given := _json_in(text) or text, list) else [given]
+            log.call([(_field(where, c, "name", str), c.get("arguments", {})) for c in calls])
+        elif role == "tool" and len(log.waiting) > 1:  # one observation answers them all
+            each = _json_in(text)
+            if not (isinstance(each, list) and len(each) == len(log.waiting)):
+                each = [text] + [""] * (len(log.waiting) - 1)
+            for result in each:
+                log.say(role, result if isinstance(result, str) else dump(result))
+        else:
+            log.say(role, text)
+    return log.messages
+
+
+# ---- Telling the layouts apart -----------------------------------------------------------------
+
+_KNOWN_LAYOUTS = (
+    "The known ones are Claude Code, Codex, a ChatGPT export, ShareGPT, LangChain's dumps, "
+    "and a provider's messages or requests"
+)
+_SAMPLE = 20  # records that decide the layout
+
+
+class Log(NamedTuple):
+    layout: str
+    conversations: list[History] | list[Conversation]
 
 
 def _checked(place: str, history: History, places: Sequence[str] = ()) -> History:
     """Have `fit` read the history, and say where in the file any message that it refuses stands."""
     try:
-        MemoryContext(sys.maxsize, count_tokens=len).fit(history)
+        if history:
+            MemoryContext(sys.maxsize, count_tokens=len).fit(history)
     except MessageError as error:
         where = places[error.index] if places else f"{place}, message {error.index}"
         raise ValueError(f"{where}: {error.cause}") from None
     return history
 
 
-def _lowered_records(path: FilePath) -> Records:
-    return [(place, _lower_keys(record)) for place, record in _read_records(path)]
+def _histories(name: str, records: Records) -> tuple[str, list[History]]:
+    def has(*keys: str) -> bool:
+        return any(isinstance(r, dict) and r.keys() >= set(keys) for _, r in records)
+
+    def each(convert: Callable[[str, Any], History]) -> list[History]:
+        return [_checked(place, convert(place, record)) for place, record in records]
+
+    if has("parentUuid", "uuid"):
+        return "Claude Code", [_checked(name, _claude_code(records))]
+    if has("payload", "type") and not has("role"):
+        return "Codex", [_checked(name, _codex(records))]
+    if has("mapping"):
+        return "ChatGPT export", each(_chatgpt)
+    if has("conversations") and not has("messages"):
+        return "ShareGPT", each(_sharegpt)
+    if _is_body(records[0][1]):
+        return "lists of messages", each(_body)
+    if 2 * sum(_is_message(record) for _, record in records[:_SAMPLE]) < len(records[:_SAMPLE]):
+        raise _NotRecords(f"{name}: holds no messages")
+    messages = [_message(*record) for record in records]
+    return "messages", [_checked(name, messages, [place for place, _ in records])]
+
+
+def read_log(path: FilePath) -> Log:
+    """Read a log in whichever layout it has. Conversations with no message are left out."""
+    try:
+        records = read_records(path)
+        if _is_locomo([(records[0][0], _lower_keys(records[0][1]))]):
+            return Log("LoCoMo", _conversations([(at, _lower_keys(r)) for at, r in records]))
+        layout, histories = _histories(_name(path), records)
+    except _NotRecords as error:
+        raise ValueError(f"{error}, so it is in no known layout. {_KNOWN_LAYOUTS}") from None
+    if not any(histories):
+        raise ValueError(f"{_name(path)}: has the layout of {layout}, but holds no messages")
+    return Log(layout, [history for history in histories if history])
 
 
 def load_log(path: FilePath) -> list[History] | list[Conversation]:
     """Read chat histories, or LoCoMo's conversations if that is what the file holds."""
-    records = _lowered_records(path)
-    return _conversations(records) if _is_locomo(records) else _histories(records)
+    return read_log(path).conversations
 
 
 def load_histories(path: FilePath) -> list[History]:
-    return _histories(_lowered_records(path))
+    histories = [history for history in load_log(path) if isinstance(history, list)]
+    if not histories:
+        raise ValueError(f"{_name(path)}: holds LoCoMo's conversations, not an agent's log")
+    return histories
