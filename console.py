@@ -8,7 +8,7 @@ import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
@@ -39,7 +39,7 @@ def check_writable(*paths: str | None, inputs: Sequence[str | None] = ()) -> Non
             raise ValueError(f"cannot write {path}: it is the input")
 
 
-def progress(items: Sequence[T], label: str) -> Iterator[T]:
+def progress(items: Sequence[T], label: str) -> Generator[T, None, None]:
     """Yield the items, counting them off on standard error if that is a terminal."""
     if not sys.stderr.isatty() or multiprocessing.parent_process():
         yield from items

@@ -19,34 +19,52 @@ from __future__ import annotations
 
 import re
 import time
+from bisect import bisect
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice, takewhile
+from functools import cached_property
+from itertools import accumulate, islice, takewhile
 from typing import Any
 
 from memory_context import MemoryContext
-from memory_engine import estimate_tokens
 from memory_excerpts import Digest, Ghost, Settings, parsed
 from memory_formats import Group, Message, Meter, edited, read, regroup
+from memory_formats import size as tokens_in
+from memory_planner import common_length
+from simulate import count_once
 
-__all__ = ["TRIMMERS", "Call", "measure", "model_calls", "size", "system_size", "text_of"]
+__all__ = [
+    "TRIMMERS",
+    "Call",
+    "Replay",
+    "measure",
+    "model_calls",
+    "prompt_text",
+    "sample",
+    "shares",
+    "size",
+    "system_size",
+    "text_of",
+]
 
 History = list[dict[str, Any]]
 Fit = Callable[[History], History]
 Trimmer = Callable[[int], Fit]  # from max_tokens to a function that trims
 
-_METER = Meter(estimate_tokens, 1000)
+_METER = Meter(count_once, 1000)
 _PROSE = 8  # an argument of more words than this, on one line, is the model's own prose
-_CACHED_PRICE, _FRESH_PRICE = 0.1, 1.25
+_IS_WORD = re.compile(r"\w").search
+CACHED_PRICE, FRESH_PRICE = 0.1, 1.25
 
 
 class _Reader:
     """Reads each message object once. It holds on to the objects, so their ids stay unique."""
 
-    def __init__(self) -> None:
-        self._seen: dict[int, tuple[Any, Message]] = {}
-        self._texts: dict[int, str] = {}
+    def __init__(self, known: _Reader | None = None) -> None:
+        self._seen: dict[int, tuple[Any, Message]] = dict(known._seen) if known else {}
+        self._texts: dict[int, str] = dict(known._texts) if known else {}
+        self._history, self._messages, self._groups = History(), list[Message](), list[Group]()
 
     def __call__(self, raw: dict[str, Any]) -> Message:
         if id(raw) not in self._seen:
@@ -64,9 +82,12 @@ class _Reader:
         return sum(self(raw).tokens for raw in history)
 
     def groups(self, history: History) -> list[Group]:
-        groups: list[Group] = []
-        regroup(groups, [self(raw) for raw in history], 0, _METER)
-        return [group for group in groups if group.given]
+        """Only what differs from the last history given is grouped again."""
+        same, self._history = common_length(self._history, history), []
+        self._messages[same:] = map(self, history[same:])
+        regroup(self._groups, self._messages, same, _METER)
+        self._history = list(history)
+        return [group for group in self._groups if group.given]
 
 
 def size(history: History) -> int:
@@ -74,7 +95,16 @@ def size(history: History) -> int:
 
 
 def system_size(history: History) -> int:
-    return size([raw for raw in history if raw.get("role") in ("system", "developer")])
+    """What the messages and the parts that can never be trimmed take."""
+    messages = (read(raw) for raw in history if raw.get("role") not in ("assistant", "tool"))
+    return sum(map(_system_tokens, messages))
+
+
+def _system_tokens(message: Message) -> int:
+    if message.role == "system":
+        return _METER.weigh(message)
+    standing = [part for part in message.parts if part.kind == "standing"]
+    return _METER.price(standing) if standing else 0
 
 
 def _leaves(value: Any) -> Iterator[str]:
@@ -101,6 +131,26 @@ def text_of(raw: dict[str, Any], tool_names: bool = False) -> str:
     return "".join(f"{call.name}: " for call in message.calls if tool_names) + _text(message)
 
 
+def prompt_text(raw: dict[str, Any]) -> tuple[str, str]:
+    """Who a message is from, and all of it that a model reads."""
+    message, lines = read(raw), []
+    names = {call.name for call in message.calls}
+    for part in message.parts:
+        if part.kind == "media" or (part.hidden_tokens and not part.text):
+            lines.append("(media)" if part.kind == "media" else "(encrypted)")
+        elif part.kind in ("reasoning", "sealed", "thinking"):
+            lines.append(f"(reasoning) {part.text}")
+        elif part.kind == "result" and len(message.results) > 1:
+            lines.append(f"(result {part.link + 1}) {part.text}" if part.link >= 0 else part.text)
+        elif part.kind == "arguments" and lines:
+            lines[-1] += f" {part.text}"
+        else:
+            lines.append(
+                f"(call) {part.text}" if part.kind == "fixed" and part.text in names else part.text
+            )
+    return message.who, "\n".join(filter(None, [*lines, message.passing]))
+
+
 def _used(calls: Iterable[Ghost]) -> Iterator[str]:
     """Short arguments whole; from commands and code, the identifiers."""
     for argument in _leaves([call.arguments for call in calls]):
@@ -112,9 +162,14 @@ def _used(calls: Iterable[Ghost]) -> Iterator[str]:
             yield from (name for name in names if re.search(r"[\d_/.]|[a-z][A-Z]", name))
 
 
-def _contains(text: str, value: str) -> bool:
-    escaped = re.escape(value)
-    return value in text and bool(re.search(rf"{escaped}(?<!\w{escaped})(?!\w)", text))
+def _contains(text: str, value: str, end: int | None = None) -> bool:
+    """Whether the value stands there as a whole word."""
+    at = text.find(value, 0, end)
+    while at >= 0:
+        if not _IS_WORD(text[max(0, at - 1) : at] + text[at + len(value) : at + len(value) + 1]):
+            return True
+        at = text.find(value, at + 1, end)
+    return False
 
 
 # ---- The rivals --------------------------------------------------------------------------------
@@ -124,11 +179,19 @@ def _newest(groups: list[Group], room: float) -> int:
     """Where the newest whole exchanges that fit in `room` start."""
     start = groups[-1].stop if groups else 0
     for group in reversed(groups):
-        room -= 0 if group.role == "system" else sum(entry.tokens for entry in group.given)
+        room -= 0 if group.role == "system" else tokens_in(group.given)
         if room < 0:
             break
         start = group.start
     return start
+
+
+def _system_before(groups: list[Group], stop: int) -> list[Group]:
+    return [group for group in groups if group.role == "system" and group.start < stop]
+
+
+def _messages_of(groups: Iterable[Group], history: History) -> History:
+    return [raw for group in groups for raw in history[group.start : group.stop]]
 
 
 def _window(max_tokens: int, reader: _Reader | None = None) -> Fit:
@@ -136,28 +199,56 @@ def _window(max_tokens: int, reader: _Reader | None = None) -> Fit:
     seen = reader or _Reader()
 
     def fit(history: History) -> History:
-        system = [raw for raw in history if seen(raw).role == "system"]
-        start = _newest(seen.groups(history), max_tokens - seen.size(system))
-        return [raw for i, raw in enumerate(history) if i >= start or seen(raw).role == "system"]
+        groups = seen.groups(history)
+        system = _messages_of(_system_before(groups, len(history)), history)
+        start = _newest(groups, max_tokens - seen.size(system))
+        return _messages_of(_system_before(groups, start), history) + history[start:]
 
     return fit
 
 
-def _stepped(max_tokens: int) -> Fit:
-    """Keep the first request, and when the budget is full, cut the rest to 60% of its room."""
-    seen, start = _Reader(), 0
+class _Stepped:
+    """Keeps the first request, and when the budget is full, cuts the rest to 60% of its room.
 
-    def fit(history: History) -> History:
-        nonlocal start
-        first = next((i for i, raw in enumerate(history) if seen(raw).role == "user"), -1)
-        fixed = {i for i, raw in enumerate(history) if i <= first or seen(raw).role == "system"}
-        room = max_tokens - seen.size(history[i] for i in fixed)
-        if seen.size(raw for i, raw in enumerate(history) if i >= start and i not in fixed) > room:
-            groups = seen.groups(history)
-            start = min(_newest(groups, 0.6 * room), max(groups[-1].start, _newest(groups, room)))
-        return [raw for i, raw in enumerate(history) if i >= start or i in fixed]
+    It goes through every call of a growing history, also those for which it was not asked.
+    """
 
-    return fit
+    def __init__(self, max_tokens: int) -> None:
+        self._seen, self._room = _Reader(), max_tokens
+        self._fixed, self._rest, self._used, self._done = list[Group](), list[Group](), 0, 0
+        self._has_request = False
+
+    def __call__(self, history: History) -> History:
+        groups = self._seen.groups(history)
+        new = groups[bisect(groups, self._done - 1, key=lambda group: group.start) :]
+        for group, following in zip(new, [*new[1:], None]):
+            self._add(group)
+            if self._used > self._room and _is_call_point(group, following):
+                self._cut()
+        self._done = len(history)
+        start = self._rest[0].start if self._rest else len(history)
+        return _messages_of((g for g in self._fixed if g.start < start), history) + history[start:]
+
+    def _add(self, group: Group) -> None:
+        if group.role == "system" or not self._has_request:
+            self._fixed.append(group)
+            self._room -= tokens_in(group.given)
+        else:
+            self._rest.append(group)
+            self._used += tokens_in(group.given)
+        self._has_request |= group.role == "user"
+
+    def _cut(self) -> None:
+        if rest := self._rest:
+            start = min(
+                _newest(rest, 0.6 * self._room), max(rest[-1].start, _newest(rest, self._room))
+            )
+            self._rest = [group for group in rest if group.start >= start]
+            self._used = sum(tokens_in(group.given) for group in self._rest)
+
+
+def _is_call_point(group: Group, following: Group | None) -> bool:
+    return not group.is_reply and (following is None or following.role == "model")
 
 
 def _masking(max_tokens: int) -> Fit:
@@ -195,7 +286,7 @@ TRIMMERS: dict[str, Trimmer] = {
     "fit": lambda max_tokens: MemoryContext(max_tokens).fit,
     "fit, fed back": _fed_back,
     "window": _window,
-    "stepped": _stepped,
+    "stepped": _Stepped,
     "masking": _masking,
 }
 
@@ -220,60 +311,143 @@ def _without_layout(text: str) -> str:
     return "".join(re.sub(r"(?m)^ *\d+[\t→]", "", text).split())
 
 
+class Replay:
+    """One conversation, and every point at which the model was called or would be next."""
+
+    def __init__(self, log: History) -> None:
+        self.log, self._seen = log, _Reader()
+        self._wants: dict[int, tuple[list[str], list[str]]] = {}
+        self._groups = groups = self._seen.groups(log)
+        self.system_tokens = sum(_system_tokens(self._seen(raw)) for raw in log)
+        totals = accumulate(tokens_in(group.given) for group in groups)
+        pairs = zip(groups, [*groups[1:], None], totals)
+        self.points = {g.stop: total for g, after, total in pairs if _is_call_point(g, after)}
+
+    def calls(self, only: Container[int]) -> Iterator[Call]:
+        """The calls at these points, with what each would want to be shown."""
+        requests: dict[str, None] = {}
+        changes: dict[str, Ghost] = {}
+        for k, group in enumerate([*self._groups, None]):
+            made = self._made[k] if group else []
+            if k and (at := self._groups[k - 1].stop) in self.points and at in only:
+                newest = list(islice(reversed(requests), 1000))
+                changed = list(islice(reversed(changes.values()), 30))
+                if k not in self._wants:
+                    self._wants[k] = self._wanted(k, made)
+                yield Call(at, self.points[at], *self._wants[k], newest, changed)
+            if group and len(words := group.words.strip()) >= 20:
+                requests.pop(words, None)
+                requests[words] = None
+            for ghost in (ghost for ghost in made if ghost.kind == "change" and not ghost.is_shell):
+                changes.pop(ghost.head, None)
+                changes[ghost.head] = ghost
+
+    @cached_property
+    def _made(self) -> list[list[Ghost]]:
+        digests = (Digest(group, Settings(_METER)) for group in self._groups)
+        return [[ghost for ghost in digest.ghosts if ghost.is_call] for digest in digests]
+
+    @cached_property
+    def _texts(self) -> list[tuple[str, list[int]]]:
+        """The whole log as it is and without layout, each with where its groups start."""
+        texts = [
+            "\n".join([*map(self._seen.text, self.log[g.start : g.stop]), ""]) for g in self._groups
+        ]
+        versions = (texts, [_without_layout(text) for text in texts])
+        return [("".join(parts), [0, *accumulate(map(len, parts))]) for parts in versions]
+
+    @cached_property
+    def _prompt(self) -> str:
+        return "\n".join(group.text("said", role="system") for group in self._groups)
+
+    def _wanted(self, k: int, made: list[Ghost]) -> tuple[list[str], list[str]]:
+        """Of what group `k` uses and replaces, all that stood before it."""
+        (past, starts), (dense, dense_starts) = self._texts
+        used = sorted({value for value in _used(made) if len(value) > 2})
+        needed = [
+            v for v in used if _contains(past, v, starts[k]) and not _contains(self._prompt, v)
+        ]
+        old = (_without_layout(text) for call in made for text in call.old_texts)
+        return needed, [text for text in old if text and dense.find(text, 0, dense_starts[k]) >= 0]
+
+    def counts(
+        self, max_tokens: int, fit: Fit, only: Container[int], tick: Callable[[], object] = int
+    ) -> Counter[str]:
+        """Trim the calls at these points, if they exceed the budget, and count what each shows."""
+        n: Counter[str] = Counter()
+        before = dict(zip(list(self.points)[1:], self.points))
+        seen, previous, last = _Reader(self._seen), History(), 0
+        for call in self.calls(only):
+            if (at := before.get(call.at, 0)) != last:  # a cache holds the call before it
+                previous = fit(self.log[:at])
+            history, started = self.log[: call.at], time.process_time_ns()
+            view = fit(history)
+            if call.tokens > max_tokens:
+                n.update(calls=1, ns=time.process_time_ns() - started)
+                n["faults"] += _faulty(seen, self._system(call.at), view, max_tokens)
+                n.update(_judge(seen, call, history, view, max_tokens))
+                n.update(_spent(seen, view, previous, call.tokens, self.points.get(at, 0)))
+                tick()
+            previous, last = view, call.at
+        return n
+
+    def _system(self, stop: int) -> History:
+        groups = _system_before(self._groups, stop)
+        return [self.log[group.start] for group in groups if not group.last.is_aside]
+
+
 def model_calls(log: History) -> list[Call]:
-    """Every point at which the model was called, and the end if it would be called there."""
-    seen, calls, tokens = _Reader(), [], 0
-    past = dense_past = prompt = ""
-    requests: dict[str, None] = {}
-    changes: dict[str, Ghost] = {}
-    groups = seen.groups(log)
-    for before, group in zip([None, *groups], [*groups, None]):
-        made = [g for g in Digest(group, Settings(_METER)).ghosts if g.is_call] if group else []
-        if before and not before.is_reply and (group is None or group.role == "model"):
-            used = sorted({value for value in _used(made) if len(value) > 2})
-            old = (str(v) for call in made for k, v in call.arguments.items() if k[:3] == "old")
-            call = Call(
-                before.stop,
-                tokens,
-                [
-                    value
-                    for value in used
-                    if _contains(past, value) and not _contains(prompt, value)
-                ],
-                [text for text in map(_without_layout, old) if text and text in dense_past],
-                list(islice(reversed(requests), 1000)),
-                list(islice(reversed(changes.values()), 30)),
-            )
-            calls.append(call)
-        if group is None:
-            break
-        text = "\n".join(map(seen.text, log[group.start : group.stop]))
-        tokens += seen.size(log[group.start : group.stop])
-        past, dense_past = f"{past}\n{text}", dense_past + _without_layout(text)
-        prompt += group.text("said", role="system")
-        if len(words := group.words.strip()) >= 20:
-            requests.pop(words, None)
-            requests[words] = None
-        for ghost in (ghost for ghost in made if ghost.kind == "change" and not ghost.is_shell):
-            changes.pop(ghost.head, None)
-            changes[ghost.head] = ghost
-    return calls
+    replay = Replay(log)
+    return list(replay.calls(replay.points))
 
 
-def _faulty(seen: _Reader, history: History, view: History, max_tokens: int) -> bool:
+# A sample holds as many calls as a fixed amount of work allows. Nearly all of it is compactions.
+# These are about milliseconds, as measured on the coding logs of docs/results.md.
+_SAMPLE_WORK, _LEAST_CALLS = 3000, 24
+_FREED_SHARE = 0.25  # about what a compaction frees, of the room
+
+
+def _work(chance_of_compaction: float, messages: int, max_tokens: int) -> float:
+    return chance_of_compaction * (40 + messages / 20 + max_tokens / 200) + 2 + max_tokens / 3000
+
+
+def sample(replays: Sequence[Replay], max_tokens: int, is_whole: bool) -> list[set[int]]:
+    """For each replay, the points of its calls over the budget: all, or evenly spread stretches."""
+    over, compactions, work = [], 0.0, 0.0
+    for k, replay in enumerate(replays):
+        freed = _FREED_SHARE * max(1, max_tokens - replay.system_tokens)
+        for (at, tokens), earlier in zip(replay.points.items(), [0, *replay.points.values()]):
+            if tokens > max_tokens:
+                over.append((k, at))
+                chance = min(1.0, (tokens - earlier) / freed) if earlier > max_tokens else 1.0
+                compactions += chance
+                work += _work(chance, at, max_tokens)
+    share = 1.0
+    if work > 1.5 * _SAMPLE_WORK and not is_whole:
+        share = max(_SAMPLE_WORK / work, _LEAST_CALLS / len(over))
+    stretches = max(6, min(24, round(share * compactions / 5)))  # each opens with a compaction
+    chosen: list[set[int]] = [set() for _ in replays]
+    for i, (k, at) in enumerate(over):
+        place = (i + 0.5) * stretches / len(over) % 1  # within its part of the log
+        if abs(place - 0.5) <= share / 2:
+            chosen[k].add(at)
+    return chosen
+
+
+def _faulty(seen: _Reader, system: History, view: History, max_tokens: int) -> bool:
     try:
         groups = seen.groups(view)
     except ValueError:
         return True
     has_user = any(seen(raw).role == "user" and seen(raw).text("said") for raw in view)
-    lost = any(seen(raw).role == "system" and raw not in view for raw in history)
+    lost = any(raw not in view for raw in system)
     dangles = any(group.interrupted for group in groups)
     return lost or dangles or not has_user or seen.size(view) > max_tokens
 
 
 def _said(call: Call, shown: str, room: float) -> Iterator[bool]:
     for words in call.requests:
-        if len(words) < 20 * room and (tokens := 4 + estimate_tokens(words)) <= room:
+        if len(words) < 20 * room and (tokens := 4 + count_once(words)) <= room:
             room -= tokens
             yield words in shown
 
@@ -282,12 +456,18 @@ def _acted(change: Ghost, shown: str, history: History, sent: set[int]) -> bool:
     """Whether its result is there, whole or as an excerpt, or a line gives its outcome."""
     if id(history[change.ref]) in sent or f"#{change.ref} omitted …]" in shown:
         return True
-    line = f"{re.escape(change.head[:-1])}.*\\) -> {re.escape(change.outcome[:12])}"
-    return bool(re.search(line, shown) or re.search(rf"argument of #{change.ref - 1}\b", shown))
+    if f"argument of #{change.ref - 1} " in shown:
+        return True
+    lines = (rest.partition("\n")[0] for rest in shown.split(change.head[:-1])[1:])
+    return any(f") -> {change.outcome[:12]}" in line for line in lines)
 
 
-def _judge(seen: _Reader, call: Call, history: History, sent: History, room: int) -> Counter[str]:
+def _judge(
+    seen: _Reader, call: Call, history: History, view: History, max_tokens: int
+) -> Counter[str]:
     """For each measure, how many things the call wanted, and how many of them it was shown."""
+    sent = [raw for raw in view if seen(raw).role != "system"]
+    room = max_tokens - seen.size(view) + seen.size(sent)
     shown, given = "\n".join(map(seen.text, sent)), set(map(id, history))
     intact = "\n".join(seen.text(raw) for raw in sent if id(raw) in given)
     dense, whole = _without_layout(shown) if call.quoted else "", set(map(id, sent))
@@ -303,43 +483,41 @@ def _judge(seen: _Reader, call: Call, history: History, sent: History, room: int
     return counts
 
 
-def _replay(log: History, max_tokens: int, fit: Fit) -> Counter[str]:
-    n: Counter[str] = Counter()
-    seen, previous, tokens_before = _Reader(), History(), 0
-    for call in model_calls(log):
-        history = log[: call.at]
-        started = time.process_time_ns()
-        view = fit(history)
-        spent = time.process_time_ns() - started
-        if call.tokens > max_tokens:
-            sent = [raw for raw in view if seen(raw).role != "system"]
-            system = seen.size(view) - seen.size(sent)
-            same = takewhile(lambda pair: pair[0] == pair[1], zip(previous, view))
-            cached = seen.size(raw for raw, _ in same)
-            n += _judge(seen, call, history, sent, max_tokens - system)
-            n.update(calls=1, ns=spent, faults=int(_faulty(seen, history, view, max_tokens)))
-            n.update({"prefix": max(0, cached - system), "all prefix": seen.size(sent)})
-            n.update({"saved": call.tokens - seen.size(view), "all saved": call.tokens})
-            n.update(
-                {
-                    "bill": _bill(seen.size(view), cached),
-                    "all bill": _bill(call.tokens, tokens_before),
-                }
-            )
-        previous, tokens_before = view, call.tokens
-    return n
+def _spent(
+    seen: _Reader, view: History, previous: History, tokens: int, tokens_before: int
+) -> dict[str, int]:
+    """What a call costs, and would cost with all of its `tokens` sent."""
+    sent, system = seen.size(view), seen.size(raw for raw in view if seen(raw).role == "system")
+    same = takewhile(lambda pair: pair[0] == pair[1], zip(previous, view))
+    cached = seen.size(raw for raw, _ in same)
+    return {
+        "cached": cached,
+        "all cached": tokens_before,
+        "prefix": max(0, cached - system),
+        "all prefix": sent - system,
+        "saved": tokens - sent,
+        "all saved": tokens,
+        "bill": _bill(sent, cached),
+        "all bill": _bill(tokens, tokens_before),
+    }
 
 
 def _bill(tokens: int, cached: int) -> int:
-    return round(100 * (_CACHED_PRICE * cached + _FRESH_PRICE * (tokens - cached)))
+    return round(100 * (CACHED_PRICE * cached + FRESH_PRICE * (tokens - cached)))
+
+
+def shares(n: Counter[str]) -> dict[str, float | None]:
+    """Each measure, from its counts. It is None where there was nothing to take it of."""
+    names = ("said", "acted", "quoted", "kept", "intact", "bill", "prefix", "saved")
+    found = {name: n[name] / n[f"all {name}"] if n[f"all {name}"] else None for name in names}
+    counts = {"needed": n["all kept"], "faults": n["faults"], "calls": n["calls"]}
+    return {**found, **counts, "ms": n["ns"] / n["calls"] / 1e6 if n["calls"] else None}
 
 
 def measure(runs: Iterable[tuple[History, int]], trimmer: Trimmer) -> dict[str, float | None]:
-    """Replay each (log, max_tokens). A share is None where there was nothing to take it of."""
+    """Replay every call of each (log, max_tokens)."""
     n: Counter[str] = Counter()
     for log, max_tokens in runs:
-        n.update(_replay(log, max_tokens, trimmer(max_tokens)))
-    names = ("said", "acted", "quoted", "kept", "intact", "bill", "prefix", "saved")
-    shares = {name: n[name] / n[f"all {name}"] if n[f"all {name}"] else None for name in names}
-    counts = {"needed": n["all kept"], "faults": n["faults"], "calls": n["calls"]}
-    return {**shares, **counts, "ms": n["ns"] / n["calls"] / 1e6 if n["calls"] else None}
+        replay = Replay(log)
+        n.update(replay.counts(max_tokens, trimmer(max_tokens), replay.points))
+    return shares(n)

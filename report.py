@@ -13,8 +13,10 @@ from pathlib import Path
 from simulate import RunTrace
 
 __all__ = [
+    "Beside",
     "Block",
     "Chart",
+    "Passage",
     "Series",
     "Table",
     "Timeline",
@@ -24,6 +26,7 @@ __all__ = [
     "clip",
     "forgetting_curves",
     "item_timeline",
+    "printable",
     "write",
 ]
 
@@ -69,13 +72,36 @@ class Timeline:
     note: str = ""
 
 
-Block = Table | Chart | Timeline
+@dataclass(frozen=True)
+class Passage:
+    """A message, under a heading. The spans of `marked` are highlighted."""
+
+    heading: str
+    text: str
+    marked: Sequence[tuple[int, int]] = ()
+
+
+@dataclass(frozen=True)
+class Beside:
+    """Each row has passages that were not sent, an original, and what was sent for them."""
+
+    title: str
+    rows: Sequence[tuple[Sequence[Passage], Passage | None, Passage]]
+    note: str = ""
+
+
+Block = Table | Chart | Timeline | Beside
 
 
 def clip(text: str, width: int) -> str:
     """One printable line of at most `width` characters, so a log cannot drive the terminal."""
     line = " ".join("".join(c if c.isprintable() else " " for c in text[: 20 * width]).split())
     return line if len(line) <= width else line[: width - 3] + "..."
+
+
+def printable(text: str) -> str:
+    """A text with its lines and tabs, and with any other control character spelled out."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda c: ascii(c[0])[1:-1], text)
 
 
 # ---- Pictures of a run -------------------------------------------------------------------------
@@ -141,7 +167,8 @@ def as_text(blocks: Iterable[Block]) -> str:
             align, width = str.ljust if _is_text(table, i) else str.rjust, max(map(len, cells))
             columns.append([align(cell, width) for cell in cells])
         lines = ["  ".join(row).rstrip() for row in zip(*columns)]
-        pages.append("\n".join([f"== {table.title}", *lines, *textwrap.wrap(table.note, 100)]))
+        note = [line for part in table.note.splitlines() for line in textwrap.wrap(part, 100)]
+        pages.append("\n".join([f"== {table.title}", *lines, *note]))
     return "\n\n".join(pages)
 
 
@@ -160,7 +187,11 @@ p{color:var(--soft);margin:.4rem 0;max-width:55rem}div{overflow-x:auto}
 svg{display:block;margin-top:2.2rem}
 table{border-collapse:collapse;font-size:13px;font-variant-numeric:tabular-nums}
 th,td{padding:.25rem .5rem;border-bottom:1px solid var(--rule);text-align:right;white-space:nowrap}
-.text{text-align:left}"""
+.text{text-align:left}.beside{width:100%;table-layout:fixed}
+.beside td,.beside th{text-align:left;vertical-align:top;white-space:normal;padding:.5rem}
+b,summary{font-size:12px;color:var(--soft)}summary{cursor:pointer}
+pre{font:12.5px/1.45 ui-monospace,monospace;margin:.2rem 0 .4rem;white-space:pre-wrap;
+overflow-wrap:anywhere;max-height:22rem;overflow-y:auto}mark{background:#e69f0040;color:inherit}"""
 _WIDTH = 860
 
 
@@ -269,6 +300,29 @@ def _table(table: Table) -> str:
     return "<table>" + "\n".join(f"<tr>{''.join(row)}</tr>" for row in rows) + "</table>"
 
 
+def _passage(passage: Passage) -> str:
+    pieces, at = [], 0
+    for start, end in passage.marked:
+        pieces += [
+            escape(passage.text[at:start]),
+            f"<mark>{escape(passage.text[start:end])}</mark>",
+        ]
+        at = end
+    text = printable("".join(pieces) + escape(passage.text[at:]))
+    return f"<b>{printable(escape(passage.heading))}</b><pre>{text}</pre>"
+
+
+def _beside(block: Beside) -> str:
+    rows = ["<th>The history</th><th>What the model is sent</th>"]
+    for folded, original, sent in block.rows:
+        left = _passage(original) if original else ""
+        if folded:
+            summary = f"<summary>{len(folded):,} not sent</summary>"
+            left = f"<details>{summary}{''.join(map(_passage, folded))}</details>{left}"
+        rows.append(f"<td>{left}</td><td>{_passage(sent)}</td>")
+    return '<table class="beside">' + "\n".join(f"<tr>{row}</tr>" for row in rows) + "</table>"
+
+
 def as_svg(chart: Chart) -> str:
     """A chart as a file of its own."""
     return _chart(chart).replace("</title>", f"</title><style>{_THEME}</style>", 1) + "\n"
@@ -282,13 +336,14 @@ def as_html(title: str, blocks: Iterable[Block]) -> str:
         f"<title>{escape(title)}</title><style>{_THEME}\n{_PAGE}</style><h1>{escape(title)}</h1>",
     ]
     for block in blocks:
+        note = "".join(f"<p>{escape(line)}</p>" for line in block.note.splitlines())
         if isinstance(block, Table):
-            parts.append(f"<h2>{escape(block.title)}</h2><div>{_table(block)}</div>")
+            parts.append(f"<h2>{escape(block.title)}</h2><div>{_table(block)}</div>{note}")
+        elif isinstance(block, Beside):
+            parts.append(f"<h2>{escape(block.title)}</h2>{note}{_beside(block)}")
         else:
-            parts.append(
-                f"<div>{_chart(block) if isinstance(block, Chart) else _timeline(block)}</div>"
-            )
-        parts += [f"<p>{escape(block.note)}</p>"] * bool(block.note)
+            picture = _chart(block) if isinstance(block, Chart) else _timeline(block)
+            parts.append(f"<div>{picture}</div>{note}")
     return "\n".join([*parts, "</html>\n"])
 
 

@@ -13,7 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # not needed on
 from agents import Agent, Model, ModelResponse, RunConfig, Runner, Usage, function_tool
 from openai.types.responses import ResponseFunctionToolCall, ResponseOutputMessage
 
-from memory_context import MemoryContext
+from memory_frameworks import for_openai_agents
 
 TASK = "Check every shelf in the warehouse. Never reorder from Acme."
 prompts: list[Any] = []
@@ -45,10 +45,8 @@ def stock(shelf: int) -> str:
     return f"batch=B{shelf:04}. " + "All boxes are sealed and dry. " * 10 * shelf
 
 
-# A Session is read once a run, so it cannot bound a tool loop. This filter sees every call.
-context = MemoryContext(max_tokens=600)
-config = RunConfig(call_model_input_filter=context.input_filter, tracing_disabled=True)
 agent = Agent(name="clerk", instructions="You keep the stock book.", model=StandIn(), tools=[stock])
+config = for_openai_agents(agent, 900, run_config=RunConfig(tracing_disabled=True))
 history = Runner.run_sync(agent, TASK, run_config=config, max_turns=30).to_input_list()
 
 shown = json.dumps(prompts[-1])

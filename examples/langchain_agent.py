@@ -13,12 +13,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # not needed on
 os.environ["LANGSMITH_TRACING"] = "false"
 
 from langchain.agents import create_agent
-from langchain.agents.middleware import ContextEditingMiddleware
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 
-from memory_context import MemoryContext
+from memory_frameworks import for_langchain
 
 TASK = "Check every shelf in the warehouse. Never reorder from Acme."
 prompts: list[list[BaseMessage]] = []
@@ -46,8 +45,7 @@ def stock(shelf: int) -> str:
     return f"batch=B{shelf:04}. " + "All boxes are sealed and dry. " * 10 * shelf
 
 
-context = MemoryContext(max_tokens=600)
-agent = create_agent(StandIn(), [stock], middleware=[ContextEditingMiddleware(edits=[context])])
+agent = create_agent(StandIn(), [stock], middleware=[for_langchain(900)])
 history = agent.invoke({"messages": [{"role": "user", "content": TASK}]})["messages"]
 
 shown = "\n".join(message.text for message in prompts[-1])

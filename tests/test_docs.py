@@ -32,7 +32,7 @@ class TestDocs(unittest.TestCase):
 
     def test_every_public_name_is_in_the_api_page(self):
         api = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-        for part in ("engine", "search", "context", "store"):
+        for part in ("engine", "search", "context", "frameworks", "store"):
             module = importlib.import_module(f"memory_{part}")
             for name in module.__all__:
                 thing = getattr(module, name)

@@ -14,13 +14,13 @@ import data_loader
 import metrics
 from baselines import RIVALS
 from data_loader import load_labelled, load_locomo, load_locomo_dataset, load_log
-from log_replay import TRIMMERS, measure, model_calls
+from log_replay import TRIMMERS, Replay, measure, model_calls, sample
 from memory_engine import RecencyOnlyBaseline, recommended_engine
-from report import Chart, Series, Table, Timeline, as_html, as_svg, as_text, clip
+from report import Beside, Chart, Passage, Series, Table, Timeline, as_html, as_svg, as_text, clip
 from scenarios import SCENARIOS
 from session_generator import Event, Session, SessionConfig, generate_session
 from simulate import run_simulation
-from tests.histories import FORMATS, assistant, exchange, random_history, user
+from tests.histories import FORMATS, TASK, assistant, chatter, exchange, random_history, user
 from tests.support import FIXTURES, play
 
 LOCOMO = FIXTURES / "conversations.json"
@@ -207,6 +207,23 @@ class TestLogReplay(unittest.TestCase):
                 kept, {"fit": 1, "fit, fed back": 1, "window": 0, "stepped": 0, "masking": 0}
             )
 
+    def test_a_sample_gives_each_of_its_calls_what_a_whole_replay_does(self):
+        replay = Replay(random_history("chat", 2, turns=30)[0])
+        for trimmer in (TRIMMERS[name] for name in ("fit", "stepped", "window")):
+            halves = [{at for at in replay.points if at // 20 % 2 == odd} for odd in (0, 1)]
+            counts = [replay.counts(900, trimmer(900), only) for only in (*halves, replay.points)]
+            for n in counts:
+                del n["ns"]
+            self.assertEqual(counts[0] + counts[1], +counts[2])
+
+    def test_a_long_log_is_sampled_from_end_to_end(self):
+        replay = Replay([TASK, *chatter(3000)])
+        over = [at for at, tokens in replay.points.items() if tokens > 500]
+        self.assertEqual(sample([replay], 500, is_whole=True), [set(over)])
+        (chosen,) = sample([replay], 500, is_whole=False)
+        self.assertLess(len(chosen), len(over) / 10)
+        self.assertEqual({5 * at // len(replay.log) for at in chosen}, set(range(5)))
+
     def test_faults_are_noticed(self):
         log = [
             {"role": "system", "content": "Hi."},
@@ -237,6 +254,7 @@ class TestReport(unittest.TestCase):
             [
                 Table(evil, [evil], [[evil]], evil),
                 chart,
+                Beside(evil, [([Passage(evil, evil)], None, Passage(evil, evil, [(0, 9)]))], evil),
                 Timeline(evil, evil, [(evil, {1: 1})], evil),
             ],
         )

@@ -1,8 +1,10 @@
 """The scripts, run as a user runs them."""
 
+import html
 import io
 import json
 import os
+import re
 import select
 import signal
 import subprocess
@@ -18,7 +20,11 @@ from unittest import mock
 import console
 import memory_engine
 import sanity_check
+from data_loader import load_log
+from log_replay import model_calls
+from memory_context import MemoryContext
 from memory_engine import EbbinghausMemoryEngine, MemoryEngine, RecencyOnlyBaseline
+from tests.histories import assistant, exchange, user
 from tests.support import FIXTURES, ROOT, python
 
 LOG, LOCOMO = ROOT / "examples" / "support_log.json", FIXTURES / "conversations.json"
@@ -106,13 +112,67 @@ class TestScripts(unittest.TestCase):
             input=log,
             env={"PYTHONIOENCODING": "ascii"},
         )
-        self.assertRegex(text, r"fit .* 8 of 8 .*\nwindow .* [0-7] of 8")
+        self.assertRegex(text, r"Kept: .* 8 of 8 .* [0-7] of 8 .* [0-7] of 8")
+        self.assertIn("Trimming costs more than it saves", text)
         self.assertIn("&lt;b&gt;", self.out.read_text(encoding="utf-8"))
+
+    def test_the_demo_prints_the_real_prompt_of_a_call(self):
+        (log,) = load_log(LOG)
+        sent = MemoryContext(600).fit(log[: model_calls(log)[8].at])
+        options = [LOG, "--max-tokens", 600, "--call", 9]
+        self.assertEqual(json.loads(self.ok("demo.py", *options, "--json")), sent)
+        text = self.ok("demo.py", *options, "--html", self.out)
+        page = html.unescape(re.sub("<.*?>", "", self.out.read_text(encoding="utf-8")))
+        for message in sent:
+            self.assertIn(message["content"] or "", text)
+            self.assertIn(message["content"] or "", page)
+        self.assertIn(log[5]["content"], page)
+        self.assertNotIn(log[5]["content"], text)
+
+    def test_the_converters(self):
+        use = {"id": "c", "name": "look", "arguments": {"n": 1}}
+        expected = [user("Go."), *exchange("chat", 0, [({"n": 1}, "ok")]), assistant("Done.")]
+        expected[1]["tool_calls"][0]["id"] = expected[2]["tool_call_id"] = "c"
+        tau2 = [
+            user("Go."),
+            user(None) | {"tool_calls": [use | {"id": "own"}]},
+            {"role": "tool", "id": "own", "content": "seen by the user", "requestor": "user"},
+            assistant(None) | {"tool_calls": [use]},
+            {"role": "tool", "id": "c", "content": "ok", "requestor": "assistant"},
+            assistant("Done."),
+        ]
+        pi = [
+            user([{"type": "text", "text": "Go."}]),
+            assistant([{"type": "thinking", "thinking": "Hm."}, {"type": "toolCall", **use}]),
+            {"role": "toolResult", "toolCallId": "c", "content": [{"type": "text", "text": "ok"}]},
+            assistant([{"type": "toolCall", **use, "id": "aborted"}]),
+            assistant([{"type": "text", "text": "Done."}]),
+        ]
+        made = {"tool_call_id": "c", "model_response": {"choices": [{"message": expected[1]}]}}
+        events = [
+            {"source": "user", "action": "message", "args": {"content": "Go."}},
+            {"source": "agent", "action": "run", "tool_call_metadata": made},
+            {"observation": "run", "content": "ok", "tool_call_metadata": made},
+            {"source": "agent", "action": "message", "args": {"content": "Done."}},
+        ]
+        for source, records in (
+            ("tau-bench", [[{"traj": expected}]]),
+            ("tau2-bench", [{"simulations": [{"messages": tau2}]}]),
+            ("pi", [{"type": "session"}, *({"type": "message", "message": m} for m in pi)]),
+            ("openhands", [{"history": events}]),
+            ("mini-swe-agent", [{"messages": expected}]),
+        ):
+            self.out.write_text("\n".join(map(json.dumps, records)), encoding="utf-8")
+            converted = self.ok("tools/convert_logs.py", source, self.out)
+            self.assertEqual(json.loads(converted), {"messages": expected}, source)
+        self.assertIn("not in the layout", python("tools/convert_logs.py", "tau-bench", LOG).stderr)
 
     def test_a_slip_gets_one_line(self):
         for arguments, cause in (
             (["demo.py", self.out], "No such file"),
             (["demo.py", "LICENSE"], "line 1"),
+            (["demo.py", FIXTURES / "token_counts.json"], "no known layout"),
+            (["demo.py", LOG, "--call", 99], "has 14 model calls"),
             (["demo.py", self.out, "--html", self.out], "it is the input"),
             (["demo.py", LOG, "--max-tokens", 5], "system messages need"),
             (["benchmark.py", "--locomo", LOG], "'conversation' is missing"),
