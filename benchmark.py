@@ -6,18 +6,514 @@ docs/results.md says where to get it.
 
 from __future__ import annotations
 
+import itertools
 import json
-from collections.abc import Mapping, Sequence
+import random
+import sqlite3
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import fmean, median
 
-import bench_sessions
-from bench_conversations import conversation_blocks
-from bench_speed import speed_tables
-from console import check_writable, make_parser, positive, progress, run
-from data_loader import load_histories, load_locomo
-from log_replay import TRIMMERS, History, Trimmer, measure, system_size
-from report import Block, Cell, Chart, Table, as_html, as_svg, as_text, write
+from baselines import POLICIES, RIVALS, contenders
+from data_loader import Conversation, load_histories, load_locomo
+from log_replay import TRIMMERS, Fit, History, Trimmer, measure, system_size, text_of
+from memory_context import MemoryContext
+from memory_engine import (
+    FEATURES,
+    EbbinghausMemoryEngine,
+    MemoryEngine,
+    RecencyOnlyBaseline,
+    WeightedAdmissionEngine,
+    estimate_tokens,
+    recommended_engine,
+)
+from memory_search import SearchIndex
+from memory_store import MemoryStore
+from metrics import (
+    classification,
+    evidence_held,
+    footprint_reduction,
+    frr,
+    interval,
+    noise_resistance,
+    survival_times,
+    terminal_survival_rate,
+)
+from report import (
+    Block,
+    Cell,
+    Chart,
+    Series,
+    Table,
+    as_html,
+    as_svg,
+    as_text,
+    check_writable,
+    forgetting_curves,
+    item_timeline,
+    make_parser,
+    parallel,
+    positive,
+    progress,
+    run,
+    write,
+)
+from scenarios import BUDGET, RULES, SCENARIOS, rules_among, varied
+from session_generator import Session, SessionConfig, generate_session
+from simulate import RunTrace, count_once, run_simulation
+from weight_optimizer import Model, held_out_models, replay
 
 __all__ = ["log_table"]
+
+
+# ---- Generated sessions --------------------------------------------------------------------------
+
+_CASES = [(name, alike) for name in SCENARIOS for alike in (False, True)]
+
+
+def _sessions(seeds: int, **changes: int) -> list[Session]:
+    return [varied(**changes)(seed, False) for seed in range(seeds)]
+
+
+def _run(make: Callable[..., MemoryEngine], session: Session) -> RunTrace:
+    return run_simulation(make(count_tokens=count_once), session)
+
+
+def _runs(make: Callable[..., MemoryEngine], sessions: list[Session]) -> list[RunTrace]:
+    return parallel(partial(_run, make), sessions, "sessions")
+
+
+def headline(seeds: int) -> Table:
+    rows: list[list[Cell]] = []
+    sessions = _sessions(seeds)
+    for name, make in POLICIES.items():
+        runs = _runs(make, sessions)
+        times = [turns for run in runs for turns in survival_times(run).values()]
+        rows.append(
+            [
+                name,
+                fmean(map(frr, runs)),
+                fmean(len(run.evicted.keys() & run.session.facts) for run in runs),
+                fmean(times) if times else None,
+                fmean(map(terminal_survival_rate, runs)),
+                fmean(len(run.rejected) for run in runs),
+                fmean(map(footprint_reduction, runs)),
+                fmean(footprint_reduction(run, by_tokens=True) for run in runs),
+            ]
+        )
+    columns = ["policy", "terminal FRR", "facts evicted", "ST", "survival rate", "rejected"]
+    note = (
+        f"{seeds} seeds, 150 turns, 3 facts with 4 recalls each, 3 noise items a turn, no budget. "
+        "FRR: share of facts still held. ST: mean turns to eviction."
+    )
+    return Table(
+        "The published session", [*columns, "footprint reduction", "by tokens"], rows, note
+    )
+
+
+def noise_table(seeds: int) -> Table:
+    levels = {noise: _sessions(seeds, noise_per_turn=noise) for noise in (1, 5, 10, 20)}
+    rows: list[list[Cell]] = []
+    for name, make in POLICIES.items():
+        runs = {noise: _runs(make, sessions) for noise, sessions in levels.items()}
+        rows.append([name, *noise_resistance(runs).values()])
+    note = (
+        f"{seeds} seeds. With no budget, noise can only hurt the palimpsest, which ages by writes."
+    )
+    return Table(
+        "NR: terminal FRR by noise items a turn", ["policy", *map(str, levels)], rows, note
+    )
+
+
+def sweep(seeds: int) -> Table:
+    sessions = _sessions(seeds)
+
+    def terminal(make: Callable[..., MemoryEngine]) -> float:
+        return fmean(map(frr, _runs(make, sessions)))
+
+    windows = {size: terminal(partial(RecencyOnlyBaseline, size)) for size in (10, 15, 20, 30, 50)}
+    decay = {cut: terminal(partial(EbbinghausMemoryEngine, cut)) for cut in (0.1, 0.2, 0.3)}
+    rows: list[list[Cell]] = [[f"{cut}", ours, *windows.values()] for cut, ours in decay.items()]
+    wins = [ours > theirs for ours in decay.values() for theirs in windows.values()]
+    columns = ["threshold", "ebbinghaus", *(f"window {size}" for size in windows)]
+    note = f"{seeds} seeds. Ebbinghaus is ahead in {sum(wins)} of {len(wins)} settings."
+    return Table("Terminal FRR by threshold and window", columns, rows, note)
+
+
+def failure_case(seeds: int) -> Table:
+    sessions = _sessions(seeds, num_foundational=1, recalls_per_foundational=0)
+    rows: list[list[Cell]] = [
+        [n, fmean(map(frr, _runs(make, sessions)))] for n, make in POLICIES.items()
+    ]
+    note = f"{seeds} seeds. No decay curve saves a fact that is never recalled."
+    return Table("A fact that is never recalled", ["policy", "terminal FRR"], rows, note)
+
+
+def _contest(entry: tuple[str, bool, int, int]) -> dict[str, float]:
+    """Each contender's terminal FRR for one scenario, kind of text, seed and budget."""
+    name, alike, seed, budget = entry
+    session = SCENARIOS[name](seed, alike)
+    needed_until = {mem_id: span.stop for mem_id, span in session.facts.items()}
+    return {
+        who: frr(run_simulation(e, session)) for who, e in contenders(budget, needed_until).items()
+    }
+
+
+def _by_contender(results: list[dict[str, float]]) -> dict[str, list[float]]:
+    return {name: [result[name] for result in results] for name in results[0]}
+
+
+def scenario_table(seeds: int) -> Table:
+    results = parallel(
+        _contest, [(*case, s, BUDGET) for case in _CASES for s in range(seeds)], "scenarios"
+    )
+    rows: list[list[Cell]] = []
+    behind = []
+    for i, (name, alike) in enumerate(_CASES):
+        scores = _by_contender(results[i * seeds : (i + 1) * seeds])
+        means: list[Cell] = [interval(row) if seeds > 1 else row[0] for row in scores.values()]
+        rows.append([name, "alike" if alike else "telling", *means])
+        best = max([*POLICIES, *RIVALS], key=lambda rival: fmean(scores[rival]))
+        if (gap := fmean(scores[best]) - fmean(scores["recommended"])) > 0.005:
+            behind.append(f"{name}, {rows[-1][1]} ({gap:.2f} behind {best})")
+    basis = f"Mean and 95% interval over {seeds} seeds"
+    if seeds == 1:
+        basis = "One seed, so luck plays a part; --seeds 50 gives means and intervals"
+    note = (
+        f"{basis}. Where the text is alike, only use tells facts from noise. "
+        f"The recommended engine loses on: {'; '.join(behind) or 'none of these'}."
+    )
+    return Table(f"Terminal FRR in {BUDGET} tokens", ["scenario", "text", *scores], rows, note)
+
+
+def _rules_held(noise: Sequence[str], entry: tuple[str, int]) -> list[Cell]:
+    language, budget = entry
+    session = rules_among(RULES[language], noise)
+    engines = (make(token_budget=budget) for make in (recommended_engine, RIVALS["lru"]))
+    held = (len(run_simulation(engine, session).facts_held[-1]) for engine in engines)
+    return [language, budget, *(f"{count} of {len(session.facts)}" for count in held)]
+
+
+def rules_table(talks: list[Conversation] | None) -> Table:
+    if talks:
+        noise = [turn.text for talk in talks for turn in talk.turns.values()]
+    else:
+        config = SessionConfig(session_length=1000)
+        noise = list(generate_session(config, alike=True).texts().values())
+    cases = [(language, budget) for language in RULES for budget in (500, 2000)]
+    rows = parallel(partial(_rules_held, noise), cases, "rules")
+    source = "real chat" if talks else "generated records; --locomo gives real chat"
+    note = f"Each is said once and never recalled. Then come {len(noise):,} turns of {source}."
+    columns = ["rules", "budget", "recommended", "sliding window"]
+    return Table("Standing rules still held", columns, rows, note)
+
+
+def curves(scores: dict[float, dict[str, float]]) -> list[Series]:
+    """From each budget's scores to a line for each policy, with a rival, a floor and a ceiling."""
+    names = {name: name for name in ("recommended", *POLICIES, "lru")}
+    frame = {"clairvoyant": "ceiling: clairvoyant", "random": "floor: random"}
+    return [
+        Series(label, [(x, row[name]) for x, row in scores.items()], reference=name in frame)
+        for name, label in (names | frame).items()
+    ]
+
+
+def pictures() -> list[Block]:
+    session = _sessions(1)[0]
+    traces = {name: run_simulation(make(), session, curves=True) for name, make in POLICIES.items()}
+    return [
+        forgetting_curves(traces, next(iter(session.facts)), "How a fact fades"),
+        item_timeline(traces["ebbinghaus"], "What ebbinghaus holds"),
+    ]
+
+
+def budget_chart() -> Chart:
+    scores = {}
+    for budget in (150, 300, 600, 1200):
+        results = parallel(_contest, [(*case, 0, budget) for case in _CASES], f"{budget} tokens")
+        scores[float(budget)] = {name: fmean(row) for name, row in _by_contender(results).items()}
+    note = "Mean over every scenario, with both kinds of text and one seed."
+    return Chart("Facts held against budget", "token budget", "terminal FRR", curves(scores), note)
+
+
+# ---- Real conversations whose questions name their evidence --------------------------------------
+
+# Weights of utility, confidence, novelty, recency and type prior. The paper's three baselines are
+# formulas over our features, with importance as utility and relevance as confidence.
+_FORMULAS: dict[str, tuple[Sequence[float], float]] = {
+    "the paper's weights": ((0.1, 0.1, 0.1, 0.1, 0.6), 0.55),
+    "equal weights": ((0.2,) * 5, 0.5),
+    "MemGPT-style formula": ((0.6, 0, 0, 0.4, 0), 0.5),
+    "MemoryBank-style formula": ((0.3, 0.4, 0, 0.3, 0), 0.5),
+    "A-mem-style formula": ((0.7, 0, 0.3, 0, 0), 0.5),
+}
+
+Models = Mapping[str, Model]  # the one to use on each conversation
+
+
+def _ablated(model: Model, feature: int) -> Model:
+    """Share a feature's weight out among the others, at the same threshold."""
+    rest = [0 if i == feature else weight for i, weight in enumerate(model.weights)]
+    return replace(model, weights=[weight / sum(rest) for weight in rest])
+
+
+def _admission(talks: list[Conversation], models: Models, basis: str) -> Table:
+    labels = [row.label for talk in talks for row in talk.labelled()]
+
+    def row(name: str, guesses: list[bool], ms: float | None = None) -> list[Cell]:
+        first = classification(guesses[:100], labels[:100])["f1"]
+        return [name, *classification(guesses, labels).values(), first, ms]
+
+    variants: dict[str, Callable[[Model], Model]] = {"ours": lambda model: model}
+    variants |= {
+        f"  without {name}": partial(_ablated, feature=i) for i, name in enumerate(FEATURES)
+    }
+    variants |= {n: partial(replace, weights=w, threshold=t) for n, (w, t) in _FORMULAS.items()}
+    rows = []
+    for name in progress([*variants], "admission"):
+        started = time.process_time()
+        scorers = (variants[name](models[talk.name]).scorer() for talk in talks)
+        guesses = [
+            g for talk, scorer in zip(talks, scorers) for g in replay(talk.labelled(), scorer)
+        ]
+        rows.append(row(name, guesses, 1000 * (time.process_time() - started) / len(labels)))
+    coin = random.Random(0)
+    rows += [
+        row("admit all", [True] * len(labels)),
+        row("random", [coin.random() < 0.5 for _ in labels]),
+    ]
+    note = (
+        f"{len(labels):,} turns; a turn is wanted if a question cites it. {basis} "
+        "The three formulas are over our features, and are not those systems."
+    )
+    columns = ["scorer", "precision", "recall", "F1", "F1, first 100", "ms a decision"]
+    return Table("Admission on real conversations", columns, rows, note)
+
+
+def _retention(talks: list[Conversation], models: Models, percent: int) -> dict[str, float]:
+    held: dict[str, list[float]] = {}
+    for talk in talks:
+        tokens = {key: estimate_tokens(turn.text) for key, turn in talk.turns.items()}
+        density = dict.fromkeys(tokens, 0.0)
+        for question in talk.questions:
+            for key in question.evidence:
+                density[key] += 1 / len(question.evidence) / max(1, tokens[key])
+        budget, session = max(1, sum(tokens.values()) * percent // 100), talk.session()
+        for name, engine in contenders(budget, density, models[talk.name].scorer()).items():
+            present = run_simulation(engine, session).facts_held[-1]
+            held.setdefault(name, []).extend(
+                evidence_held(q.evidence, present) for q in talk.questions
+            )
+    return {name: fmean(shares) for name, shares in held.items()}
+
+
+def _searched(talks: list[Conversation], budget: int = 1000) -> float:
+    found = []
+    for talk in progress(talks, "search"):
+        index, tokens = SearchIndex(), {k: estimate_tokens(t.text) for k, t in talk.turns.items()}
+        for key, turn in talk.turns.items():
+            index.add(key, turn.text, turn.speaker)
+        for question in talk.questions:
+            room, hits = budget, set()
+            for key, _ in index.search(question.text, limit=300):
+                if tokens[key] <= room:
+                    room -= tokens[key]
+                    hits.add(key)
+            found.append(evidence_held(question.evidence, hits))
+    return fmean(found)
+
+
+def _shown(talks: list[Conversation], name: str, show: Callable[[History, str], str]) -> float:
+    """The share of the evidence that stands whole in what `show` gives for each question."""
+    shown = []
+    for talk in progress(talks, name):
+        turns = list(talk.turns.values())
+        history = [
+            {
+                "role": "user" if t.speaker == turns[0].speaker else "assistant",
+                "name": t.speaker,
+                "content": t.text,
+            }
+            for t in turns
+        ]
+        for question in talk.questions:
+            text = show(history, question.text)
+            shown.append(fmean(talk.turns[key].text.strip() in text for key in question.evidence))
+    return fmean(shown)
+
+
+def _trimmed(fit: Fit, history: History, question: str) -> str:
+    return "\n".join(map(text_of, fit([*history, {"role": "user", "content": question}])))
+
+
+def conversation_blocks(talks: list[Conversation], held_out: bool) -> list[Block]:
+    """With `held_out`, each conversation is judged by a model that was refitted without it."""
+    blocks: list[Block] = []
+    models = {talk.name: Model.shipped() for talk in talks}
+    basis = "The shipped model was fitted on LoCoMo: for held-out figures there, add --held-out."
+    if held_out:
+        basis = "Each conversation is judged by a model fitted without it."
+        guesses, labels = [], []
+        for model, name, lines in held_out_models(
+            [row for talk in talks for row in talk.labelled()]
+        ):
+            models[name] = model
+            guesses += replay(lines, model.scorer())
+            labels += [row.label for row in lines]
+        rows: list[list[Cell]] = [[len(labels), *classification(guesses, labels).values()]]
+        note = "Invented and model-labelled, and the cues were written with them in view."
+        blocks.append(
+            Table("Admission on agent lines", ["lines", "precision", "recall", "F1"], rows, note)
+        )
+    blocks.append(_admission(talks, models, basis))
+    scores = {
+        float(p): _retention(talks, models, p) for p in progress((5, 10, 25, 50), "retention")
+    }
+    rows = [[name, *(row[name] for row in scores.values())] for name in scores[25]]
+    title, note = (
+        "Evidence held, with no question seen",
+        f"Columns are shares of the tokens. {basis}",
+    )
+    blocks.append(Table(title, ["policy", *(f"{p:g}%" for p in scores)], rows, note))
+    x_label = "budget, % of the conversation's tokens"
+    blocks.append(Chart(title, x_label, "share of evidence held", curves(scores), basis))
+    rows = [["search, in 1,000 tokens", _searched(talks)]]
+    for name in ("fit", "window"):
+        share = _shown(talks, name, partial(_trimmed, TRIMMERS[name](2000)))
+        rows.append([f"{name}, in 2,000 tokens", share])
+    rows.append(
+        ["recall, with a budget of 8,000", _shown(talks, "recall", MemoryContext(8000).recall)]
+    )
+    return [*blocks, Table("Evidence found once the question is asked", ["method", "share"], rows)]
+
+
+# ---- Time and memory -----------------------------------------------------------------------------
+
+
+def _ms(action: Callable[[], object], times: int = 1, rounds: int = 7) -> float:
+    """The median over rounds of the mean wall time."""
+    means = []
+    for _ in range(rounds):
+        started = time.perf_counter()
+        for _ in range(times):
+            action()
+        means.append(1000 * (time.perf_counter() - started) / times)
+    return median(means)
+
+
+def _turns(engine: MemoryEngine, warm_up: int) -> Callable[[], None]:
+    """A function that plays the next turn: three registrations, a recall and a step."""
+    clock = itertools.count()
+
+    def turn() -> None:
+        now = next(clock)
+        for key in ("a", "b", "c"):
+            engine.register(f"{key}{now}", f"Order {key}{now} went to depot {now % 97}.", now)
+        engine.recall("a0", now)
+        engine.step(now)
+
+    for _ in range(warm_up):
+        turn()
+    return turn
+
+
+def _decision_ms(held: int) -> float:
+    config = SessionConfig(session_length=held + 700, noise_per_turn=1)
+    texts = iter(
+        [
+            e.content
+            for turn in generate_session(config, alike=True).turns
+            for e in turn
+            if e.content
+        ]
+    )
+    engine = WeightedAdmissionEngine()
+    for i in range(held):
+        engine.register(str(i), next(texts), 0, pinned=True)
+    return _ms(lambda: engine.register("new", next(texts), 0) and engine.forget("new"), 100)
+
+
+def _store_ms(folder: Path, held: int) -> list[Cell]:
+    """A turn's save, a bare commit of as many rows, and a load."""
+    engine = EbbinghausMemoryEngine(0.2, held / 3 / 1.61)
+    turn = _turns(engine, held // 3)
+    with (
+        MemoryStore(folder / f"{held}.db") as store,
+        closing(sqlite3.connect(folder / f"bare{held}.db")) as bare,
+    ):
+        store.save("session", engine)
+        bare.execute("CREATE TABLE rows (n INTEGER PRIMARY KEY, text TEXT)")
+
+        def save() -> None:
+            turn()
+            store.save("session", engine)
+
+        def commit() -> None:
+            with bare:  # 4 items written, 3 deleted and archived, and the session's own row
+                bare.executemany("INSERT INTO rows (text) VALUES (?)", [("x" * 120,)] * 11)
+
+        return [
+            _ms(save, 20),
+            _ms(commit, 20),
+            _ms(lambda: store.load("session", engine), rounds=3),
+        ]
+
+
+def _kilobytes(engine: MemoryEngine, marks: list[int]) -> list[Cell]:
+    turn, sizes = _turns(engine, 0), list[Cell]()
+    tracemalloc.start()
+    for done, mark in zip([0, *marks], marks):
+        for _ in range(mark - done):
+            turn()
+        sizes.append(tracemalloc.get_traced_memory()[0] // 1024)
+    tracemalloc.stop()
+    return sizes
+
+
+def speed_tables() -> list[Table]:
+    with tempfile.TemporaryDirectory() as folder:
+        rows: list[list[Cell]] = [
+            [
+                held,
+                _ms(_turns(EbbinghausMemoryEngine(0.2, held / 3 / 1.61), held // 3), 2000) * 1000,
+                _decision_ms(held) if held <= 10_000 else None,
+                *_store_ms(Path(folder), held),
+            ]
+            for held in progress((100, 10_000, 100_000), "time")
+        ]
+    columns = [
+        "items held",
+        "us a turn",
+        "ms a decision",
+        "ms a save",
+        "ms a bare commit",
+        "ms a load",
+    ]
+    cases = [
+        ("ebbinghaus", EbbinghausMemoryEngine(), 10**6),
+        ("recommended", recommended_engine(600), 10**4),
+    ]
+    memory: list[list[Cell]] = [
+        [name, turns, *_kilobytes(engine, [turns // 10, turns // 2, turns])]
+        for name, engine, turns in progress(cases, "memory")
+    ]
+    return [
+        Table(
+            "Time by items held", columns, rows, "A turn is 3 registrations, a recall and a step."
+        ),
+        Table(
+            "KiB in use", ["policy", "turns", "after a tenth", "after half", "at the end"], memory
+        ),
+    ]
+
+
+# ---- Agent logs ----------------------------------------------------------------------------------
 
 
 def log_table(
@@ -75,14 +571,15 @@ def main() -> None:
     blocks: list[Block] = []
     if not args.no_sessions:
         blocks += [
-            bench_sessions.headline(args.seeds or 50),
-            bench_sessions.noise_table(args.seeds or 2),
-            bench_sessions.sweep(args.seeds or 10),
-            bench_sessions.failure_case(args.seeds or 10),
-            bench_sessions.scenario_table(args.seeds or 3),
+            headline(args.seeds or 50),
+            noise_table(args.seeds or 2),
+            sweep(args.seeds or 10),
+            failure_case(args.seeds or 10),
+            scenario_table(args.seeds or 1),
         ]
         if args.html or args.svg:
-            blocks += [*bench_sessions.pictures(), bench_sessions.budget_chart()]
+            blocks += [*pictures(), budget_chart()]
+    blocks += [rules_table(talks)] if talks or not args.no_sessions else []
     blocks += conversation_blocks(talks, args.held_out) if talks else []
     blocks += [log_table(logs, args.budget, TRIMMERS)] if logs else []
     blocks += speed_tables() if args.speed else []

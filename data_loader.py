@@ -205,7 +205,9 @@ def _locomo_time(place: str, text: Any) -> str | None:
         hour, minute, half, day, month, year = match.groups()
         try:
             date = (int(year), _MONTHS.index(month) + 1, int(day))
-            return datetime(*date, int(hour) % 12 + 12 * (half == "p"), int(minute)).isoformat()
+            return datetime(
+                *date, int(hour) % 12 + (12 if half == "p" else 0), int(minute)
+            ).isoformat()
         except ValueError:
             pass
     raise ValueError(f"{place}: {text!r:.60} is not a date like '1:56 pm on 8 May, 2023'")

@@ -28,8 +28,6 @@ from statistics import fmean
 from typing import Any
 
 from baselines import LRU, POLICIES, Factory
-from bench_sessions import BUDGET
-from console import check_writable, make_parser, positive, progress, run
 from data_loader import Conversation, read_log
 from log_replay import (
     CACHED_PRICE,
@@ -55,13 +53,18 @@ from report import (
     Timeline,
     as_html,
     as_text,
+    check_writable,
     clip,
     forgetting_curves,
     item_timeline,
+    make_parser,
+    positive,
     printable,
+    progress,
+    run,
     write,
 )
-from scenarios import PUBLISHED
+from scenarios import BUDGET, PUBLISHED
 from session_generator import generate_session
 from simulate import RunTrace, run_simulation
 

@@ -61,9 +61,9 @@ CACHED_PRICE, FRESH_PRICE = 0.1, 1.25
 class _Reader:
     """Reads each message object once. It holds on to the objects, so their ids stay unique."""
 
-    def __init__(self, known: _Reader | None = None) -> None:
-        self._seen: dict[int, tuple[Any, Message]] = dict(known._seen) if known else {}
-        self._texts: dict[int, str] = dict(known._texts) if known else {}
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[Any, Message]] = {}
+        self._texts: dict[int, str] = {}
         self._history, self._messages, self._groups = History(), list[Message](), list[Group]()
 
     def __call__(self, raw: dict[str, Any]) -> Message:
@@ -376,7 +376,7 @@ class Replay:
         """Trim the calls at these points, if they exceed the budget, and count what each shows."""
         n: Counter[str] = Counter()
         before = dict(zip(list(self.points)[1:], self.points))
-        seen, previous, last = _Reader(self._seen), History(), 0
+        seen, previous, last = _Reader(), History(), 0
         for call in self.calls(only):
             if (at := before.get(call.at, 0)) != last:  # a cache holds the call before it
                 previous = fit(self.log[:at])

@@ -38,7 +38,7 @@ from datetime import datetime, timezone
 from functools import lru_cache
 from heapq import heappop, heappush
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 __all__ = [
     "ConfidenceExtractor",
@@ -81,7 +81,7 @@ def estimate_tokens(text: str) -> int:
     >>> estimate_tokens("We only use Python 3.11.")
     9
     """
-    _text("text", text)
+    check_text("text", text)
     if len(text) > 100_000:  # a list of its pieces would take twenty times its size
         pieces = sum(1 for _ in _TOKEN.finditer(text))
     else:
@@ -91,7 +91,7 @@ def estimate_tokens(text: str) -> int:
     return pieces + math.ceil(0.4 * (len(text.encode("utf-8", "surrogatepass")) - len(text)))
 
 
-def _text(name: str, value: Any) -> None:
+def check_text(name: str, value: Any) -> None:
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a string, not {type(value).__name__}")
 
@@ -104,18 +104,21 @@ def check_integer(name: str, value: Any, least: float = -math.inf) -> int:
     return operator.index(value)
 
 
-_ANY = "(-inf, inf)"
+@lru_cache(maxsize=32)
+def _bounds(interval: str) -> tuple[float, float]:
+    """The least and the greatest float in an interval written like "(0, 1]"."""
+    low, high = map(float, interval[1:-1].split(","))
+    return (
+        low if interval[0] == "[" else math.nextafter(low, math.inf),
+        high if interval[-1] == "]" else math.nextafter(high, -math.inf),
+    )
 
 
-def _number(name: str, value: Any, within: str = _ANY) -> float:
-    """Return `value` as a float, if it lies in an interval written like "(0, 1]"."""
-    if isinstance(value, bool) or not hasattr(value, "__float__"):
+def check_number(name: str, value: Any, within: str = "(-inf, inf)") -> float:
+    if type(value) is not float and (isinstance(value, bool) or not hasattr(value, "__float__")):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    if within == _ANY and math.isfinite(value):
-        return float(value)
-    low, high = map(float, within[1:-1].split(","))
-    closed_ends = [low] * (within[0] == "[") + [high] * (within[-1] == "]")
-    if not (low < value < high or value in closed_ends):
+    least, greatest = _bounds(within)
+    if not least <= float(value) <= greatest:
         raise ValueError(f"{name} must be a finite number in {within}, not {value!r}")
     return float(value)
 
@@ -149,7 +152,7 @@ class MemoryItem:
     mem_id: str
     content: str
     registered_turn: int
-    last_turn: int  # of the last registration, correction or recall
+    last_turn: int  # of the last touch: a registration, a correction or a recall
     _born: int = field(default=0, repr=False)  # the write that created it
     _written: int = field(default=0, repr=False)  # the write count at its last touch
     _touch: int = field(default=0, repr=False)  # orders touches, and breaks every tie
@@ -161,7 +164,7 @@ class MemoryItem:
     _recalled_turn: int | None = field(default=None, repr=False)
     _deadline: int | None = field(default=None, repr=False)
     _priority: float | None = field(default=None, repr=False)
-    _faded: bool = field(default=False, repr=False)
+    _flag: bool = field(default=False, repr=False)  # a built-in policy's own, stored with the rest
     _tokens: int | None = field(default=None, repr=False, compare=False)  # never stored
 
 
@@ -171,16 +174,35 @@ class _NewItem(MemoryItem):
     __init__ = object.__init__
 
 
-_STORED = [f.name for f in fields(MemoryItem) if f.compare]
-_COLUMNS = [name.lstrip("_") for name in _STORED]
-_row_of = operator.attrgetter(*_STORED)
-_all_fields = operator.attrgetter(*_STORED, "_tokens")
-_by_touch = operator.attrgetter("_touch")
 _INT, _REAL, _NONE = {int}, {int, float}, {type(None)}
-_COLUMN_TYPES: list[set[Any]] = [
-    *({str}, {str}, _INT, _INT, _INT, _INT, _INT, {bool}, {dict} | _NONE, _INT, _REAL, _REAL),
-    *(_INT | _NONE, _INT | _NONE, _REAL | _NONE, {bool}),
-]
+_STORED: dict[str, tuple[str, set[Any]]] = {  # format 1: each field's attribute, and its types
+    "mem_id": ("mem_id", {str}),
+    "content": ("content", {str}),
+    "registered_turn": ("registered_turn", _INT),
+    "last_turn": ("last_turn", _INT),
+    "born": ("_born", _INT),
+    "written": ("_written", _INT),
+    "touch": ("_touch", _INT),
+    "pinned": ("pinned", {bool}),
+    "metadata": ("metadata", {dict} | _NONE),
+    "recalls": ("recalls", _INT),
+    "stability": ("stability", _REAL),
+    "score": ("score", _REAL),
+    "recalled_turn": ("_recalled_turn", _INT | _NONE),
+    "deadline": ("_deadline", _INT | _NONE),
+    "priority": ("_priority", _REAL | _NONE),
+    "faded": ("_flag", {bool}),
+}
+_ATTRIBUTES = [f.name for f in fields(MemoryItem)]
+_all_fields = operator.attrgetter(*_ATTRIBUTES)
+_by_touch = operator.attrgetter("_touch")
+
+
+class DamagedState(ValueError):
+    """A saved state cannot have come from an engine."""
+
+    def __str__(self) -> str:
+        return f"state is damaged: {super().__str__()}"
 
 
 def _copy_of(item: MemoryItem) -> MemoryItem:
@@ -190,18 +212,25 @@ def _copy_of(item: MemoryItem) -> MemoryItem:
     return twin
 
 
-def _items_from(rows: Sequence[Sequence[Any]]) -> list[MemoryItem]:
+def _rows_of(items: Iterable[MemoryItem], names: Iterable[str]) -> Iterator[tuple[Any, ...]]:
+    return map(operator.attrgetter(*(_STORED[name][0] for name in names)), items)
+
+
+def _items_from(rows: Sequence[Sequence[Any]], names: Sequence[str]) -> list[MemoryItem]:
     """Build items from stored rows, checking a column at a time because that is fast."""
-    if any(len(row) != len(_COLUMNS) for row in rows):
-        raise ValueError("state is damaged: an item has the wrong number of fields")
-    for name, kinds, column in zip(_COLUMNS, _COLUMN_TYPES, zip(*rows)):
+    if any(len(row) != len(names) for row in rows):
+        raise DamagedState("an item has the wrong number of fields")
+    columns = {}
+    for name, column in zip(names, zip(*rows)):
+        attribute, kinds = _STORED[name]
         if not set(map(type, column)) <= kinds:
-            raise ValueError(f"state is damaged: an item's {name} has the wrong type")
+            raise DamagedState(f"an item's {name} has the wrong type")
         if float in kinds and not all(map(math.isfinite, filter(None, column))):
-            raise ValueError(f"state is damaged: an item's {name} is not finite")
+            raise DamagedState(f"an item's {name} is not finite")
         if name in ("mem_id", "born") and len(set(column)) < len(column):
-            raise ValueError(f"state is damaged: two items have the same {name}")
-    items = [MemoryItem(*row) for row in rows]
+            raise DamagedState(f"two items have the same {name}")
+        columns[attribute] = column
+    items = list(map(MemoryItem, *(columns.get(name, [None] * len(rows)) for name in _ATTRIBUTES)))
     for item in items:
         if item.metadata is not None:
             item.metadata = _json_copy("metadata", item.metadata)
@@ -234,12 +263,12 @@ class _Queue:
         return (heap[0][0], heap[0][2]) if heap else None
 
 
-class _Journal(Protocol):
-    """What a store attaches to an engine, to learn what it has yet to save."""
+class Journal(Protocol):
+    """What a store attaches to an engine. An item keeps its position for as long as it is held."""
 
-    def changed(self, item: MemoryItem) -> None: ...
-    def left(self, item: MemoryItem, turn: int, reason: str) -> None: ...
-    def forgot(self, mem_id: str, item: MemoryItem | None) -> None: ...
+    def changed(self, position: int, item: MemoryItem) -> None: ...
+    def left(self, position: int, item: MemoryItem, turn: int, reason: str) -> None: ...
+    def forgot(self, position: int | None, mem_id: str) -> None: ...
     def replaced(self) -> None: ...
 
 
@@ -250,6 +279,8 @@ class MemoryEngine:
     A subclass overrides `admit`, `lifetime`, `reinforce`, `strength` and `priority`. Whatever
     else it must remember across a restart goes in the JSON dict `self.state`.
     """
+
+    _DERIVED: tuple[str, ...] = ("_lock", "_items", "_due", "_deadlines", "_queues")  # not pickled
 
     def __init__(
         self,
@@ -263,12 +294,11 @@ class MemoryEngine:
         )
         self._count_tokens = check_function("count_tokens", count_tokens) or estimate_tokens
         self._on_evict = check_function("on_evict", on_evict)
-        self._journal: _Journal | None = None
+        self._journal: Journal | None = None
         self._uniform: tuple[float, int] | None = None  # see `_shortcut`
         self._lock = threading.RLock()
         self.state: dict[str, Any] = {}
         self._turn = self._writes = self._touches = 0
-        self._ages_by_writes = False
         self._clear()
 
     def _clear(self) -> None:
@@ -317,17 +347,15 @@ class MemoryEngine:
     ) -> bool:
         """Offer an item, or correct the one held under this id. Return whether it was taken."""
         if type(mem_id) is not str or type(content) is not str:
-            _text("mem_id", mem_id)
-            _text("content", content)
+            check_text("mem_id", mem_id)
+            check_text("content", content)
             mem_id, content = str.__str__(mem_id), str.__str__(content)  # a subclass's plain value
         shortcut = self._uniform
         if pinned is not False or metadata is not None:
             if type(pinned) is not bool:
                 raise TypeError(f"pinned must be True or False, not {pinned!r}")
-            shortcut, metadata = (
-                None,
-                None if metadata is None else _json_copy("metadata", metadata),
-            )
+            shortcut = None
+            metadata = None if metadata is None else _json_copy("metadata", metadata)
         self._lock.acquire()  # half the cost of `with`, in the three calls made every turn
         try:
             if type(current_turn) is not int or current_turn < self._turn:
@@ -353,7 +381,7 @@ class MemoryEngine:
     def recall(self, mem_id: str, current_turn: int) -> bool:
         """Record that an item was used. Return whether it was held."""
         if type(mem_id) is not str:
-            _text("mem_id", mem_id)
+            check_text("mem_id", mem_id)
         self._lock.acquire()
         try:
             if type(current_turn) is not int or current_turn < self._turn:
@@ -368,7 +396,7 @@ class MemoryEngine:
                 self.reinforce(item)
                 if not item.stability <= _MAX_STABILITY:
                     item.stability = _MAX_STABILITY
-            item.last_turn, item._written, item._faded = current_turn, self._writes, False
+            item.last_turn, item._written = current_turn, self._writes
             item._touch = touches = self._touches + 1
             self._place(item, old)
             self._turn, self._touches = current_turn, touches
@@ -385,14 +413,14 @@ class MemoryEngine:
             if current_turn < self._turn:
                 return []
             self._turn = current_turn
-            gone = self._expire()
+            gone = self._expire(self._now())
             faded = len(gone)
             while self._budget is not None and self._held_tokens > self._budget:
                 item = self._items[self._victim()]
                 gone[item.mem_id] = item
                 self._remove(item)
                 if self._journal:
-                    self._journal.left(item, current_turn, "budget")
+                    self._journal.left(item._born, item, current_turn, "budget")
         finally:
             self._lock.release()
         if self._on_evict is not None:
@@ -414,7 +442,7 @@ class MemoryEngine:
             if item is not None:
                 self._remove(item)
             if self._journal:
-                self._journal.forgot(mem_id, item)
+                self._journal.forgot(item._born if item else None, mem_id)
             return item is not None
 
     # Reading, which never reinforces.
@@ -469,7 +497,7 @@ class MemoryEngine:
             item = self._find(mem_id)
             if item is None:
                 return None
-            report = {
+            return {
                 "strength": self.strength(item, self._turn),
                 "recalls": item.recalls,
                 "pinned": item.pinned,
@@ -477,19 +505,16 @@ class MemoryEngine:
                 "stability": item.stability,
                 "tokens": self.tokens(item),
                 "last_turn": item.last_turn,
-                "leaves_at": None if self._ages_by_writes else item._deadline,
+                "leaves_at": item._deadline,
             }
-            if self._ages_by_writes and item._deadline is not None:
-                report["writes_left"] = max(0, item._deadline - self._writes)
-            return report
 
     # State.
 
     def to_dict(self) -> dict[str, Any]:
         """Return everything needed to resume, as strict JSON. Callables are not included."""
         with self._lock:
-            rows = (_row_of(_copy_of(item)) for item in self._items.values())
-            return {**self._header(), "items": [dict(zip(_COLUMNS, row)) for row in rows]}
+            rows = _rows_of(map(_copy_of, self._items.values()), _STORED)
+            return {**self._header(), "items": [dict(zip(_STORED, row)) for row in rows]}
 
     def load_dict(self, state: Mapping[str, Any]) -> None:
         """Replace what is held with a saved state of this policy and these settings.
@@ -500,18 +525,17 @@ class MemoryEngine:
             raise TypeError(f"state must be a dict from to_dict, not {type(state).__name__}")
         self._check_header(state)
         try:
-            rows = list(map(operator.itemgetter(*_COLUMNS), state["items"]))
+            rows = list(map(operator.itemgetter(*_STORED), state["items"]))
         except (KeyError, TypeError) as error:
-            raise ValueError(f"state is damaged: its items lack {error}") from None
+            raise DamagedState(f"its items lack {error}") from None
         with self._lock:
-            self._restore(state, _items_from(rows))
+            self._restore(state, _items_from(rows, list(_STORED)))
             if self._journal:
                 self._journal.replaced()
 
     def __getstate__(self) -> tuple[dict[str, Any], list[MemoryItem]]:
-        derived = ("_lock", "_items", "_due", "_deadlines", "_queues", "_corpus")
         with self._lock:
-            own = {name: value for name, value in vars(self).items() if name not in derived}
+            own = {name: value for name, value in vars(self).items() if name not in self._DERIVED}
             own.update(state=copy.deepcopy(self.state), _journal=copy.deepcopy(self._journal))
             return own, [_copy_of(item) for item in self._items.values()]
 
@@ -549,16 +573,19 @@ class MemoryEngine:
             )
         for key, value in ours.items():
             if type(saved.get(key)) is not type(value):
-                raise ValueError(f"state is damaged: {key!r} is missing or has the wrong type")
+                raise DamagedState(f"{key!r} is missing or has the wrong type")
         if saved["policy"] != ours["policy"]:
             raise ValueError(f"state was saved by policy {saved['policy']}, not {ours['policy']}")
         for name, value in saved["settings"].items():
-            if (mine := ours["settings"].get(name)) != value:
+            if not self._is_same_setting(name, value, mine := ours["settings"].get(name)):
                 raise ValueError(f"state was saved with {name}={value!r}, not {name}={mine!r}")
+
+    def _is_same_setting(self, name: str, saved: Any, mine: Any) -> bool:
+        return bool(saved == mine)
 
     def _restore(self, header: Mapping[str, Any], items: list[MemoryItem]) -> None:
         if any(i._born > header["writes"] or i.last_turn > header["turn"] for i in items):
-            raise ValueError("state is damaged: an item is newer than the engine")
+            raise DamagedState("an item is newer than the engine")
         former, self.state = self.state, _json_copy("the saved state", header["state"])
         try:
             for item in items if self._budget is not None else ():
@@ -591,12 +618,19 @@ class MemoryEngine:
         return checked
 
     def _find(self, mem_id: str) -> MemoryItem | None:
-        _text("mem_id", mem_id)
+        check_text("mem_id", mem_id)
         with self._lock:
             return self._items.get(mem_id)
 
     def _in_order(self) -> list[MemoryItem]:
         return list(self._items.values())
+
+    def _now(self) -> int:
+        """The time on the clock that lifetimes are counted by."""
+        return self._turn
+
+    def _touched_at(self, item: MemoryItem) -> int:
+        return item.last_turn
 
     def _shortcut(self, policy: type[MemoryEngine]) -> None:
         """Let `register` skip the hooks of a policy that treats every new item alike.
@@ -616,7 +650,7 @@ class MemoryEngine:
         item, old = new, self._items.get(new.mem_id)
         if old is not None:
             item = _copy_of(old)
-            item.content, item._tokens, item._faded = new.content, None, False
+            item.content, item._tokens = new.content, None
             item.last_turn, item._written, item._touch = new.last_turn, new._written, new._touch
         item.pinned |= pinned
         if metadata is not None:
@@ -627,7 +661,7 @@ class MemoryEngine:
             raise RuntimeError("admit must not call register or recall")
         self._place(item, old)
         if old and self._journal and old.content != item.content:
-            self._journal.left(old, item.last_turn, "corrected")
+            self._journal.left(old._born, old, item.last_turn, "corrected")
         return True
 
     def _fits(self, item: MemoryItem, old: MemoryItem | None) -> bool:
@@ -649,26 +683,30 @@ class MemoryEngine:
                 item = _copy_of(old)
                 item.pinned = pinned
                 self._fits(item, old)
-                self._place(item, old)
-                if item._deadline is not None:
-                    peers = sorted(self._due[item._deadline].values(), key=_by_touch)
-                    self._due[item._deadline] = {peer.mem_id: peer for peer in peers}
+                self._place_untouched(item, old)
             return old is not None
+
+    def _place_untouched(self, item: MemoryItem, old: MemoryItem) -> None:
+        """Place an item again, among those that are due with it, in the order of its last touch."""
+        self._place(item, old)
+        if item._deadline is not None:
+            peers = sorted(self._due[item._deadline].values(), key=_by_touch)
+            self._due[item._deadline] = {peer.mem_id: peer for peer in peers}
 
     def _place(self, item: MemoryItem, old: MemoryItem | None) -> None:
         """Ask the policy when the item leaves, then put it in the place of `old`."""
         if not self._uniform:  # whatever the hooks set has to survive being stored
-            item.stability = _number("item.stability", item.stability + 0.0)
-            item.score = _number("item.score", item.score + 0.0)
+            item.stability = check_number("item.stability", item.stability + 0.0)
+            item.score = check_number("item.score", item.score + 0.0)
         deadline = life = None if item.pinned else self.lifetime(item)
         if life is not None:
             if type(life) is not int:
-                life = math.floor(_number("lifetime's result", life))
-            deadline = (item._written if self._ages_by_writes else item.last_turn) + life + 1
+                life = math.floor(check_number("lifetime's result", life))
+            deadline = self._touched_at(item) + life + 1
         priority = None
         if self._budget is not None and not item.pinned:
             item._deadline = deadline
-            priority = _number("priority's result", self.priority(item))
+            priority = check_number("priority's result", self.priority(item))
         if old is not None:
             self._unschedule(old)
         item._deadline, item._priority = deadline, priority
@@ -678,7 +716,7 @@ class MemoryEngine:
         if self._tracking:
             self._track(old, item)
         if self._journal:
-            self._journal.changed(item)
+            self._journal.changed(item._born, item)
 
     def _unschedule(self, item: MemoryItem) -> None:
         if item._deadline is not None:
@@ -705,21 +743,20 @@ class MemoryEngine:
             if old.pinned:
                 self._pinned_tokens -= self.tokens(old)
             else:
-                self._queue_of(old).remove(old)
+                self._dequeue(old)
         if new is not None:
             self._held_tokens += self.tokens(new)
             if new.pinned:
                 self._pinned_tokens += self.tokens(new)
             else:
-                self._queue_of(new).add(new, self._queue_key(new))
+                self._enqueue(new)
 
     def _remove(self, item: MemoryItem) -> None:
         self._unschedule(item)
         del self._items[item.mem_id]
         self._track(item, None)
 
-    def _expire(self) -> dict[str, MemoryItem]:
-        now = self._writes if self._ages_by_writes else self._turn
+    def _expire(self, now: int) -> dict[str, MemoryItem]:
         due, heap = self._due, self._deadlines
         gone: dict[str, MemoryItem] = {}
         while heap and heap[0] <= now:
@@ -734,14 +771,14 @@ class MemoryEngine:
             for item in gone.values():
                 self._track(item, None)
                 if self._journal:
-                    self._journal.left(item, self._turn, "faded")
+                    self._journal.left(item._born, item, self._turn, "faded")
         return gone
 
-    def _queue_of(self, item: MemoryItem) -> _Queue:
-        return self._queues[0]
+    def _enqueue(self, item: MemoryItem) -> None:
+        self._queues[0].add(item, item._priority or 0.0)
 
-    def _queue_key(self, item: MemoryItem) -> float:
-        return item._priority or 0.0
+    def _dequeue(self, item: MemoryItem) -> None:
+        self._queues[0].remove(item)
 
     def _victim(self) -> str:
         """Name the next item to leave. There is one, because the pins fit the budget."""
@@ -763,6 +800,46 @@ class MemoryEngine:
 def _arguments_of(classes: tuple[type, ...]) -> list[str]:
     constructors = (vars(cls)["__init__"] for cls in classes if "__init__" in vars(cls))
     return [name for init in constructors for name in inspect.signature(init).parameters]
+
+
+class Records:
+    """All that a store needs of an engine. It holds the engine's lock, as a context manager."""
+
+    def __init__(self, engine: MemoryEngine) -> None:
+        if not isinstance(engine, MemoryEngine):
+            raise TypeError(f"engine must be a MemoryEngine, not {type(engine).__name__}")
+        self._engine = engine
+
+    def __enter__(self) -> Records:
+        self._engine._lock.acquire()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._engine._lock.release()
+
+    @property
+    def journal(self) -> Journal | None:
+        return self._engine._journal
+
+    @journal.setter
+    def journal(self, journal: Journal) -> None:
+        self._engine._journal = journal
+
+    def header(self) -> dict[str, Any]:
+        """Its state, but for the items."""
+        return self._engine._header()
+
+    def rows(
+        self, names: Iterable[str], items: Iterable[MemoryItem] | None = None
+    ) -> Iterator[tuple[Any, ...]]:
+        """These fields of each item held, or of those that the journal was given."""
+        return _rows_of(self._engine._items.values() if items is None else items, names)
+
+    def restore(self, header: Mapping[str, Any], names: Sequence[str], rows: list[Any]) -> None:
+        """Replace what the engine holds, or raise and leave it as it was."""
+        items = _items_from(rows, names)
+        self._engine._check_header(header)
+        self._engine._restore(header, items)
 
 
 # ---- Ebbinghaus: retention = exp(-t / S) -------------------------------------------------------
@@ -804,11 +881,11 @@ class EbbinghausMemoryEngine(MemoryEngine):
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
-        self._threshold = _number("eviction_threshold", eviction_threshold, "(0, 1)")
-        self._baseline = _number("baseline_stability", baseline_stability, "(0, 1e15]")
+        self._threshold = check_number("eviction_threshold", eviction_threshold, "(0, 1)")
+        self._baseline = check_number("baseline_stability", baseline_stability, "(0, 1e15]")
         self._cap = max_stability
         if max_stability is not None:
-            self._cap = _number("max_stability", max_stability, f"[{self._baseline}, inf)")
+            self._cap = check_number("max_stability", max_stability, f"[{self._baseline}, inf)")
         self._shortcut(EbbinghausMemoryEngine)
 
     eviction_threshold = property(lambda self: self._threshold)
@@ -890,9 +967,8 @@ class PalimpsestMemoryEngine(MemoryEngine):
         self, decay_factor: float = 0.85, min_opacity: float = 0.01, **shared: Any
     ) -> None:
         super().__init__(**shared)
-        self._ages_by_writes = True
-        self._factor = _number("decay_factor", decay_factor, "(0, 1]")
-        self._floor = _number("min_opacity", min_opacity, "[0, 1]")
+        self._factor = check_number("decay_factor", decay_factor, "(0, 1]")
+        self._floor = check_number("min_opacity", min_opacity, "[0, 1]")
 
     decay_factor = property(lambda self: self._factor)
     min_opacity = property(lambda self: self._floor)
@@ -919,7 +995,7 @@ class PalimpsestMemoryEngine(MemoryEngine):
     def prune(self) -> int:
         """Remove the layers below `min_opacity` now, and return how many there were."""
         with self._lock:
-            gone = self._expire()
+            gone = self._expire(self._now())
         if self._on_evict is not None:
             self._announce(gone.values(), len(gone))
         return len(gone)
@@ -942,12 +1018,12 @@ class PalimpsestMemoryEngine(MemoryEngine):
 
     def drill_down(self, min_opacity: float) -> list[str]:
         """Return the contents at or above an opacity, oldest first."""
-        floor = _number("min_opacity", min_opacity)
+        floor = check_number("min_opacity", min_opacity)
         return [layer.content for layer in self._layers() if layer.opacity >= floor]
 
     def search(self, text: str) -> tuple[int, str] | None:
         """Return the index and content of the newest layer that contains `text`."""
-        _text("text", text)
+        check_text("text", text)
         found = (layer for layer in reversed(self._layers()) if text in layer.content)
         return next(((layer.layer_index, layer.content) for layer in found), None)
 
@@ -959,6 +1035,21 @@ class PalimpsestMemoryEngine(MemoryEngine):
 
     def ghost_traces(self) -> list[Layer]:
         return [layer for layer in self._layers() if layer.opacity < _GHOST_BELOW]
+
+    def explain(self, mem_id: str) -> dict[str, Any] | None:
+        """It leaves at no known turn, but after `writes_left` more writes."""
+        with self._lock:
+            report = super().explain(mem_id)
+            if report is None or report["leaves_at"] is None:
+                return report
+            writes_left = max(0, report["leaves_at"] - self._writes)
+            return report | {"leaves_at": None, "writes_left": writes_left}
+
+    def _now(self) -> int:
+        return self._writes
+
+    def _touched_at(self, item: MemoryItem) -> int:
+        return item._written
 
     def _in_order(self) -> list[MemoryItem]:
         return sorted(self._items.values(), key=_by_touch)
@@ -982,8 +1073,8 @@ class ConversationTurn:
     timestamp: str | datetime | None = None  # ISO 8601, if a string
 
     def __post_init__(self) -> None:
-        _text("speaker", self.speaker)
-        _text("text", self.text)
+        check_text("speaker", self.speaker)
+        check_text("text", self.text)
         _moment("timestamp", self.timestamp)
 
 
@@ -1119,7 +1210,8 @@ class _Corpus(Sequence[Any]):
         return len(self._postings.get(term, ()))
 
     def newest(self, count: int) -> list[_Memory]:
-        return [entry[0] for entry in islice(reversed(self._entries.values()), count)][::-1]
+        newest_first = [entry[0] for entry in islice(reversed(self._entries.values()), count)]
+        return list(reversed(newest_first))
 
     def near(self, terms: tuple[str, ...]) -> list[_Match]:
         """The closest few, best first, among the newest holders of each of the rarest words."""
@@ -1155,10 +1247,12 @@ def _wording(memory: _Memory) -> list[str]:
 def asks(memory: _Memory) -> int:
     """2 if a text ends on a question, 1 if it has one near its end, or else 0."""
     end = _whole_text(memory)[-300:].rstrip()
-    return any(mark in end for mark in "?？؟") + end.endswith(("?", "？", "؟"))
+    if end.endswith(("?", "？", "؟")):
+        return 2
+    return 1 if any(mark in end for mark in "?？؟") else 0
 
 
-# ---- Weighted admission: the cues --------------------------------------------------------------
+# ---- Standing rules, for the engines and for `fit` ---------------------------------------------
 
 
 def _phrases(pattern: str) -> re.Pattern[str]:
@@ -1166,15 +1260,119 @@ def _phrases(pattern: str) -> re.Pattern[str]:
     return re.compile(r"\b(?:" + re.sub(r"\n\s*", "", pattern) + r")\b")
 
 
+_LOG_OPENING = re.compile(  # a level, a time, an exception, a place in a file, or data
+    r"\W{0,3}(?:(?:TRACE|DEBUG|INFO|NOTICE|WARN(?:ING)?|ERROR|FATAL|CRITICAL|(?:PASS|FAIL)(?:ED)?)\b"
+    r"|(?i:trace|debug|info|warn|warning|error|fatal|panic)[:\]\[]|[\w.]+(?:Error|Exception):"
+    r"|.{0,12}\d\d:\d\d:\d\d|[\w./-]+\.\w+[:(]\d|\d+:\d+ {2}|\w+=\S+ \w+=)"
+    r'|\s*(?:\{|\[[\d{\["]|\[[\w -]*\d\]|\$ |==)'
+)
+_COMMAND = r"(?:^\W*(?:(?:and|but|also|ok|remember|please),? )*|[,;:] (?:and |but )?(?:please )?)"
+_ENGLISH_RULE = _phrases(
+    rf"""{_COMMAND}(?:(?:always|never)(?! (?:mind|give|forget|let|been|there|here|happy|good|great
+    |love|had|thought|done|heard|seen|\w+ing|\w+[^e]ed|an?|the|so|on|in|glad|nice|fun|ready|stop
+    |too|knew|got|felt|saw|say|up|by|underestimate|remember|believe)\b)
+    |(?:don't|do not)(?! (?:worry|forget|let|be|get|give|hesitate|quit|stop|know|think|you|have
+    |mind|want|see|remember|lose|doubt|feel|miss|ever (?:give|quit|forget))\b)
+    |avoid|only use|use only|stop \w+ing|no \w+,? please|address me as)
+    |^\W*(?:please )?(?:use|prefer|stick (?:to|with)(?! it)
+    |call me(?! (?:if|when|any\w+|later|back))
+    |(?:answer|reply|respond|write)(?: \w+){{0,3}} (?:in|only|using)(?! (?:a|the|your|my) )
+    |(?:ask|check with|tell) (?:me |us )?(?:first|before)|only(?: [\w-]+){{1,4}} (?:may|are allowed)
+    |keep(?: \w+){{1,3}} (?:under|below|short|brief|concise|private|confidential|pinned)
+    |leave(?: \S+){{1,4}} (?:alone|untouched)|no(?: \w+){{1,3}} (?:before|after|allowed|without)
+    |(?:all|every)(?: [\w-]+){{1,3}} (?:should|needs?|requires?|ha(?:s|ve) to))
+    |(?<!it )(?<!that )(?<!this )(?<!you )(?<!they )(?<!a )(?<!i )(?<=\w )must(?![^!]*!)
+    (?! have| feel|'ve|-| be (?:so|really|such|very|quite|an?|great|\w+ing)\b)
+    |must (?:not|never|always|only)|mustn't|should (?:always|never)
+    |we (?:only|never|always|don't|do not) (?:use|support|accept|allow|ship|deploy|store|share)
+    |you (?:must|have to) (?:ask|check|use|run|keep)|from now on|going forward|at all times
+    |under no circumstances|not allowed|forbidden|prohibited|mandatory|off.limits
+    |without (?:asking|checking|telling|(?:\w+ )?(?:approval|permission))
+    |(?<!not )allergic to|(?:has|have) an?(?: \w+){{1,2}} allergy|(?:lactose|gluten).intolerant
+    |i (?:can't|cannot) (?:eat|drink)|(?:am|i'm|is) (?:an? )?(?:diabetic|epileptic|co?eliac)
+    |(?:has|have) (?:a pacemaker|epilepsy|asthma|(?:type \d )?diabetes)|blood thinners"""
+)
+# "Always" and "never" count near the start of a sentence, and not in a story about the speaker.
+_LEAD = r"^\W*(?:(?:por favor|bitte|per favore|пожалуйста|proszę|lütfen|tolong),? )?"
+_SPACED_RULES = {
+    "Spanish, Portuguese": rf"""{_LEAD}(?!(?:yo|eu|me|como|casi|quase) )(?:\w+ )?
+        (?:nunca|jamás|siempre|sempre)
+        (?! (?:me|he|has?|había|fui|fue|foi|es|é|hay|que|tive|\w+[éí])\b)
+        |{_LEAD}no (?:us|toqu|env[ií]|borr|modifiqu|cambi|llam|despliegu|mencion|elimin)es
+        |{_LEAD}não (?:use|toque|envie|apague|altere|mude|faça|mexa|ligue)
+        |s[oó]lo (?:usa|usamos|utiliza\w*)|só (?:use|usamos)|a partir de (?:ahora|agora)
+        |pro(?:h)?ibido|obligatorio|obrigatório|al[eé]rgic[oa]s?|alergia|no debes|não deve""",
+    "French": rf"""{_LEAD}(?!j[e']|on |il |elle |c'|ça )(?:[\w'-]+ ){{0,3}}(?:jamais|toujours)
+        |{_LEAD}(?:ne |n')(?:\w+ez pas|pas \w+)|désormais|dorénavant|interdite?|obligatoire
+        |allergique|uniquement|n'utilisons que|il ne faut (?:pas|jamais)""",
+    "German": rf"""{_LEAD}(?!(?:ich|das|es|er|sie|wie|schon|noch|habe|war\w*) )
+        (?:\w+ ){{1,2}}(?:immer|nie|stets)|{_LEAD}(?:immer|nie|keine?)(?: \S+){{0,6}} \w+en\W*$
+        |^bitte (?:immer|nie|keine?|nicht)|niemals|ab (?:sofort|jetzt)|auf keinen fall|verboten
+        |(?:verwende|nutze|benutze)n? (?:sie )?(?:nur|ausschließlich|keine?)|allergisch|\w+allergie
+        |(?:darf|darfst|dürfen) (?:nie|nicht|nur)""",
+    "Italian": rf"""{_LEAD}non \w+[aei]re|non \w+ mai|d'ora in (?:poi|avanti)|vietato|allergic[oa]
+        |(?:usa|usiamo) solo""",
+    "Dutch, Swedish": rf"""{_LEAD}(?!(?:ik|jag|het|dat|det) )(?:\w+ )?(?:altijd|nooit|alltid|aldrig)
+        |vanaf nu|verboden|förbjudet|allergisk|gebruik(?:en)? alleen""",
+    "Russian, Ukrainian": rf"""{_LEAD}(?!(?:я|мне|он|она|это|как) )(?:\w+ )?
+        (?:никогда|всегда|ніколи|завжди)|{_LEAD}не (?!волнуй|переживай)\w+(?:ай|яй|уй|йте|ите)
+        |нельзя|запрещено|заборонено|отныне|аллерги[яи]|алергія|использу\w+ только""",
+    "Polish, Czech": rf"""{_LEAD}(?:\w+ )?(?:zawsze|nigdy|vždy|nikdy)|nie wolno|od teraz|uczulon[ya]
+        |alergi[ęi]|używa\w+ tylko""",
+    "Turkish": r"asla|her zaman|daima|bundan sonra|yasak\w*|alerji\w*",
+    "Indonesian": rf"{_LEAD}(?:jangan(?! (?:khawatir|lupa))|selalu)|dilarang|alergi|mulai sekarang",
+    "Vietnamese": rf"{_LEAD}(?:đừng(?! lo)|(?:hãy )?luôn|không bao giờ)|không được|dị ứng|từ giờ",
+}
+_OTHER_RULE = _phrases("|".join(_SPACED_RULES.values()))
+_UNSPACED_RULES = {  # in these scripts `\b` does not find the ends of words
+    "Chinese": "不要(?!担心|紧)|请勿|切勿|不得(?!不|了)|不准|不许|必[须須]|[严嚴]禁|禁止"
+    "|永[远遠]|始[终終]|[务務]必|只能|只用|只使用|一律|[过過]敏|总是用|从现在起",
+    "Japanese": "必ず|絶対に|常に|ないで(?:ください|下さい|。|$)|ないこと|てはいけ"
+    "|てはなら|アレルギー|のみを?使",
+    "Korean": "절대|항상|반드시|지 ?마(?:세요|십시오|라)?(?:[.!]|$)|금지|알레르기|만 사용",
+    "Hindi": "हमेशा|कभी (?:भी )?(?:नहीं|मत|न )| मत |एलर्जी",
+    "Arabic, Persian": "دائم[اًا]|أبد[اًا]|^لا ت|ممنوع|يجب|حساسية|همیشه|هرگز|حساسیت",
+    "Hebrew": "תמיד|לעולם|אסור|אלרגי",
+    "Thai": "ห้าม|อย่า(?!ง)|เสมอ|แพ้(?:ยา|ถั่ว|อาหาร|กุ้ง)",
+}
+_UNSPACED_RULE = re.compile("|".join(_UNSPACED_RULES.values()))
+_IS_PLAINLY_ENGLISH = re.compile(r"\b(?:the|and|you|that|with|this)\b").search
+CORRECTS = re.compile(
+    r"^\W*(?:\w+,? ){0,2}(?:actually|(?<!t )wait|oops|sorry(?! to| for| about| you))\b|^no\b"
+    r"|\b(?:instead|i'd rather|scratch that|forget (?:that|what|it)|never ?mind|no longer|any ?more"
+    r"|changed? (?:of plan|my mind|that)|make that|i meant|correction|second thought"
+    r"|from (?:now|here) on|(?:fine|ok|okay|allowed) now|stattdessen|doch|mejor|plutôt)\b"
+    r"|改成|改为|不对|算了",
+    re.IGNORECASE,
+).search
+
+
+def is_rule(sentence: str) -> bool:
+    """Whether a sentence plainly lays down a standing rule, a ban or a safety fact."""
+    text = _text_of(sentence)
+    lower = text.lower()
+    is_worded_so = (
+        _ENGLISH_RULE.search(lower)
+        or (not _IS_PLAINLY_ENGLISH(lower) and _OTHER_RULE.search(lower))
+        or (not text.isascii() and _UNSPACED_RULE.search(text))
+    )
+    return bool(is_worded_so) and not (asks(text) == 2 or _LOG_OPENING.match(text))
+
+
+def _rules_in(text: str) -> str:
+    return " ".join(filter(is_rule, SENTENCE_END.split(text)))
+
+
+# ---- Weighted admission: the cues --------------------------------------------------------------
+
+
 _OPENING = r"(?:^|(?<=[.:;,!] )|(?<=\n)|(?<=please )|(?<=and )|(?<=but ))"
-_RULE = _phrases(
-    rf"""{_OPENING}(?:always|never(?! mind| give)|don't(?! worry|forget)|do not|avoid|only|use)
-    |must(?! have| feel|'ve| be (?:so|really|such|very|an?|great|\w+ing)\b)
-    |mustn't|shall|from now on|going forward|at all times|under no circumstances|make sure
+_OBLIGATION = _phrases(  # weaker signs than those of `is_rule`: each is only one cue among many
+    rf"""{_OPENING}(?:always|never(?! mind| give)|don't(?! worry| forget)|do not|only|use)
+    |must(?! have| feel|'ve| be (?:so|really|such|very|an?|great|\w+ing)\b)|shall|make sure
     |(?:should|can|may) (?:always|never|only|not)|we (?:only|never|always|don't|do not|use)
-    |not allowed|forbidden|mandatory|required|requires?|off.limits|policy|rules?|convention
-    |no (?:more|later|longer) than|at most|(?:has|needs) to be
-    |read.only|without (?:asking|checking|telling|(?:\w+ )?(?:approval|permission))"""
+    |required|requires?|policy|rules?|convention|no (?:more|later|longer) than|at most
+    |(?:has|needs) to be|read.only"""
 )
 _DECISION = _phrases(
     """decided|decision|agreed (?:to|on|that)|settled on|(?:go|going|stick|sticking) with|chose
@@ -1208,12 +1406,6 @@ _PROGRESS = _phrases(
     |please (?:wait|hold)|stand by|(?:almost|nearly|halfway) (?:done|there|finished|through)
     |in progress|eta|\d+ (?:of|out of) \d+|(?:step|epoch|attempt|batch) \d+|elapsed|remaining"""
 )
-_LOG_OPENING = re.compile(  # a level, a time, an exception, a place in a file, or data
-    r"\W{0,3}(?:(?:TRACE|DEBUG|INFO|NOTICE|WARN(?:ING)?|ERROR|FATAL|CRITICAL|(?:PASS|FAIL)(?:ED)?)\b"
-    r"|(?i:trace|debug|info|warn|warning|error|fatal|panic)[:\]\[]|[\w.]+(?:Error|Exception):"
-    r"|.{0,12}\d\d:\d\d:\d\d|[\w./-]+\.\w+[:(]\d|\d+:\d+ {2}|\w+=\S+ \w+=)"
-    r'|\s*(?:\{|\[[\d{\["]|\[[\w -]*\d\]|\$ |==)'
-)
 _MACHINE = re.compile(
     r"\b(?:TRACE|DEBUG|INFO|WARN(?:ING)?|ERR(?:OR)?|FATAL|PASS(?:ED)?|FAIL(?:ED|URE)?|SUCCESS\w*)\b"
     r"|\d\d:\d\d:\d\d|\b\w+=\S+ \w+=|\d/\d+(?![/\d])|\d ?(?:ms|[kKMG]i?B/s|it/s)\b|\d\.\d+ ?s\b"
@@ -1242,37 +1434,20 @@ _SMALL_TALK = _set("""hi hey hello thanks thank thx ty bye goodbye wow great awe
     understood noted sense interesting wonderful lovely hola gracias vale merci bonjour salut
     danke hallo ciao grazie obrigado obrigada спасибо привет хорошо 谢谢 你好 好的
     あり こん شكرا""")
+_POINTS_BACK = re.compile(  # a remark on what was just said or shown, which says nothing alone
+    r"\W*(?:(?:and|but|so|well|plus|also|nah|no|yea|oh|definitely|agreed),? )*"
+    r"(?:it|its|that|this|they|these|those|there|here|he|she|let's|gonna|gotta|looks|sounds|seems"
+    r"|feels|pretty|very|really|so|such|super|quite|kinda|what|how|same|just|can't wait|not)\b"
+).match
+_FEELING = _phrases(
+    r"""\w{3,}ful|\w{2,}ing(?=\W*$)|fun|cute|adorable|incredible|tough|hard|rough|sad|happy|crazy
+    |weird|funny|sweet|special|important|true|excit\w+|inspir\w+|feel\w*|felt|really|definitely
+    |super|so|such|always|a lot|lots"""
+)
+_PARTICULAR = re.compile(r"\d|\w[_/@.]\w|`|(?<=[a-z] )(?!I\b)[A-Z]").search
 _NEGATION = _set("not no never don't doesn't can't cannot won't isn't aren't without stop")
 _ENGLISH = _FILLER | _I | _YOU | _NEGATION | _SMALL_TALK
 _FOREIGN_LETTER = re.compile(r"[^\W\d_a-z]")
-
-
-_COMMAND = r"(?:^\W*(?:(?:and|but|also|ok|remember|please),? )*|[,;:] (?:and |but )?(?:please )?)"
-_STRICT_RULE = _phrases(  # stricter than `_RULE`, which is only one cue among many
-    rf"""{_COMMAND}(?:(?:always|never)(?! (?:mind|give|forget|let|been|there|here|happy|good|great
-    |love|had|thought|done|heard|seen|\w+ing|\w+[^e]ed|an?|the|so|on|in)\b)
-    |(?:don't|do not)(?! (?:worry|forget|let|be|get|give|hesitate|quit|stop|know|think|you)\b)
-    |avoid|only use|use only|stop \w+ing|no \w+,? please)
-    |(?<!it )(?<!that )(?<!this )(?<!you )(?<!they )(?<!a )(?<=\w )must
-    (?! have| feel|'ve|-| be (?:so|really|such|very|an?|great|\w+ing)\b)
-    |must (?:not|never|always|only)|mustn't|should (?:always|never)|we (?:only|never|always) use
-    |you (?:must|have to) (?:ask|check|use|run|keep)|from now on|going forward|at all times
-    |under no circumstances|not allowed|forbidden|mandatory|off.limits|allergic to
-    |without (?:asking|checking|telling|(?:\w+ )?(?:approval|permission))
-    |niemals|ab sofort|auf keinen fall|verboten|^\w+e (?:immer|nie|nur)|^bitte (?:immer|nie|keine?)
-    |nunca|siempre|a partir de ahora|prohibido|sempre|jamais|toujours|désormais|interdit|non \w+ mai
-    |никогда|всегда|нельзя|запрещено"""
-)
-_UNSPACED_RULE = re.compile(
-    "不要|必须|禁止|永远|始终|务必|只能|必ず|絶対に|常に|ないでください|절대|항상|반드시"
-)
-
-
-def is_rule(sentence: str) -> bool:
-    """Whether a sentence plainly lays down a standing rule, a ban or a safety fact."""
-    text = _text_of(sentence)
-    is_worded_so = _STRICT_RULE.search(text.lower()) or _UNSPACED_RULE.search(text)
-    return bool(is_worded_so) and not (asks(text) == 2 or _LOG_OPENING.match(text))
 
 
 def _statements(sentences: list[str]) -> tuple[list[str], list[str], list[str]]:
@@ -1294,8 +1469,9 @@ def _machine_marks(text: str, words: list[str], impersonal: bool) -> int:
     marks = len(_MACHINE.findall(text))
     if impersonal:
         prose = text.endswith(".") and sum(map(_FILLER.__contains__, words)) >= 3
-        marks += max(0, len(_STATUS.intersection(words)) - prose)  # prose may have one
-        marks += len(_FIGURE.findall(text)) >= max(3, len(words) / 4)
+        marks += max(0, len(_STATUS.intersection(words)) - (1 if prose else 0))  # it may have one
+        if len(_FIGURE.findall(text)) >= max(3, len(words) / 4):
+            marks += 1
     return marks
 
 
@@ -1324,13 +1500,20 @@ def _fact_cues(
         "news": bool(_NEWS.search(text.lower())),
         "new_share": len(new) / max(1, len(terms)),
         "answers": history.asked == 2,
-        "answers_at_length": bool(history.asked) * log(len(told)),
-        "answers_about_self": bool(history.asked) * log(len(own)),
+        "answers_at_length": log(len(told)) if history.asked else 0,
+        "answers_about_self": log(len(own)) if history.asked else 0,
         "answers_only": bool(history.asked) and "?" not in text,
     }
 
 
-def _cues(memory: _Memory, history: _Corpus) -> dict[str, float]:
+def _is_about_something(text: str, lower: str, substance: int) -> bool:
+    """Whether a short text has a number or a name, or is a statement and no mere reaction."""
+    if _PARTICULAR(text):
+        return substance >= 2
+    return substance >= 3 and not (_POINTS_BACK(lower) or _FEELING.search(lower))
+
+
+def cues_of(memory: _Memory, history: _Corpus) -> dict[str, float]:
     """The named inputs of the utility model."""
     text, log = _text_of(memory), math.log1p
     lower = text.lower()
@@ -1340,14 +1523,17 @@ def _cues(memory: _Memory, history: _Corpus) -> dict[str, float]:
     chatter, substance = len(distinct & _SMALL_TALK), len(distinct - _ENGLISH)
     logged, question, calm = bool(_LOG_OPENING.match(text)), asks(text) == 2, "!" not in text
     terse = _I.isdisjoint(distinct) and _YOU.isdisjoint(distinct)
-    machine = 2 * logged + _machine_marks(text, words, terse)
+    machine = _machine_marks(text, words, terse) + (2 if logged else 0)
     progress, addressed = bool(_PROGRESS.search(lower)), bool(_ADDRESSED.search(text))
     stated = not (question or logged)
-    standing = stated and any(p.search(lower) for p in (_RULE, _DECISION))
+    standing = stated and bool(
+        _OBLIGATION.search(lower) or _DECISION.search(lower) or _rules_in(text)
+    )
     personal = stated and any(p.search(lower) for p in (_PREFERENCE, _IDENTITY))
     foreign = len(distinct & _ENGLISH) <= 0.15 * len(distinct) and _FOREIGN_LETTER.search(lower)
     sober = calm and not (machine or progress or question or chatter)
     brief = len(words) <= 25 and len(sentences) <= 2 and (calm or not (chatter or addressed))
+    plain = sober and brief and _is_about_something(text, lower, substance)
     suspect = machine > 1 or ((machine or progress) and len(own) < 12)
     noise = suspect and not (standing or personal)
     facts = _fact_cues(text, words, told, own, history)
@@ -1366,8 +1552,8 @@ def _cues(memory: _Memory, history: _Corpus) -> dict[str, float]:
         "rule": standing and calm,
         "personal": personal,
         "short_fact": (standing or personal) and (len(sentences) == 1 or (brief and sober)),
-        "plain": sober and substance >= 2 and brief,
-        "impersonal": sober and substance >= 2 and brief and terse,
+        "plain": plain,
+        "impersonal": plain and terse,
         "temporary": len(words) <= 15 and bool(_TEMPORARY.search(lower)),
         "foreign": bool(foreign) and not (question or chatter or noise) and substance >= 3,
         "log_or_progress": noise,
@@ -1377,47 +1563,51 @@ def _cues(memory: _Memory, history: _Corpus) -> dict[str, float]:
 
 # Fitted on LoCoMo (Maharana et al., 2024) and the model-labelled data/agent_lines.jsonl.
 # `python3 weight_optimizer.py --refit locomo10.json` rewrites this block.
-_CUE_WEIGHTS = {
-    "bias": -4.18,
-    "rarity": 0.1,
-    "new_words": 0.24,
-    "names": 0.79,
+CUE_WEIGHTS = {
+    "bias": -4.1,
+    "rarity": 0.04,
+    "new_words": 0.26,
+    "names": 0.75,
     "new_names": 0.76,
-    "time_words": 0.57,
-    "past_words": 0.35,
-    "digits": 0.79,
-    "quotation": 0.82,
+    "time_words": 0.58,
+    "past_words": 0.34,
+    "digits": 0.62,
+    "quotation": 0.85,
     "articles": 0.3,
-    "listing": 0.12,
-    "own_story": 0.25,
-    "own_deeds": 0.35,
+    "listing": 0.16,
+    "own_story": 0.27,
+    "own_deeds": 0.36,
     "my": 0.36,
-    "news": 0.44,
-    "new_share": 1.64,
+    "news": 0.43,
+    "new_share": 1.45,
     "answers": 0.48,
-    "answers_at_length": 0.29,
-    "answers_about_self": -0.35,
-    "answers_only": 0.25,
-    "held_so_far": 0.14,
-    "question": -0.54,
-    "any_question": 0.3,
-    "parting": -0.54,
-    "addressed": -0.43,
+    "answers_at_length": 0.33,
+    "answers_about_self": -0.41,
+    "answers_only": 0.29,
+    "held_so_far": 0.13,
+    "question": -0.52,
+    "any_question": 0.31,
+    "parting": -0.49,
+    "addressed": -0.42,
     "small_talk": -0.29,
-    "empty": -0.89,
-    "rule": 0.72,
-    "personal": 0.5,
-    "short_fact": 1.53,
-    "plain": 0.3,
-    "impersonal": 1.52,
-    "temporary": -0.69,
-    "foreign": 1.83,
-    "log_or_progress": 0.46,
-    "repeat": -3.31,
+    "empty": -0.8,
+    "rule": 0.71,
+    "personal": 0.51,
+    "short_fact": 1.48,
+    "plain": 0.74,
+    "impersonal": 1.8,
+    "temporary": -0.36,
+    "foreign": 1.09,
+    "log_or_progress": 0.44,
+    "repeat": -3.77,
 }
-_WEIGHTS = (0.8, 0.1, 0.1, 0.0, 0.0)
-_THRESHOLD = 0.36
+_WEIGHTS = (0.9, 0.0, 0.1, 0.0, 0.0)
+_THRESHOLD = 0.37
 # End of the fitted block.
+_DEFAULTS = (  # of each release, oldest first
+    {"weights": [0.8, 0.1, 0.1, 0.0, 0.0], "threshold": 0.36},
+    {"weights": list(_WEIGHTS), "threshold": _THRESHOLD},
+)
 
 # ---- Weighted admission: five features ---------------------------------------------------------
 
@@ -1482,12 +1672,11 @@ class UtilityExtractor:
     def __init__(self, llm: Callable[[str], str] | None = None, *, cache_size: int = 1024) -> None:
         self._llm = check_function("llm", llm)
         self._cache = _Cache(cache_size)
-        self._cue_weights: Mapping[str, float] = _CUE_WEIGHTS
 
     def score(self, memory: _Memory, conversation_history: Sequence[_Memory] = ()) -> float:
         history = _Corpus.of("conversation_history", conversation_history)
         if self._llm is None:
-            return _utility(_cues(memory, history), self._cue_weights)
+            return utility_of(cues_of(memory, history), CUE_WEIGHTS)
         text = _text_of(memory)
         earlier = "\n".join(_text_of(turn)[:300] for turn in history.newest(2)) or "(nothing)"
         prompt = _PROMPT.format(history=earlier, text=text)
@@ -1497,11 +1686,11 @@ class UtilityExtractor:
         return [_read_rating(_call_hook("llm", self._llm, prompt)) for prompt in prompts]
 
 
-def _utility(cues: Mapping[str, float], weights: Mapping[str, float]) -> float:
-    return _logistic(sum(weight * cues[cue] for cue, weight in weights.items()))
+def utility_of(cues: Mapping[str, float], weights: Mapping[str, float]) -> float:
+    return logistic(sum(weight * cues[cue] for cue, weight in weights.items()))
 
 
-def _logistic(x: float) -> float:
+def logistic(x: float) -> float:
     return 0.5 + 0.5 * math.tanh(x / 2)
 
 
@@ -1551,7 +1740,7 @@ class RecencyExtractor:
     """exp(-decay_rate * hours) from the turn's timestamp to `current_time`; 1 without both."""
 
     def __init__(self, decay_rate: float = 0.01) -> None:
-        self.decay_rate = _number("decay_rate", decay_rate, "[0, inf)")
+        self.decay_rate = check_number("decay_rate", decay_rate, "[0, inf)")
 
     def score(self, memory: _Memory, current_time: str | datetime | None = None) -> float:
         then = _moment("timestamp", getattr(memory, "timestamp", None))
@@ -1569,7 +1758,9 @@ class TypePriorExtractor:
         lower = text.lower()
         if _LOG_OPENING.match(text):
             return 0.2
-        if any(kind.search(lower) for kind in (_RULE, _PREFERENCE, _IDENTITY)):
+        if any(kind.search(lower) for kind in (_OBLIGATION, _PREFERENCE, _IDENTITY)) or _rules_in(
+            text
+        ):
             return 0.9
         if _DECISION.search(lower):
             return 0.7
@@ -1578,7 +1769,7 @@ class TypePriorExtractor:
         return 0.5 if _PLAN.search(lower) else 0.7 if _FACT.search(lower) else 0.2
 
 
-_FEATURES = ("utility", "confidence", "novelty", "recency", "type_prior")
+FEATURES = ("utility", "confidence", "novelty", "recency", "type_prior")
 
 
 class MemoryAdmissionScorer:
@@ -1608,11 +1799,11 @@ class MemoryAdmissionScorer:
         weights = _WEIGHTS if weights is None else weights
         if not isinstance(weights, Iterable):
             raise TypeError(f"weights must be a list of five numbers, not {weights!r}")
-        self.weights = [_number("each of weights", weight, "[0, 1]") for weight in weights]
-        if len(self.weights) != len(_FEATURES) or abs(sum(self.weights) - 1) > 0.001:
+        self.weights = [check_number("each of weights", weight, "[0, 1]") for weight in weights]
+        if len(self.weights) != len(FEATURES) or abs(sum(self.weights) - 1) > 0.001:
             raise ValueError(f"weights must be five numbers that sum to 1, not {self.weights}")
         threshold = _THRESHOLD if threshold is None else threshold
-        self.threshold = _number("threshold", threshold, "[0, 1]")
+        self.threshold = check_number("threshold", threshold, "[0, 1]")
         if (llm and utility) or (embed and novelty):
             raise ValueError("llm and embed set up the default utility and novelty: give only one")
         self._extractors: list[Any] = [
@@ -1622,7 +1813,7 @@ class MemoryAdmissionScorer:
             recency or RecencyExtractor(),
             type_prior or TypePriorExtractor(),
         ]
-        for name, extractor in zip(_FEATURES, self._extractors):
+        for name, extractor in zip(FEATURES, self._extractors):
             if not callable(getattr(extractor, "score", None)):
                 raise TypeError(f"{name} must have a score method")
         for name, hook, weight in (
@@ -1658,14 +1849,14 @@ class MemoryAdmissionScorer:
 
     def explain(self, candidate: MemoryCandidate | _Memory) -> dict[str, Any]:
         """Return the score, the decision, and each feature's value and weight."""
-        features = self._features(candidate, [1] * len(_FEATURES))
+        features = self._features(candidate, [1] * len(FEATURES))
         score = self._total(features)
         return {
             "score": score,
             "threshold": self.threshold,
             "admitted": score >= self.threshold,
-            "features": dict(zip(_FEATURES, features)),
-            "weights": dict(zip(_FEATURES, self.weights)),
+            "features": dict(zip(FEATURES, features)),
+            "weights": dict(zip(FEATURES, self.weights)),
         }
 
     def _total(self, features: Sequence[float]) -> float:
@@ -1683,8 +1874,10 @@ class MemoryAdmissionScorer:
         indexed.held = _Corpus.of("existing_memories", held)
         given_to = [(indexed,), (history,), (indexed.held,), (candidate.current_time,), ()]
         return [
-            _number(f"the {name} score", extractor.score(turn, *extra), "[0, 1]") if weight else 0.0
-            for name, extractor, extra, weight in zip(_FEATURES, self._extractors, given_to, wanted)
+            check_number(f"the {name} score", extractor.score(turn, *extra), "[0, 1]")
+            if weight
+            else 0.0
+            for name, extractor, extra, weight in zip(FEATURES, self._extractors, given_to, wanted)
         ]
 
 
@@ -1695,6 +1888,7 @@ class WeightedAdmissionEngine(MemoryEngine):
     asked a question, since the answer to one is more often needed later.
     """
 
+    _DERIVED = (*MemoryEngine._DERIVED, "_corpus")
     _corpus: _Corpus | None
 
     def __init__(self, scorer: MemoryAdmissionScorer | None = None, **shared: Any) -> None:
@@ -1730,8 +1924,18 @@ class WeightedAdmissionEngine(MemoryEngine):
     def _settings(self) -> dict[str, Any]:
         # The fitted defaults are stored by name, so that states still load after a refit.
         chosen = {"weights": self.scorer.weights, "threshold": self.scorer.threshold}
-        default = {"weights": list(_WEIGHTS), "threshold": _THRESHOLD}
-        return super()._settings() | {"scorer": "default" if chosen == default else chosen}
+        return super()._settings() | {"scorer": "default" if chosen == _DEFAULTS[-1] else chosen}
+
+    def _is_same_setting(self, name: str, saved: Any, mine: Any) -> bool:
+        """A scorer that left one of its two settings to the default follows that default."""
+        if name != "scorer" or not (saved == "default" or isinstance(saved, dict)):
+            return super()._is_same_setting(name, saved, mine)
+        saved, mine = (_DEFAULTS[-1] if given == "default" else given for given in (saved, mine))
+        defaults = {key: [release[key] for release in _DEFAULTS] for key in mine}
+        return all(
+            saved.get(key) == mine[key] or (saved.get(key) in known and mine[key] in known)
+            for key, known in defaults.items()
+        )
 
     def _clear(self) -> None:
         super()._clear()
@@ -1754,13 +1958,51 @@ def _as_turn(item: MemoryItem) -> ConversationTurn:
 # ---- Admission, decay and the budget together --------------------------------------------------
 
 
-class _RecommendedEngine(WeightedAdmissionEngine):
-    """See `recommended_engine`. Each item waits in one of three queues: faded, new or used."""
+_RULE_WORDS = _set("always never only must not no don't use now from on actually instead should")
+_ADDS = _phrases("also|too|either|as well")
+_CHANGES = _phrases("now|(?:switch|mov|chang|upgrad|migrat)(?:ed|ing)|ahora|agora|jetzt|теперь")
+_LIFTS = _phrases(
+    """instead|no longer|any ?more|(?:fine|ok|okay|allowed) now|scratch that|never ?mind
+    |stattdessen|ya no|nicht mehr|больше не"""
+)
+_MOST_REVISION_CHARS = 300
 
+
+class _Rule(NamedTuple):
+    """What a text that stands is about, and how much of it is the rule."""
+
+    topic: frozenset[str]
+    purity: float
+    is_exclusive: bool  # it says "only", so that another on its topic contradicts it
+
+    @staticmethod
+    def of(text: str, rules: str) -> _Rule:
+        """Words are cut short, and all numbers are alike: a revision may change their endings."""
+        words = (word for word in _terms(rules) if word not in _RULE_WORDS)
+        topic = frozenset(
+            "0" if word[0].isdigit() else word.removesuffix("s")[:5] for word in words
+        )
+        purity = round(len(rules) / max(1, len(text)), 1)
+        return _Rule(topic, purity, "only" in _words(rules))
+
+    def is_about(self, other: _Rule) -> bool:
+        shared = len(self.topic & other.topic)
+        return shared >= max(min(2, len(other.topic)), len(other.topic) / 2, 1)
+
+
+class _RecommendedEngine(WeightedAdmissionEngine):
+    """See `recommended_engine`. An item waits in one of four queues: faded, new, used or rules.
+
+    Its flag says that it has faded. Whether it is a rule follows from its words, unless a later
+    text has changed that; `state["stands"]` lists those.
+    """
+
+    _DERIVED = (*WeightedAdmissionEngine._DERIVED, "_rules")
     _THRESHOLD, _STABILITY, _MAX_STABILITY = 0.20, 8.0, 16.0
     _WORTH_KEEPING = 0.5  # of the scorer's threshold; a weaker item leaves when it fades
     _LIVE_SHARE = 0.85  # of the budget, at most, for new and used items together
     _USED_SHARE = 0.3  # of the budget, that newcomers cannot take from used items
+    _RULES_SHARE = 0.3  # of the budget, that nothing can take from rules
     _HALF_LIFE = 2000  # turns after which an idle item's value has halved
 
     def admit(self, item: MemoryItem) -> bool:
@@ -1776,7 +2018,7 @@ class _RecommendedEngine(WeightedAdmissionEngine):
         return _retention(turn - item.last_turn, item.stability)
 
     def lifetime(self, item: MemoryItem) -> int | None:
-        if self._merit(item) >= self._WORTH_KEEPING:
+        if self._merit(item) >= self._WORTH_KEEPING or self._rule_of(item):
             return None
         return decay_lifetime(item.stability, self._THRESHOLD)
 
@@ -1790,36 +2032,132 @@ class _RecommendedEngine(WeightedAdmissionEngine):
         merit = item.score / self.scorer.threshold if self.scorer.threshold else 1.0
         return max(merit, 1.0) if item.recalls or item._written > item._born else merit
 
+    # Rules, and what revises them.
+
+    def _rule_of(self, item: MemoryItem) -> _Rule | None:
+        text, stands = _text_of(item), self.state.get("stands", {}).get(item.mem_id)
+        if stands is False:
+            return None
+        if rules := _rules_in(text):
+            return _Rule.of(text, rules)
+        return _Rule.of(text, text)._replace(purity=0.5) if stands else None
+
+    def _offer(self, new: MemoryItem, pinned: bool, metadata: dict[str, Any] | None) -> bool:
+        was_rule = new.mem_id in self._rules or new.mem_id in self.state.get("stands", ())
+        if not super()._offer(new, pinned, metadata):
+            return False
+        if was_rule:
+            self._set_standing(new.mem_id, True)
+        if self._rules and len(new.content) <= _MOST_REVISION_CHARS:
+            self._revise(self._items[new.mem_id])
+        return True
+
+    def _revise(self, item: MemoryItem) -> None:
+        """What may revise a rule stands beside it. A rule that is plainly overruled does not."""
+        text, is_worded_so = _text_of(item), item.mem_id in self._rules
+        lower, corrects = text.lower(), CORRECTS(text)
+        if not (corrects or is_worded_so or _CHANGES.search(lower) or _LIFTS.search(lower)):
+            return
+        if asks(text) or _LOG_OPENING.match(text):
+            return
+        new = _Rule.of(text, text)
+        revised = {k: r for k, r in self._rules.items() if new.is_about(r) and k != item.mem_id}
+        ages = (item._written - self._items[k]._written for k in self._rules)
+        if revised or (corrects and any(0 < age <= 2 for age in ages)):  # as in "Scratch that."
+            self._set_standing(item.mem_id, True)
+        overrules = (corrects and is_worded_so) or _LIFTS.search(lower)
+        for mem_id, old in sorted(revised.items()) if not _ADDS.search(lower) else ():
+            if overrules or (old.is_exclusive and new.is_exclusive and old.topic == new.topic):
+                self._set_standing(mem_id, False)
+
+    def _set_standing(self, mem_id: str, stands: bool) -> None:
+        if stands != (mem_id in self._rules) and not self._items[mem_id].pinned:
+            self.state.setdefault("stands", {})[mem_id] = stands
+            self._place_untouched(_copy_of(self._items[mem_id]), self._items[mem_id])
+
+    def _track(self, old: MemoryItem | None, new: MemoryItem | None) -> None:
+        super()._track(old, new)
+        if old is not None and new is None:
+            self.state.get("stands", {}).pop(old.mem_id, None)
+        if old is not None and (new is None or new.pinned):
+            self._rules.pop(old.mem_id, None)
+
+    # The queues.
+
     def _clear(self) -> None:
         super()._clear()
-        self._queues += [_Queue(), _Queue()]
+        self._queues += [_Queue(), _Queue(), _Queue()]
+        self._rules: dict[str, _Rule] = {}
+
+    def _place(self, item: MemoryItem, old: MemoryItem | None) -> None:
+        if old is not None and item._touch != old._touch:
+            item._flag = False
+        super()._place(item, old)
+
+    def _enqueue(self, item: MemoryItem) -> None:
+        if rule := self._rule_of(item):
+            self._rules[item.mem_id] = rule
+        else:
+            self._rules.pop(item.mem_id, None)
+        self._join_queue(item)
+
+    def _join_queue(self, item: MemoryItem) -> None:
+        key = item._priority or 0.0
+        if not item._flag:
+            key = item.last_turn + decay_lifetime(item.stability, self._THRESHOLD)
+        elif item.mem_id in self._rules:
+            key = self._rules[item.mem_id].purity
+        self._queue_of(item).add(item, key)
+
+    def _dequeue(self, item: MemoryItem) -> None:
+        self._queue_of(item).remove(item)
 
     def _queue_of(self, item: MemoryItem) -> _Queue:
-        return self._queues[0 if item._faded else 2 if item.recalls else 1]
-
-    def _queue_key(self, item: MemoryItem) -> float:
-        if item._faded:
-            return super()._queue_key(item)
-        return item.last_turn + decay_lifetime(item.stability, self._THRESHOLD)
+        faded, new, used, rules = self._queues
+        if item._flag:
+            return rules if item.mem_id in self._rules else faded
+        return used if item.recalls else new
 
     def _victim(self) -> str:
-        _, new, used = self._queues
+        faded, _, _, rules = self._queues
         room = (self._budget or 0) - self._pinned_tokens
+        self._fade_what_is_due(room)
+        weakest, rival = rules.first(), faded.first()
+        if weakest and rules.tokens > self._RULES_SHARE * room:
+            rule = self._items[weakest[1]]
+            if rival is None or (rule._priority or 0.0) < rival[0]:
+                return self._oldest_version(rule).mem_id
+        return super()._victim()
+
+    def _oldest_version(self, item: MemoryItem) -> MemoryItem:
+        """A rule never outlasts one that may revise it."""
+        topic = self._rules[item.mem_id]
+        versions = [self._items[k] for k, rule in self._rules.items() if topic.is_about(rule)]
+        return min([item, *(v for v in versions if v._flag)], key=_by_touch)
+
+    def _fade_what_is_due(self, room: int) -> None:
+        _, new, used, rules = self._queues
         for queue in (new, used):
             while (first := queue.first()) and first[0] < self._turn:
                 self._fade(first[1])
-        while new.tokens + used.tokens > self._LIVE_SHARE * room:
+        while new.tokens + used.tokens > min(
+            self._LIVE_SHARE * room, room - min(rules.tokens, self._RULES_SHARE * room)
+        ):
             if first := (used if used.tokens > self._USED_SHARE * room else new).first():
                 self._fade(first[1])
-        return super()._victim()
 
     def _fade(self, mem_id: str) -> None:
         item = self._items[mem_id]
-        self._queue_of(item).remove(item)
-        item._faded = True
-        self._queue_of(item).add(item, self._queue_key(item))
+        self._dequeue(item)
+        item._flag = True
+        self._join_queue(item)
         if self._journal:
-            self._journal.changed(item)
+            self._journal.changed(item._born, item)
+
+    def __setstate__(self, pickled: tuple[dict[str, Any], list[MemoryItem]]) -> None:
+        for item in pickled[1]:  # release 0.1 had another name for the flag
+            item._flag = vars(item).pop("_faded", item._flag)
+        super().__setstate__(pickled)
 
 
 def recommended_engine(token_budget: int, **shared: Any) -> MemoryEngine:
@@ -1829,6 +2167,7 @@ def recommended_engine(token_budget: int, **shared: Any) -> MemoryEngine:
     lasts, longer for a higher score, which gives a newcomer time to earn a recall. Once it fades, a
     weak item that was never used leaves, and any other stays for as long as there is room: over
     budget, the faded item with the least value per token goes first. Live items may fill only
-    part of the budget, so a flood of them cannot push out a rule that was said once.
+    part of the budget, so a flood of them cannot push out a fact that was said once. A standing
+    rule, a ban or a safety fact stays for as long as such rules fit in 30% of the budget.
     """
     return _RecommendedEngine(token_budget=check_integer("token_budget", token_budget, 1), **shared)

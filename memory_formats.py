@@ -1456,7 +1456,7 @@ class _Grouper:
 
     def _is_amid_output(self) -> bool:
         """Whether the last message with the user's role was output."""
-        entries = (entry for group in self._groups[:-4:-1] for entry in reversed(group.entries))
+        entries = (e for group in reversed(self._groups[-3:]) for e in reversed(group.entries))
         return bool(next((e.message.observed for e in entries if e.message.role == "user"), False))
 
     def _without_notes(self, entry: Entry, rest: dict[Path, str]) -> Entry:

@@ -20,6 +20,7 @@ from itertools import accumulate, compress, count, groupby, islice, takewhile
 from typing import NamedTuple
 
 from memory_engine import (
+    CORRECTS,
     SENTENCE_END,
     MemoryAdmissionScorer,
     TypePriorExtractor,
@@ -155,14 +156,6 @@ _SEEKS = re.compile(
     r"^\W*(?:what|why|when|where|which|who|how)\b|\b(?:remind|tell) me\b|什么|哪|吗|多少|告诉我",
     re.IGNORECASE,
 ).search
-_CORRECTS = re.compile(
-    r"^\W*(?:\w+,? ){0,2}(?:actually|(?<!t )wait|oops|sorry(?! to| for| about| you))\b|^no\b"
-    r"|\b(?:instead|i'd rather|scratch that|forget (?:that|what|it)|never ?mind|no longer|any ?more"
-    r"|changed? (?:of plan|my mind|that)|make that|i meant|correction|second thought"
-    r"|from (?:now|here) on|(?:fine|ok|okay|allowed) now|stattdessen|doch|mejor|plutôt)\b"
-    r"|改成|改为|不对|算了",
-    re.IGNORECASE,
-).search
 _ASKS_TO_ACT = re.compile(
     r"\b(?:(?:can|could|would|will) (?:you|we)|please)\b", re.IGNORECASE
 ).search
@@ -179,7 +172,7 @@ def _rule_spans(text: str) -> list[Span]:
     spans, at = [], 0
     for sentence in SENTENCE_END.split(text[:SCAN_LIMIT]):
         at = text.index(sentence, at)
-        if is_rule(sentence) or _CORRECTS(sentence) or _TYPE_PRIOR.score(sentence) >= 0.9:
+        if is_rule(sentence) or CORRECTS(sentence) or _TYPE_PRIOR.score(sentence) >= 0.9:
             spans.append((at, at + len(sentence.rstrip())))
         at += len(sentence)
     return spans
@@ -222,7 +215,7 @@ class _Turn(Digest):
 
     @cached_property
     def corrects(self) -> bool:
-        return bool(_CORRECTS(self.group.words[:_READ_CHARS]))
+        return bool(CORRECTS(self.group.words[:_READ_CHARS]))
 
     @cached_property
     def states(self) -> bool:
@@ -1148,7 +1141,7 @@ class _Compaction:
         story, turns = self._story, self._turns
         spoken = accumulate(turns[k].tokens for k in reversed(story.requests))
         newest = sum(tokens <= _WORDS_SHARE * self._room for tokens in spoken)
-        stated = self._statements(story.requests[::-1][newest:])
+        stated = self._statements(list(reversed(story.requests))[newest:])
         ceiling = self._ceiling(_RULES_SHARE, min(200, self._room // 6))
         tasks = [k for k, reason in self._draft.reasons.items() if reason == "original task"]
         for k in (j for task in tasks for j in story.next_requests(task, 1) if j in stated):

@@ -80,7 +80,7 @@ def _split(chunk: str) -> Iterator[str]:
         chunk = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", chunk))
     parts = _PART.findall(chunk) if chunk.isascii() else re.split("[-./@_]", chunk)
     if len(parts) > 1:  # an identifier is found whole, and by its parts
-        yield "_" * chunk.isalpha() + chunk.casefold()
+        yield f"_{chunk.casefold()}" if chunk.isalpha() else chunk.casefold()  # never a stem
     for part in map(str.casefold, parts):
         if part and part not in _STOP:
             yield _stem(part) if part.isalpha() else part
@@ -235,7 +235,7 @@ class SearchIndex:
         known = (t for t in terms_of(query) if t in self._postings or not _IS_UNSPACED(t))
         terms = [term for term in known if term not in self._speakers]
         found = sum(self._idf(term) for term in terms if mem_id in self._postings.get(term, ()))
-        return found and found / sum(map(self._idf, terms))
+        return found / sum(map(self._idf, terms)) if found else 0.0
 
     def _idf(self, term: str) -> float:
         holders = len(self._postings.get(term, ()))

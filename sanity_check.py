@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from console import make_parser, run
 from memory_engine import (
     EbbinghausMemoryEngine,
     MemoryEngine,
@@ -15,6 +14,7 @@ from memory_engine import (
     recommended_engine,
 )
 from metrics import frr, survival_times
+from report import make_parser, run
 from scenarios import PUBLISHED
 from session_generator import generate_session
 from simulate import RunTrace, run_simulation

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from session_generator import Session, SessionBuilder, SessionConfig, generate_session
+from session_generator import Event, Session, SessionBuilder, SessionConfig, generate_session
 
-__all__ = ["PUBLISHED", "SCENARIOS", "varied"]
+__all__ = ["BUDGET", "PUBLISHED", "RULES", "SCENARIOS", "rules_among", "varied"]
 
 PUBLISHED = SessionConfig(
     session_length=150, num_foundational=3, recalls_per_foundational=4, noise_per_turn=3
 )
+BUDGET = 600  # tokens: about 40 of the generated items
 _FACTS = 6
 
 Scenario = Callable[[int, bool], Session]  # from a seed, and whether facts and noise read alike
@@ -93,3 +94,26 @@ SCENARIOS: dict[str, Scenario] = {
     "late facts": _scenario(_late_facts),
     "drifting topics": _scenario(_drift),
 }
+
+RULES = {
+    "English": (
+        "We only use Python 3.11.",
+        "Never deploy on Fridays.",
+        "I am allergic to penicillin.",
+        "Keep answers under 100 words.",
+        "All amounts must be in euros.",
+    ),
+    "other languages": (
+        "Antworte immer auf Deutsch.",
+        "Nunca envíes correos a los clientes.",
+        "Ne supprime jamais la base de données.",
+        "不要在周五发布新版本。",
+        "Никогда не трогай папку legacy.",
+    ),
+}
+
+
+def rules_among(rules: Sequence[str], noise: Sequence[str]) -> Session:
+    """Rules that are said once and never recalled, then a text of noise on each turn."""
+    turns = [[Event(f"m{n}", text)] for n, text in enumerate([*rules, *noise])]
+    return Session(turns, {f"m{n}": range(n + 1, len(turns) + 1) for n in range(len(rules))})

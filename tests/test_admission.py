@@ -24,8 +24,7 @@ from memory_engine import (
     WeightedAdmissionEngine,
 )
 from tests.support import FIXTURES, ROOT, fact
-from utility_model import AGENT_LINES, fit_model, refit
-from weight_optimizer import WeightOptimizerCV
+from weight_optimizer import AGENT_LINES, WeightOptimizerCV, fit_model, refit
 
 WANTED = (
     "We only use Python 3.11",
@@ -232,7 +231,7 @@ class TestFitting(unittest.TestCase):
     def test_refit_rewrites_the_constants_and_nothing_else(self):
         chat = load_labelled(FIXTURES / "conversations.json")
         model = fit_model(chat, load_labelled(AGENT_LINES))
-        self.assertEqual(model.cue_weights.keys(), memory_engine._CUE_WEIGHTS.keys())
+        self.assertEqual(model.cue_weights.keys(), memory_engine.CUE_WEIGHTS.keys())
         self.assertLess(model.cue_weights["repeat"], -1)
         with tempfile.TemporaryDirectory() as folder:
             target = Path(shutil.copy(ROOT / "memory_engine.py", folder))

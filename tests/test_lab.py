@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest import mock
 from xml.etree import ElementTree
 
-import bench_sessions
+import benchmark
 import data_loader
 import metrics
 from baselines import RIVALS
@@ -50,7 +50,7 @@ class TestSessions(unittest.TestCase):
             self.assertRaisesRegex((TypeError, ValueError), name, SessionConfig, **{name: value})
 
     def test_the_published_result(self):
-        rows = {row[0]: row for row in bench_sessions.headline(4).rows}
+        rows = {row[0]: row for row in benchmark.headline(4).rows}
         self.assertEqual([rows[name][1:3] for name in ("ebbinghaus", "window")], [[1, 0], [0, 3]])
         self.assertEqual(
             [round(rows[name][6], 3) for name in ("ebbinghaus", "window")], [0.911, 0.898]

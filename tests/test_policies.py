@@ -2,18 +2,22 @@
 
 import json
 import math
+import pickle
 import unittest
 from unittest import mock
 
 from memory_engine import (
     EbbinghausMemoryEngine,
+    MemoryAdmissionScorer,
     MemoryEngine,
     PalimpsestMemoryEngine,
     RecencyOnlyBaseline,
     WeightedAdmissionEngine,
     estimate_tokens,
+    is_rule,
     recommended_engine,
 )
+from scenarios import RULES
 from tests.support import FIXTURES, POLICIES, Thrifty, fact, play, random_calls
 
 
@@ -206,6 +210,104 @@ class TestRecommended(unittest.TestCase):
             engine.step(turn)
         self.assertTrue(engine.is_present("new"))
 
+    def test_a_flood_of_newcomers_cannot_take_the_room_of_what_is_in_use(self):
+        engine = recommended_engine(200)
+        play(engine, [("register", "used", "ok then " * 25, 1), ("recall", "used", 2)])
+        for turn in range(3, 15):
+            play(
+                engine, [("register", f"m{turn}-{n}", fact(20 * turn + n), turn) for n in range(20)]
+            )
+            engine.step(turn)
+        self.assertTrue(engine.is_present("used"))
+
+    def test_an_idle_item_gives_way_in_time_to_a_newer_one_of_less_worth(self):
+        for later, is_held in ((100, True), (50_000, False)):
+            engine = recommended_engine(100)
+            play(
+                engine,
+                [("register", "old", fact(0), 1), ("recall", "old", 2), ("recall", "old", 3)],
+            )
+            for n in range(1, 40):
+                play(
+                    engine,
+                    [("register", f"m{n}", fact(n), later + 20 * n), ("step", later + 20 * n)],
+                )
+            self.assertEqual(engine.is_present("old"), is_held)
+
+
+class TestRules(unittest.TestCase):
+    def after_noise(self, texts, budget=300, engine=None):
+        """What is held of these (id, text) once facts of greater worth have come for long."""
+        engine = engine or recommended_engine(budget)
+        for turn, (mem_id, text) in enumerate(texts):
+            self.assertTrue(engine.register(mem_id, text, 10 * turn))
+            engine.register(f"log{turn}", f"DEBUG pool size {turn}", 10 * turn)
+            engine.step(10 * turn)
+        restarted = recommended_engine(budget)
+        restarted.load_dict(json.loads(json.dumps(engine.to_dict())))
+        for n in range(1, 80):
+            calls = [("register", f"m{n}", fact(n), 1000 * n), ("step", 1000 * n)]
+            self.assertEqual(play(restarted, calls), play(engine, calls))
+        return [item.mem_id for item in engine.items() if item.mem_id in dict(texts)]
+
+    def test_rules_outlast_any_noise(self):
+        for rules in RULES.values():
+            self.assertEqual(self.after_noise([*zip("abcde", rules)]), list("abcde"))
+        self.assertEqual(self.after_noise([("a", "The barge is red.")]), [])
+
+    def test_what_is_a_rule(self):
+        for text in (
+            "Use tabs, not spaces.",
+            "Don't touch the legacy folder.",
+            "My son has a nut allergy.",
+            "Responda sempre em português.",
+            "Non usare mai dati reali.",
+            "Gebruik nooit de productiedatabase.",
+            "Asla cuma günü yayın yapma.",
+            "必ず日本語で答えてください。",
+            "항상 존댓말을 사용하세요.",
+            "हमेशा हिंदी में जवाब दें।",
+            "لا ترسل أي بريد إلى العملاء.",
+        ):
+            self.assertTrue(is_rule(text), text)
+        for text in (
+            "Don't forget to have fun!",
+            "Don't worry.",
+            "Never mind.",
+            "Hiking there must be awesome!",
+            "Should we never deploy on Fridays?",
+            "ERROR value must not be null",
+            "Ich bin immer müde.",
+            "Yo nunca he estado en Lima.",
+        ):
+            self.assertFalse(is_rule(text), text)
+
+    def test_rules_take_no_more_than_their_share_and_the_newest_stay(self):
+        rules = [(f"r{n}", f"Never moor at berth {chr(97 + n) * 4}.") for n in range(20)]
+        held = self.after_noise(rules)
+        self.assertEqual(held, [mem_id for mem_id, _ in rules[-len(held) :]])
+        self.assertTrue(70 < sum(estimate_tokens(dict(rules)[key]) for key in held) <= 90)
+
+    def test_a_rule_gives_way_to_its_correction(self):
+        python, friday = RULES["English"][:2]
+        for old, new, held in (
+            (python, "We only use Python 3.12.", ["new"]),
+            (python, "We have moved to Python 3.12.", ["old", "new"]),
+            (python, "Sorry, Python 3.11 crashed.", ["old", "new"]),
+            (python, "Python 3.11 came out in autumn.", ["old"]),
+            (friday, "Friday deploys are fine now.", ["new"]),
+            (friday, "Scratch that.", ["old", "new"]),
+            (friday, "Never deploy on Mondays.", ["old", "new"]),
+            (friday, "Actually, never deploy on Fridays or Mondays either.", ["old", "new"]),
+        ):
+            self.assertEqual(self.after_noise([("old", old), ("new", new)]), held, new)
+        engine = recommended_engine(300)
+        self.assertEqual(
+            self.after_noise([("a", python), ("a", "3.12 it is.")], 300, engine), ["a"]
+        )
+        engine.forget("a")
+        self.assertNotIn('"a"', json.dumps(engine.to_dict()))
+
 
 class TestOwnPolicy(unittest.TestCase):
     def test_a_hook_that_raises_changes_nothing(self):
@@ -245,6 +347,25 @@ class TestVersion1States(unittest.TestCase):
             engine.load_dict(state)
             self.assertEqual(engine.to_dict(), state)
             self.assertGreater(engine.working_set_size(), 0)
+
+    def test_a_scorer_that_took_one_of_that_releases_defaults(self):
+        weights, other = [0.8, 0.1, 0.1, 0.0, 0.0], [1.0, 0.0, 0.0, 0.0, 0.0]
+        state = WeightedAdmissionEngine().to_dict()
+        for options, saved in (
+            ({"threshold": 0.2}, {"weights": weights, "threshold": 0.2}),
+            ({"weights": other}, {"weights": other, "threshold": 0.36}),
+            ({"weights": weights, "threshold": 0.36}, "default"),
+        ):
+            state["settings"]["scorer"] = saved
+            WeightedAdmissionEngine(MemoryAdmissionScorer(**options)).load_dict(state)
+            unlike = WeightedAdmissionEngine(MemoryAdmissionScorer(threshold=0.9))
+            self.assertRaisesRegex(ValueError, "scorer", unlike.load_dict, state)
+
+    def test_a_pickled_engine(self):
+        engine = pickle.loads((FIXTURES / "engine_v1.pickle").read_bytes())
+        states = json.loads((FIXTURES / "states_v1.json").read_text(encoding="utf-8"))
+        self.assertEqual(engine.to_dict()["items"], states["recommended"]["items"])
+        self.assertTrue(engine.register("new", fact(77), engine.current_turn))
 
 
 class TestEstimateTokens(unittest.TestCase):

@@ -17,8 +17,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from unittest import mock
 
-import console
 import memory_engine
+import report
 import sanity_check
 from data_loader import load_log
 from log_replay import model_calls
@@ -257,5 +257,5 @@ class TestScripts(unittest.TestCase):
 
     def test_progress_stays_out_of_a_pipe(self):
         with redirect_stderr(io.StringIO()) as errors, redirect_stdout(errors):
-            self.assertEqual(list(console.progress("ab", "work")), ["a", "b"])
+            self.assertEqual(list(report.progress("ab", "work")), ["a", "b"])
         self.assertEqual(errors.getvalue(), "")

@@ -27,6 +27,10 @@ class TestSearch(unittest.TestCase):
         self.assertEqual([index.search(query)[0][0] for query in queries], list("01234"))
         self.assertEqual(index.search("src/auth.py", limit=1)[0][0], "2")
 
+    def test_a_rare_word_outweighs_two_common_ones(self):
+        index = index_of("old sextant case", *(f"red boat {n}" for n in range(30)))
+        self.assertEqual(index.search("red boat sextant")[0][0], "0")
+
     def test_any_query_is_plain_text(self):
         for query in ("", "   ", "the", '"(*[\\', "NEAR(a b) OR", "\0\ud800", "zzz" * 9999):
             self.assertEqual(index_of("one thing").search(query), [])

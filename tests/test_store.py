@@ -1,5 +1,6 @@
 """One suite for both databases. FADING_MEMORY_POSTGRES is PostgreSQL's connection string."""
 
+import asyncio
 import functools
 import importlib
 import json
@@ -12,7 +13,7 @@ import tempfile
 import time
 import unittest
 import uuid
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -26,9 +27,9 @@ KILLS = int(os.environ.get("FADING_MEMORY_KILLS", "10"))
 AWKWARD = "a\0b \ud800 \ud83d\ude00 😀 ␛0041 \\u0000 '); DROP TABLE fading_memory; -- %s ?"
 
 
-def connect(driver, schema, autocommit):
+def connect(driver, schema, autocommit, **options):
     connection = importlib.import_module(driver).connect(
-        POSTGRES, options=f"-c search_path={schema}"
+        POSTGRES, options=f"-c search_path={schema}", **options
     )
     connection.autocommit = autocommit
     return connection
@@ -104,7 +105,7 @@ class Suite:
     def test_a_save_writes_only_what_changed(self):
         engine = self.saved(200)
         engine.recall("m7", 2)
-        with mock.patch.object(self.store, "_run_many", wraps=self.store._run_many) as many:
+        with mock.patch.object(self.store._db, "run_many", wraps=self.store._db.run_many) as many:
             self.store.save("s", engine)
         self.assertEqual(sum(len(call.args[1]) for call in many.call_args_list), 1)
         self.assertEqual(self.loaded().to_dict(), engine.to_dict())
@@ -123,7 +124,7 @@ class Suite:
 
     def test_after_a_failed_save_the_next_writes_all_that_is_owed(self):
         engine = self.saved()
-        transaction = self.store._transaction
+        transaction = self.store._db.transaction
 
         def commit_then_lose_the_answer(write):
             stack = mock.MagicMock(__enter__=lambda _: inner.__enter__())
@@ -131,11 +132,14 @@ class Suite:
             stack.__exit__ = lambda _, *details: inner.__exit__(*details) or 1 / 0
             return stack
 
-        for n, (name, fault) in enumerate(
-            [("_write_archive", lambda *_: 1 / 0), ("_transaction", commit_then_lose_the_answer)]
+        for n, fault in enumerate(
+            [
+                (self.store, "_write_archive", lambda *_: 1 / 0),
+                (self.store._db, "transaction", commit_then_lose_the_answer),
+            ]
         ):
             engine.register("m0", f"version {n}", 2)
-            with mock.patch.object(self.store, name, fault):
+            with mock.patch.object(*fault):
                 self.assertRaises(ZeroDivisionError, self.store.save, "s", engine)
             engine.register(f"new{n}", "text", 2)
             self.open().save("s", engine)
@@ -146,7 +150,7 @@ class Suite:
         engine = self.saved()
         impatient = self.open(timeout=0.05)
         engine.forget("m0")
-        with self.store._transaction(write=True):
+        with self.store._db.transaction(write=True):
             self.store._head("s", lock=True)
             self.assertRaisesRegex(StoreError, "lock", impatient.save, "s", engine)
         impatient.save("s", engine)
@@ -196,6 +200,44 @@ class Suite:
             self.assertRaisesRegex(ValueError, "new engine", self.store.save, session, engine)
         self.assertEqual(self.store.sessions(), [])
 
+    def test_one_new_sessions_items_cannot_become_anothers(self):
+        store, engine = self.open(), MemoryEngine()
+        self.assertFalse(store.load("alice", engine))
+        engine.register("secret", fact(1), 1)
+        for _ in range(2):
+            self.assertFalse(store.load("bob", engine))
+            self.assertRaisesRegex(ValueError, "new engine", store.save, "bob", engine)
+            store.save("alice", engine)
+            self.assertRaisesRegex(ValueError, "new engine", store.save, "bob", engine)
+        self.assertEqual(store.sessions(), ["alice"])
+
+    def test_the_archive_in_pages(self):
+        engine = self.saved()
+        for n in range(7):
+            engine.register("m0", f"version {n}", 2)
+        self.store.save("s", engine)
+        first, before = self.store.archive_page("s", 4)
+        engine.register("m0", "written between two pages", 3)
+        self.store.save("s", engine)
+        second, end = self.store.archive_page("s", 3, before=before)
+        self.assertEqual((first + second, end), (self.store.archived("s")[-2::-1], None))
+        self.assertEqual(self.store.archive_page("nobody"), ([], None))
+        self.assertRaisesRegex(ValueError, "limit", self.store.archive_page, "s", 0)
+
+    @unittest.skipUnless(hasattr(os, "fork"), "needs fork")
+    def test_a_forked_process_is_refused(self):
+        engine = self.saved()
+
+        def use():
+            for action in (self.loaded, self.store.sessions, lambda: self.store.save("s", engine)):
+                self.assertRaisesRegex(StoreError, "another process", action)
+            self.store.close()
+
+        child = multiprocessing.get_context("fork").Process(target=use)
+        child.start()
+        child.join()
+        self.assertEqual((child.exitcode, self.loaded().to_dict()), (0, engine.to_dict()))
+
     def test_saving_a_copy_does_not_cancel_an_erasure(self):
         engine = self.saved()
         engine.register("m0", "corrected", 2)
@@ -224,8 +266,8 @@ class Suite:
             ("UPDATE fading_memory_items SET fields = '{'", "corrupt", self.loaded),
             ("UPDATE fading_memory SET version = 2", "version 2", self.open),
         ):
-            with self.store._transaction(write=True):
-                self.store._run(damage)
+            with self.store._db.transaction(write=True):
+                self.store._db.run(damage)
             self.assertRaisesRegex(StoreError, error, action)
 
     def test_eight_processes_lose_no_update(self):
@@ -252,7 +294,9 @@ class Suite:
             writer.kill()
             writer.join()
             self.assertLess(writer.exitcode, 0 if os.name == "posix" else 2**32)
-            with self.store._transaction(write=True):  # wait for a commit that is still under way
+            with self.store._db.transaction(
+                write=True
+            ):  # wait for a commit that is still under way
                 self.store._head("victim", lock=True)
             engine = self.loaded(lambda: RecencyOnlyBaseline(2), "victim")
             turn = engine.current_turn
@@ -269,6 +313,23 @@ class TestSQLite(Suite, unittest.TestCase):
         self.path = Path(folder.name, "agent.db")
         self.database = functools.partial(str, self.path)
 
+    def on_disk(self):
+        return b"".join(path.read_bytes() for path in self.path.parent.iterdir())
+
+    def test_erased_text_is_gone_from_the_wal_file(self):
+        with closing(sqlite3.connect(self.path)) as other:
+            other.execute("PRAGMA journal_mode = WAL")
+            self.test_erased_text_is_gone_from_the_disk()
+            self.saved()
+            other.execute("BEGIN")
+            other.execute("SELECT * FROM fading_memory_items").fetchall()
+            impatient = self.open(timeout=0.05)
+            with self.assertLogs("memory_store", "WARNING"):
+                self.assertTrue(impatient.delete("s"))
+            other.rollback()
+            impatient.close()
+            self.assertNotIn(fact(0).encode(), self.on_disk())
+
     def test_erased_text_is_gone_from_the_disk(self):
         engine = self.saved()
         engine.register("m0", "corrected", 2)
@@ -277,16 +338,14 @@ class TestSQLite(Suite, unittest.TestCase):
             (fact(0), lambda: engine.forget("m0") and self.store.save("s", engine)),
             (fact(1), lambda: self.store.delete("s")),
         ):
-            self.assertIn(text.encode(), self.path.read_bytes())
+            self.assertIn(text.encode(), self.on_disk())
             erase()
-            self.assertNotIn(
-                text.encode(), b"".join(p.read_bytes() for p in self.path.parent.iterdir())
-            )
+            self.assertNotIn(text.encode(), self.on_disk())
 
     def test_a_full_disk(self):
         engine = self.saved()
         engine.register("big", "x" * 10**5, 2)
-        self.store._run("PRAGMA max_page_count = 1")
+        self.store._db.run("PRAGMA max_page_count = 1")
         self.assertRaisesRegex(StoreError, "full", self.store.save, "s", engine)
         self.assertFalse(self.loaded().is_present("big"))
         self.open().save("s", engine)
@@ -317,6 +376,14 @@ class TestSQLite(Suite, unittest.TestCase):
     def test_bad_arguments(self):
         self.assertRaisesRegex(TypeError, "path or a PostgreSQL", MemoryStore, 5)
         self.assertRaisesRegex(StoreError, "unable to open", MemoryStore, self.path / "no" / "x.db")
+        for text in (
+            "postgresql://ada:hunter2@db/app",
+            "dbname=app password=hunter2",
+            "sqlite:///a",
+        ):
+            with self.assertRaisesRegex(ValueError, "connection string") as caught:
+                MemoryStore(text)
+            self.assertNotIn("hunter2", str(caught.exception))
         store = self.open()
         self.assertRaisesRegex(TypeError, "session_id", store.save, 5, MemoryEngine())
         self.assertRaisesRegex(TypeError, "engine", store.load, "s", {})
@@ -329,19 +396,105 @@ class TestPostgreSQL(Suite, unittest.TestCase):
     driver, autocommit = "psycopg", False
 
     def setUp(self):
-        schema = f"test_{uuid.uuid4().hex}"
-        admin = connect(self.driver, schema, True)
+        admin = connect(self.driver, "public", True)
         self.addCleanup(admin.close)
         self.admin = admin.cursor()
-        self.admin.execute(f"CREATE SCHEMA {schema}")
-        self.addCleanup(self.admin.execute, f"DROP SCHEMA {schema} CASCADE")
-        self.database = functools.partial(connect, self.driver, schema, self.autocommit)
+        self.schema = self.new("SCHEMA", "CASCADE")
+        self.database = functools.partial(
+            connect, self.driver, self.schema, autocommit=self.autocommit
+        )
+
+    def new(self, kind, dropping, creating=""):
+        name = f"test_{uuid.uuid4().hex}"
+        self.admin.execute(f"CREATE {kind} {name} {creating}")
+        self.addCleanup(self.admin.execute, f"DROP {kind} {name} {dropping}")
+        return name
+
+    def store_on(self, path, **options):
+        connection = connect(self.driver, path, self.autocommit, **options)
+        self.addCleanup(connection.close)
+        return MemoryStore(connection)
+
+    def test_a_tenant_gets_tables_of_its_own(self):
+        self.saved()
+        tenant = self.store_on(f"{self.new('SCHEMA', 'CASCADE')},{self.schema}")
+        tenant.save("t", MemoryEngine())
+        self.assertEqual((tenant.sessions(), self.store.sessions()), (["t"], ["s"]))
+        connection = tenant._db.connection
+        connection.cursor().execute(
+            f"SET search_path = {self.new('SCHEMA', 'CASCADE')},{self.schema}"
+        )
+        connection.commit()
+        self.assertRaisesRegex(StoreError, "open a new store", tenant.sessions)
+
+    def test_what_the_first_release_wrote_further_down_the_path_still_opens(self):
+        self.saved()
+        self.admin.execute(f"COMMENT ON TABLE {self.schema}.fading_memory IS NULL")  # as it left it
+        tenant = self.new("SCHEMA", "CASCADE")
+        with self.assertLogs("memory_store", "WARNING") as logged:
+            self.assertEqual(self.store_on(f"{tenant},{self.schema}").sessions(), ["s"])
+        self.assertIn(self.schema, logged.output[0])
+        self.store_on(tenant)
+        self.assertEqual(self.store_on(f"{tenant},{self.schema}").sessions(), [])
+
+    def test_a_database_that_cannot_hold_every_text(self):
+        for encoding in ("LATIN1", "SQL_ASCII"):
+            name = self.new(
+                "DATABASE", "(FORCE)", f"ENCODING {encoding} LOCALE 'C' TEMPLATE template0"
+            )
+            self.assertRaisesRegex(
+                StoreError, f"{encoding}.*UTF8", self.store_on, "public", dbname=name
+            )
+
+    def test_erased_text_outlasts_vacuum_and_not_vacuum_full(self):
+        engine, table = self.saved(), f"{self.schema}.fading_memory_items"
+        engine.forget("m2")
+        self.store.save("s", engine)
+        for vacuum, is_there in (("VACUUM", True), ("VACUUM FULL", False)):
+            self.admin.execute(f"{vacuum} {table}")
+            self.admin.execute("CHECKPOINT")
+            self.admin.execute("SELECT pg_read_binary_file(pg_relation_filepath(%s))", (table,))
+            self.assertEqual(fact(2).encode() in bytes(self.admin.fetchone()[0]), is_there)
+
+    def test_the_drivers_other_modes(self):
+        for n, (options, mode) in enumerate(self.modes()):
+            connection = self.database(**options)
+            with self.subTest(options), closing(connection), mode(connection):
+                self.store, engine = MemoryStore(connection), MemoryEngine()
+                for text in ("first", AWKWARD):
+                    engine.register("a", text, 1)
+                    self.store.save(f"s{n}", engine)
+                self.assertRaises(ConflictError, self.store.save, f"s{n}", MemoryEngine())
+                with self.assertRaisesRegex(StoreError, "zero"), self.store._db.transaction(True):
+                    self.store._db.run("UPDATE fading_memory SET version = 1 / (version - 1)")
+                self.assertEqual(self.loaded(session=f"s{n}").to_dict(), engine.to_dict())
+                self.assertEqual(self.open().archived(f"s{n}")[0].content, "first")
+
+    def modes(self):
+        import psycopg
+
+        yield {}, psycopg.Connection.pipeline
+        yield {"prepare_threshold": 0}, nullcontext
+        yield {"prepare_threshold": 0, "autocommit": True}, psycopg.Connection.pipeline
+        for factory in (psycopg.rows.dict_row, psycopg.rows.scalar_row):
+            yield {"row_factory": factory}, nullcontext
+        for factory in (psycopg.ClientCursor, psycopg.RawCursor):
+            yield {"cursor_factory": factory}, nullcontext
+
+    def test_an_async_connection(self):
+        import psycopg
+
+        async def open_one():
+            async with await psycopg.AsyncConnection.connect(POSTGRES) as connection:
+                MemoryStore(connection)
+
+        self.assertRaisesRegex(TypeError, "async connection", asyncio.run, open_one())
 
     def test_a_lost_connection(self):
         engine = self.saved()
         engine.forget("m0")
         self.admin.execute(
-            "SELECT pg_terminate_backend(%s, 5000)", (self.store._db.info.backend_pid,)
+            "SELECT pg_terminate_backend(%s, 5000)", (self.store._db.connection.info.backend_pid,)
         )
         self.assertRaises(StoreError, self.store.save, "s", engine)
         self.store = self.open()
@@ -350,11 +503,23 @@ class TestPostgreSQL(Suite, unittest.TestCase):
 
     def test_the_connection_stays_the_users(self):
         store = self.open()
-        store._db.cursor().execute("BEGIN" if self.autocommit else "SELECT 1")
+        store._db.connection.cursor().execute("BEGIN" if self.autocommit else "SELECT 1")
         self.assertRaisesRegex(StoreError, "inside a transaction", store.sessions)
         store.close()
-        self.assertFalse(store._db.closed)
+        self.assertFalse(store._db.connection.closed)
 
 
 class TestPostgreSQLWithPsycopg2InAutocommit(TestPostgreSQL):
     driver, autocommit = "psycopg2", True
+
+    def modes(self):
+        from psycopg2 import extras
+
+        for factory in (extras.DictCursor, extras.RealDictCursor, extras.NamedTupleCursor):
+            yield {"cursor_factory": factory}, nullcontext
+
+    def test_an_async_connection(self):
+        import psycopg2
+
+        with closing(psycopg2.connect(POSTGRES, async_=True)) as connection:
+            self.assertRaisesRegex(TypeError, "async connection", MemoryStore, connection)

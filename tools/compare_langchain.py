@@ -13,10 +13,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # not needed on
 from langchain_core.messages import convert_to_messages, trim_messages
 
 from benchmark import log_table
-from console import make_parser, positive, run
 from data_loader import load_histories
 from log_replay import TRIMMERS, Fit, History, Trimmer, size
-from report import as_text
+from report import as_text, make_parser, positive, run
 
 
 def langchain(max_tokens: int, start_on: str | tuple[str, ...]) -> Fit:

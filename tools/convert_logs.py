@@ -17,8 +17,8 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # not needed once installed
 
-from console import make_parser, run
 from data_loader import History, read_records, tool_call
+from report import make_parser, run
 
 Converter = Callable[[list[Any]], Iterator[History]]
 

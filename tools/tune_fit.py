@@ -12,10 +12,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # not needed on
 
 import memory_planner
 from benchmark import log_table
-from console import make_parser, positive, run
 from data_loader import load_histories
 from log_replay import TRIMMERS, Fit, Trimmer
-from report import as_text
+from report import as_text, make_parser, positive, run
 
 NUMBERS = {
     name[1:]: value
