@@ -1230,9 +1230,12 @@ class _Corpus(Sequence[Any]):
             self._near = (terms, sorted(matches, key=operator.itemgetter(0), reverse=True)[:3])
         return self._near[1]
 
+    def twins(self, terms: tuple[str, ...]) -> list[_Memory]:
+        return [other for similarity, other, _ in self.near(terms) if similarity > 0.99]
+
     def repeats(self, memory: _Memory, terms: tuple[str, ...]) -> bool:
         """Whether a held memory says the same. One sign or small word can reverse a meaning."""
-        close = [other for similarity, other, _ in self.near(terms) if similarity > 0.99]
+        close = self.twins(terms)
         return bool(close) and _wording(memory) in map(_wording, close)
 
 
@@ -1444,6 +1447,7 @@ _FEELING = _phrases(
     |weird|funny|sweet|special|important|true|excit\w+|inspir\w+|feel\w*|felt|really|definitely
     |super|so|such|always|a lot|lots"""
 )
+_VAGUE = _phrases("some(?:thing|one|where|how|time)|stuff|things|maybe|hopefully|a (?:bit|little)")
 _PARTICULAR = re.compile(r"\d|\w[_/@.]\w|`|(?<=[a-z] )(?!I\b)[A-Z]").search
 _NEGATION = _set("not no never don't doesn't can't cannot won't isn't aren't without stop")
 _ENGLISH = _FILLER | _I | _YOU | _NEGATION | _SMALL_TALK
@@ -1508,6 +1512,8 @@ def _fact_cues(
 
 def _is_about_something(text: str, lower: str, substance: int) -> bool:
     """Whether a short text has a number or a name, or is a statement and no mere reaction."""
+    if _VAGUE.search(lower) or _TEMPORARY.search(lower):
+        return False
     if _PARTICULAR(text):
         return substance >= 2
     return substance >= 3 and not (_POINTS_BACK(lower) or _FEELING.search(lower))
@@ -1537,6 +1543,10 @@ def cues_of(memory: _Memory, history: _Corpus) -> dict[str, float]:
     suspect = machine > 1 or ((machine or progress) and len(own) < 12)
     noise = suspect and not (standing or personal)
     facts = _fact_cues(text, words, told, own, history)
+    terms = tuple(word for word in words if word not in _FILLER)
+    repeat = history.held.repeats(memory, terms)
+    if (standing or personal) and not repeat and history.held.twins(terms):
+        facts["new_share"] = 1.0  # no word is new, and yet it says something else
     if noise:  # a log line is full of digits and new words, and none counts in its favour
         facts = dict.fromkeys(facts, 0)
     return {
@@ -1557,52 +1567,52 @@ def cues_of(memory: _Memory, history: _Corpus) -> dict[str, float]:
         "temporary": len(words) <= 15 and bool(_TEMPORARY.search(lower)),
         "foreign": bool(foreign) and not (question or chatter or noise) and substance >= 3,
         "log_or_progress": noise,
-        "repeat": history.held.repeats(memory, tuple(w for w in words if w not in _FILLER)),
+        "repeat": repeat,
     }
 
 
 # Fitted on LoCoMo (Maharana et al., 2024) and the model-labelled data/agent_lines.jsonl.
 # `python3 weight_optimizer.py --refit locomo10.json` rewrites this block.
 CUE_WEIGHTS = {
-    "bias": -4.1,
-    "rarity": 0.04,
-    "new_words": 0.26,
-    "names": 0.75,
-    "new_names": 0.76,
-    "time_words": 0.58,
+    "bias": -4.5,
+    "rarity": 0.13,
+    "new_words": 0.38,
+    "names": 0.77,
+    "new_names": 0.77,
+    "time_words": 0.61,
     "past_words": 0.34,
-    "digits": 0.62,
-    "quotation": 0.85,
-    "articles": 0.3,
+    "digits": 0.76,
+    "quotation": 0.91,
+    "articles": 0.29,
     "listing": 0.16,
-    "own_story": 0.27,
-    "own_deeds": 0.36,
-    "my": 0.36,
-    "news": 0.43,
-    "new_share": 1.45,
-    "answers": 0.48,
+    "own_story": 0.26,
+    "own_deeds": 0.31,
+    "my": 0.34,
+    "news": 0.48,
+    "new_share": 1.26,
+    "answers": 0.45,
     "answers_at_length": 0.33,
-    "answers_about_self": -0.41,
-    "answers_only": 0.29,
-    "held_so_far": 0.13,
-    "question": -0.52,
-    "any_question": 0.31,
-    "parting": -0.49,
-    "addressed": -0.42,
-    "small_talk": -0.29,
-    "empty": -0.8,
-    "rule": 0.71,
-    "personal": 0.51,
-    "short_fact": 1.48,
-    "plain": 0.74,
-    "impersonal": 1.8,
-    "temporary": -0.36,
-    "foreign": 1.09,
-    "log_or_progress": 0.44,
-    "repeat": -3.77,
+    "answers_about_self": -0.38,
+    "answers_only": 0.36,
+    "held_so_far": 0.12,
+    "question": -0.56,
+    "any_question": 0.47,
+    "parting": -0.41,
+    "addressed": -0.37,
+    "small_talk": -0.14,
+    "empty": -1.38,
+    "rule": 0.86,
+    "personal": 0.59,
+    "short_fact": 1.29,
+    "plain": 0.46,
+    "impersonal": 1.99,
+    "temporary": -0.28,
+    "foreign": 1.26,
+    "log_or_progress": 0.77,
+    "repeat": -3.42,
 }
-_WEIGHTS = (0.9, 0.0, 0.1, 0.0, 0.0)
-_THRESHOLD = 0.37
+_WEIGHTS = (0.8, 0.1, 0.1, 0.0, 0.0)
+_THRESHOLD = 0.34
 # End of the fitted block.
 _DEFAULTS = (  # of each release, oldest first
     {"weights": [0.8, 0.1, 0.1, 0.0, 0.0], "threshold": 0.36},
@@ -1961,6 +1971,7 @@ def _as_turn(item: MemoryItem) -> ConversationTurn:
 _RULE_WORDS = _set("always never only must not no don't use now from on actually instead should")
 _ADDS = _phrases("also|too|either|as well")
 _CHANGES = _phrases("now|(?:switch|mov|chang|upgrad|migrat)(?:ed|ing)|ahora|agora|jetzt|теперь")
+_TAKES_BACK = _phrases("actually|i meant|make that|forget that|correction|second thought")
 _LIFTS = _phrases(
     """instead|no longer|any ?more|(?:fine|ok|okay|allowed) now|scratch that|never ?mind
     |stattdessen|ya no|nicht mehr|больше не"""
@@ -2024,7 +2035,7 @@ class _RecommendedEngine(WeightedAdmissionEngine):
 
     def priority(self, item: MemoryItem) -> float:
         """log2 of the value per token, plus a term that rises with time in place of decay."""
-        value = ((self._merit(item) + 1e-9) * (1 + item.recalls)) ** 2
+        value = (self._merit(item) + 1e-9) ** 1.5 * (1 + item.recalls) ** 2
         return math.log2(value / (self.tokens(item) + 10)) + item.last_turn / self._HALF_LIFE
 
     def _merit(self, item: MemoryItem) -> float:
@@ -2062,8 +2073,9 @@ class _RecommendedEngine(WeightedAdmissionEngine):
             return
         new = _Rule.of(text, text)
         revised = {k: r for k, r in self._rules.items() if new.is_about(r) and k != item.mem_id}
-        ages = (item._written - self._items[k]._written for k in self._rules)
-        if revised or (corrects and any(0 < age <= 2 for age in ages)):  # as in "Scratch that."
+        ages = (item._written - self._items[k]._born for k in self._rules)
+        takes_back = _LIFTS.search(lower) or _TAKES_BACK.search(lower)
+        if revised or (takes_back and any(0 < age <= 2 for age in ages)):  # "Scratch that."
             self._set_standing(item.mem_id, True)
         overrules = (corrects and is_worded_so) or _LIFTS.search(lower)
         for mem_id, old in sorted(revised.items()) if not _ADDS.search(lower) else ():

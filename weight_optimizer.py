@@ -14,7 +14,7 @@ import operator
 import random
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, chain, cycle, product
@@ -27,6 +27,7 @@ from data_loader import LabelledTurn, load_labelled
 from memory_engine import (
     CUE_WEIGHTS,
     FEATURES,
+    SENTENCE_END,
     MemoryAdmissionScorer,
     MemoryCandidate,
     WeightedAdmissionEngine,
@@ -201,6 +202,7 @@ def _best_cut(hits: list[int], admitted: list[int], positives: int) -> tuple[flo
 
 AGENT_LINES = Path(__file__).parent / "data" / "agent_lines.jsonl"
 _RIDGE = 1.0
+_BURST_EVERY = 12  # more bursts make admission stricter, and cost evidence on whole turns
 # Novelty keeps a say, or `embed=` would change nothing. Utility keeps most of it, or a repeat or
 # a log line could pass on its likeness to what is held.
 _MIN_WEIGHTS = (0.8, 0, 0.1, 0, 0)
@@ -272,13 +274,21 @@ def _regress(rows: list[list[float]], labels: list[bool]) -> list[float]:
     return beta
 
 
+def _with_bursts(chat: list[LabelledTurn]) -> Iterator[LabelledTurn]:
+    """Some turns that were not needed come a sentence at a time, as they do in a messenger."""
+    for i, row in enumerate(chat):
+        is_split = not row.label and i % _BURST_EVERY == 0
+        for text in SENTENCE_END.split(row.turn.text.strip()) if is_split else [row.turn.text]:
+            yield replace(row, turn=replace(row.turn, text=text))
+
+
 def fit_model(chat: list[LabelledTurn], agent: list[LabelledTurn]) -> Model:
     """Fit the cues, then the five weights and the threshold.
 
     Cues depend on what is held, which depends on the model. So the first round holds every turn,
     and the second holds what the first round's model admits.
     """
-    talks = list(by_conversation(chat).values())
+    talks = list(by_conversation(_with_bursts(chat)).values())
     hosts = cycle(talks[:])
     for host, lines in zip(hosts, by_conversation(agent).values()):
         # Once alone and once after a long chat, so that a rule gets in however much is held.

@@ -43,6 +43,9 @@ UNWANTED = (
     "Downloading 17/240...",
     "Let me check the logs.",
     "Thanks, that's great!",
+    "That looks beautiful.",
+    "Pretty high tech",
+    "Nostalgic too.",
     "",
 )
 
