@@ -7,6 +7,7 @@ lines. A path of "-" is standard input. A bad file raises ValueError with the ca
 from __future__ import annotations
 
 import json
+import logging
 import os
 import re
 import sys
@@ -39,6 +40,8 @@ __all__ = [
 MAX_BYTES = 256 * 2**20
 MAX_DEPTH = 100
 _BYTES_PER_BRACKET = 12  # no log has fewer, and each list or object takes 60 bytes or more to hold
+
+_LOG = logging.getLogger(__name__)
 
 FilePath = str | os.PathLike[str]
 History = list[dict[str, Any]]
@@ -116,6 +119,12 @@ class _NotRecords(ValueError):
     """The file is something other than JSON objects."""
 
 
+class _CutOff(ValueError):
+    """The file ends in the middle of a value, after these records."""
+
+    records: Records
+
+
 def _decoded(text: str, start: int, name: str, place: str) -> tuple[Any, int]:
     try:
         return json.JSONDecoder().raw_decode(text, start)
@@ -124,7 +133,7 @@ def _decoded(text: str, start: int, name: str, place: str) -> tuple[Any, int]:
     except json.JSONDecodeError as error:
         where = f"{name}, line {error.lineno}, column {error.colno}"
         if error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated"):
-            raise ValueError(f"{where}: the JSON is cut off") from None
+            raise _CutOff(f"{where}: the JSON is cut off") from None
         kind = ValueError if text[: error.pos].strip() else _NotRecords
         raise kind(f"{where}: not valid JSON ({error.msg.removesuffix(' at')})") from None
     except ValueError:
@@ -148,18 +157,26 @@ def _name(path: FilePath) -> str:
     return "standard input" if path == "-" else os.fspath(path)
 
 
+def _record(place: str, value: Any) -> Any:
+    if not (value and isinstance(value, (dict, list))):
+        raise _NotRecords(f"{place}: expected an object with fields, found {value!r:.40}")
+    if _too_deep(value):
+        raise ValueError(f"{place}: nested deeper than the limit of {MAX_DEPTH}")
+    return value
+
+
 def read_records(path: FilePath) -> Records:
     name, records = _name(path), Records()
     text = _read_text(path, name)
     brackets = text.count("[") + text.count("{")
     if brackets > max(2**20, len(text) / _BYTES_PER_BRACKET):
         raise _NotRecords(f"{name}: has {brackets:,} lists and objects, and hardly any text")
-    for place, value in _values(text, name):
-        if not (value and isinstance(value, (dict, list))):
-            raise _NotRecords(f"{place}: expected an object with fields, found {value!r:.40}")
-        if _too_deep(value):
-            raise ValueError(f"{place}: nested deeper than the limit of {MAX_DEPTH}")
-        records.append((place, value))
+    try:
+        for place, value in _values(text, name):
+            records.append((place, _record(place, value)))
+    except _CutOff as error:
+        error.records = records
+        raise
     if not records:
         raise ValueError(f"{name}: is empty")
     return records
@@ -348,24 +365,34 @@ def _system(prompt: Any) -> History:
     return [{"role": "system", "content": prompt}] if prompt else []
 
 
+def _request(record: Any) -> Any:
+    """A request's fields, out of a batch's envelope and with those of Gemini's config."""
+    fields = _lower_keys(record)
+    for key in ("body", "request", "config"):
+        if isinstance(fields, dict) and isinstance(fields.get(key), dict):
+            fields = _lower_keys(fields[key]) | fields
+    return fields
+
+
+def _messages_in(request: Any) -> Any:
+    if isinstance(request, list):
+        return request
+    return next((request[key] for key in _BODY_KEYS if isinstance(request.get(key), list)), None)
+
+
 def _body(place: str, record: Any) -> History:
-    """A list of messages, or a request body that holds one."""
-    system, record = None, _lower_keys(record)
-    if isinstance(record, dict):
-        system = next(filter(None, map(record.get, _SYSTEM_KEYS)), None)
-        record = _field(place, record, next(filter(record.get, _BODY_KEYS), "messages"), list)
-    if not record:
+    """A list of messages, or a request that holds one."""
+    request = _request(record)
+    if not (entries := _messages_in(request)):
         raise ValueError(f"{place}: expected a list of messages, found {record!r:.40}")
-    messages = [_message(f"{place}, message {i}", entry) for i, entry in enumerate(record)]
-    return _system(system) + messages
+    system = isinstance(request, dict) and next(filter(None, map(request.get, _SYSTEM_KEYS)), None)
+    return _system(system) + [_message(f"{place}, message {i}", m) for i, m in enumerate(entries)]
 
 
 def _is_body(record: Any) -> bool:
-    if isinstance(record, list):
-        return isinstance(record[0], dict)
-    fields = _lower_keys(record)
-    holds_list = any(isinstance(fields.get(key), list) for key in _BODY_KEYS)
-    return holds_list and fields.keys().isdisjoint(("role", "call_id"))
+    if isinstance(request := _request(record), list):
+        return isinstance(request[0], dict)
+    return _messages_in(request) is not None and request.keys().isdisjoint(("role", "call_id"))
 
 
 def _is_message(record: Any) -> bool:
@@ -387,30 +414,26 @@ class _Line(NamedTuple):
 
     @property
     def is_spoken(self) -> bool:
-        is_hidden = self.record.get("isMeta") or self.record.get("isApiErrorMessage")
-        return bool(self.blocks) and not is_hidden
+        """A command such as /clear or /exit is to the terminal, and starts no model call."""
+        if not self.blocks or self.record.get("isMeta") or self.record.get("isApiErrorMessage"):
+            return False
+        return not str(self.blocks[0].get("text")).startswith(("<command-name>", "<local-command-"))
 
 
-def _session_lines(records: Records) -> dict[str, _Line]:
-    """The lines of the main agent by their ids, or else those of the subagent that it holds."""
-    sides: tuple[dict[str, _Line], dict[str, _Line]] = ({}, {})
-    for place, record in records:
-        if not isinstance(record, dict) or not isinstance(uuid := record.get("uuid"), str):
-            continue
-        step, blocks = uuid, []
-        if record.get("type") in ("user", "assistant"):
-            message = _field(place, record, "message", dict)
-            step, blocks = _optional(place, message, "id", str) or uuid, message.get("content")
-            is_text = isinstance(blocks, str)
-            blocks = (
-                [{"type": "text", "text": blocks}]
-                if is_text
-                else _field(place, message, "content", list)
-            )
-            for block in blocks:
-                _field(place, block, "type", str)
-        sides[bool(record.get("isSidechain"))][uuid] = _Line(record, step, blocks)
-    return sides[0] if any(line.is_spoken for line in sides[0].values()) else sides[1]
+def _session_line(place: str, record: dict[str, Any]) -> _Line:
+    message: dict[str, Any] = {"content": []}
+    attached = _optional(place, record, "attachment", dict)
+    if record.get("type") in ("user", "assistant"):
+        message = _field(place, record, "message", dict)
+    elif attached.get("type") == "queued_command":  # typed while the model was at work
+        message = {"content": attached.get("prompt") or []}
+    is_text = isinstance(text := message.get("content"), str)
+    blocks = (
+        [{"type": "text", "text": text}] if is_text else _field(place, message, "content", list)
+    )
+    for block in blocks:
+        _field(place, block, "type", str)
+    return _Line(record, _optional(place, message, "id", str) or record["uuid"], blocks)
 
 
 def _live_chain(lines: dict[str, _Line]) -> list[_Line]:
@@ -419,24 +442,43 @@ def _live_chain(lines: dict[str, _Line]) -> list[_Line]:
     chain: dict[str, _Line] = {}
     uuid = next((key for key in reversed(lines) if lines[key].is_spoken), None)
     while uuid is not None and uuid not in chain:
-        line = chain[uuid] = lines[uuid]
-        parent = line.record.get("parentUuid") or line.record.get("logicalParentUuid")
-        uuid = str(parent) if str(parent) in lines else before.get(uuid) if parent else None
+        record = (line := lines[uuid]).record
+        chain[uuid] = line
+        parent = str(record.get("parentUuid") or record.get("logicalParentUuid"))
+        is_root = record.get("parentUuid", "") is None and parent not in lines
+        if is_root and record.get("subtype") != "compact_boundary":
+            break
+        uuid = parent if parent in lines and parent not in chain else before.get(uuid)
     spoken = [line for line in reversed(chain.values()) if line.is_spoken]
     return spoken[:1] + [line for line in spoken[1:] if not line.record.get("isCompactSummary")]
 
 
-def _claude_code(records: Records) -> History:
+def _claude_code(records: Records) -> list[History]:
+    """Each session in the file, of the main agent or else of the subagent whose file it is."""
+    main, aside = dict[str, _Line](), dict[str, _Line]()
+    for place, record in records:
+        if isinstance(record, dict) and isinstance(record.get("uuid"), str):
+            is_aside = record.get("isSidechain") or record.get("parent_tool_use_id")
+            (aside if is_aside else main)[record["uuid"]] = _session_line(place, record)
+    lines = main if any(line.is_spoken for line in main.values()) else aside
+    histories = []
+    while chain := _live_chain(lines):
+        histories.append(_session(lines, chain))
+        read_ones = {str(None), *(str(line.record.get("sessionId")) for line in chain)}
+        lines = {k: v for k, v in lines.items() if str(v.record.get("sessionId")) not in read_ones}
+    return list(reversed(histories))
+
+
+def _session(lines: dict[str, _Line], chain: list[_Line]) -> History:
     """Parallel calls fork the chain, so a response and its results are gathered by their ids."""
-    lines = _session_lines(records)
-    chain, steps, results = _live_chain(lines), defaultdict[str, list[Any]](list), dict[str, Any]()
+    steps, results = defaultdict[str, list[Any]](list), dict[str, Any]()
     for line in lines.values():
         steps[line.step] += line.blocks
     for line in (*lines.values(), *chain):  # the chain's own come last, and win
         results |= {str(b.get("tool_use_id")): b for b in line.blocks if b["type"] == "tool_result"}
     history: History = []
     for line in chain:
-        if line.record["type"] == "user":
+        if line.record.get("type") != "assistant":
             if said := [block for block in line.blocks if block["type"] != "tool_result"]:
                 is_text = len(said) == 1 and said[0]["type"] == "text"
                 history.append(
@@ -452,24 +494,43 @@ def _claude_code(records: Records) -> History:
 
 # ---- Codex -------------------------------------------------------------------------------------
 
-_CODEX_CONTEXT = re.compile(r"\s*(?:<[a-z_]+>|# AGENTS\.md)").match
+_IS_CODEX_CONTEXT = re.compile(  # which it sends with the user's role
+    r"\s*(?:<(?:environment_context|user_instructions|turn_aborted|user_shell_command|skill"
+    r"|subagent_notification)>|# AGENTS\.md)"
+).match
 
 
 def _is_codex_turn(item: dict[str, Any]) -> bool:
-    """Whether it is a person's message. Codex sends its own context with the user's role."""
-    return item.get("role") == "user" and not _CODEX_CONTEXT(read(item).text("said"))
+    return item.get("role") == "user" and not _IS_CODEX_CONTEXT(read(item).text("said"))
 
 
-def _codex(records: Records) -> History:
+def _codex(records: Records) -> list[History]:
+    """Each session in the file. Its opening context stands, as its instructions do."""
+    sessions: list[Records] = [[]]
+    for place, record in records:
+        if _optional(place, record, "type", str) == "session_meta":
+            sessions.append([])
+        sessions[-1].append((place, record))
+    histories = []
+    for session in sessions:
+        system, items = _codex_session(session)
+        first = next((k for k, item in enumerate(items) if _is_codex_turn(item)), 0)
+        context = [
+            m | {"role": "developer"} if m.get("role") == "user" else m for m in items[:first]
+        ]
+        histories.append(system + context + items[first:] if items else [])
+    return histories
+
+
+def _codex_session(records: Records) -> tuple[History, History]:
     """Its events repeat the items. A compaction counts only if what it replaced is missing."""
     system, history = History(), History()
     for place, record in records:
-        kind, payload = (
-            _optional(place, record, "type", str),
-            _optional(place, record, "payload", dict),
-        )
+        kind, payload = record.get("type"), _optional(place, record, "payload", dict)
+        if "payload" not in record:  # an early file: a header, then bare items
+            kind, payload = "response_item" if kind else None, record
         if kind == "session_meta":
-            system = system or _system(payload.get("base_instructions"))
+            system = _system(payload.get("base_instructions"))
         elif kind == "response_item" and payload.get("type") != "ghost_snapshot":
             history.append(_readable(place, payload))
         elif kind == "compacted" and not history:
@@ -480,7 +541,7 @@ def _codex(records: Records) -> History:
             turns = [k for k, item in enumerate(history) if _is_codex_turn(item)]
             if turns and (undone := _optional(place, payload, "num_turns", int)) > 0:
                 del history[turns[-undone:][0] :]
-    return system + history if history else []
+    return system, history
 
 
 def _readable(place: str, item: Any) -> dict[str, Any]:
@@ -619,33 +680,65 @@ def _checked(place: str, history: History, places: Sequence[str] = ()) -> Histor
     return history
 
 
+def _has(records: Records, *keys: str) -> bool:
+    return any(isinstance(record, dict) and record.keys() >= {*keys} for _, record in records)
+
+
+def _session_layout(records: Records) -> str:
+    """The name of the coding agent that wrote these, or nothing."""
+    if _has(records, "uuid", "parentUuid") or _has(records, "uuid", "session_id", "message"):
+        return "Claude Code"
+    is_early = _has(records, "record_type") or _has(records[:1], "id", "timestamp", "instructions")
+    has_items = _has(records, "payload", "type") or is_early
+    return "Codex" if has_items and not _has(records[:1], "role") else ""
+
+
+def _export(records: Records, convert: Callable[[str, Any], History]) -> list[History]:
+    """An export's conversations. One that is damaged does not keep the others from being read."""
+    histories, errors = [], []
+    for place, record in records:
+        try:
+            histories.append(_checked(place, convert(place, record)))
+        except ValueError as error:
+            errors.append(error)
+    if errors and not any(histories):
+        raise errors[0]
+    if errors:
+        _LOG.warning("warning: left out %d conversation(s); the first: %s", len(errors), errors[0])
+    return histories
+
+
 def _histories(name: str, records: Records) -> tuple[str, list[History]]:
-    def has(*keys: str) -> bool:
-        return any(isinstance(r, dict) and r.keys() >= set(keys) for _, r in records)
-
-    def each(convert: Callable[[str, Any], History]) -> list[History]:
-        return [_checked(place, convert(place, record)) for place, record in records]
-
-    if has("parentUuid", "uuid"):
-        return "Claude Code", [_checked(name, _claude_code(records))]
-    if has("payload", "type") and not has("role"):
-        return "Codex", [_checked(name, _codex(records))]
-    if has("mapping"):
-        return "ChatGPT export", each(_chatgpt)
-    if has("conversations") and not has("messages"):
-        return "ShareGPT", each(_sharegpt)
+    if layout := _session_layout(records):
+        sessions = _codex(records) if layout == "Codex" else _claude_code(records)
+        return layout, [_checked(name, history) for history in sessions]
+    if _has(records, "mapping"):
+        return "ChatGPT export", _export(records, _chatgpt)
+    if _has(records, "conversations") and not _has(records, "messages"):
+        return "ShareGPT", _export(records, _sharegpt)
     if _is_body(records[0][1]):
-        return "lists of messages", each(_body)
+        return "lists of messages", [_checked(at, _body(at, record)) for at, record in records]
     if 2 * sum(_is_message(record) for _, record in records[:_SAMPLE]) < len(records[:_SAMPLE]):
-        raise _NotRecords(f"{name}: holds no messages")
+        raise _NotRecords(f"{name}: holds no list of messages")
     messages = [_message(*record) for record in records]
     return "messages", [_checked(name, messages, [place for place, _ in records])]
+
+
+def _whole_records(path: FilePath) -> Records:
+    """A session that is still running, or was killed, may end in the middle of a line."""
+    try:
+        return read_records(path)
+    except _CutOff as error:
+        if not _session_layout(error.records):
+            raise
+        _LOG.warning("warning: %s; that last line is left out", error)
+        return error.records
 
 
 def read_log(path: FilePath) -> Log:
     """Read a log in whichever layout it has. Conversations with no message are left out."""
     try:
-        records = read_records(path)
+        records = _whole_records(path)
         if _is_locomo([(records[0][0], _lower_keys(records[0][1]))]):
             return Log("LoCoMo", _conversations([(at, _lower_keys(r)) for at, r in records]))
         layout, histories = _histories(_name(path), records)

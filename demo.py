@@ -268,7 +268,6 @@ def _summary(layout: str, replays: list[Replay], shown: _Prompt, is_exact: bool)
 
 # ---- A log: one call's prompt ------------------------------------------------------------------
 
-_WHY = "Reasons date from the last compaction."
 _OUR_WORDS = re.compile(
     rf"{NOTE}|\[… [^\n]*? …\]|\[#\d+, from earlier[^\n]*\]|\[end of what is repeated[^\n]*\]"
 )
@@ -303,7 +302,12 @@ class _Prompt:
         actions = Counter(entry["action"] for entry in self._report)
         fates = ", ".join(f"{count:,} {action}" for action, count in actions.items())
         tokens = sum(entry["tokens"] for entry in self._report)
-        return f"{tokens:,} tokens became {size(self.sent):,}: {fates}."
+        if actions.keys() == {"kept"}:
+            return f"All {tokens:,} tokens are sent."
+        return (
+            f"{tokens:,} tokens became {size(self.sent):,}: {fates}. A ghosted message has a line "
+            "in a note. Reasons are as of the last compaction."
+        )
 
     def _passage(self, position: int) -> Passage:
         raw, entry = self.sent[position], self._sources.get(position)
@@ -322,7 +326,7 @@ class _Prompt:
         return printable("\n\n".join([f"== {self.title}\n{self._note()}", *messages]))
 
     def beside(self) -> Beside:
-        note = f"{self._note()} The words that fit wrote are highlighted. {_WHY}"
+        note = f"{self._note()} The words that fit wrote are highlighted."
         return Beside(self.title, list(self._rows()), note)
 
     def _rows(self) -> Iterator[tuple[list[Passage], Passage | None, Passage]]:
@@ -372,7 +376,7 @@ class _Prompt:
                         text,
                     ]
                 )
-        note = f"{self._note()} {_WHY} Add --call K to print the prompt of call K, in full."
+        note = f"{self._note()} Add --call K to print the prompt of call K, in full."
         if len(rows) > _MOST_ROWS and not is_whole:
             rows = [*rows[: _MOST_ROWS // 4], ["..."] * 5, *rows[-_MOST_ROWS * 3 // 4 :]]
             note += " Add --all to list every message."
@@ -400,8 +404,19 @@ class _Prompt:
         )
 
 
+def _latest(logs: list[History]) -> list[History]:
+    """Without the histories that a later one continues, as in a log of each request."""
+
+    def is_continued(k: int) -> bool:
+        later = (log for log in logs[k + 1 : k + 20] if len(log) > len(logs[k]))
+        return any(log[: len(logs[k])] == logs[k] for log in later)
+
+    return [log for k, log in enumerate(logs) if not is_continued(k)]
+
+
 def _show_log(layout: str, logs: list[History], args: Namespace) -> None:
-    replays = [Replay(log) for log in progress(logs, "reading")]
+    chosen = logs[args.conversation - 1] if args.conversation else max(logs, key=len)
+    replays = [Replay(log) for log in progress(_latest(logs), "reading")]
     if (
         largest := max(max(replay.points.values(), default=0) for replay in replays)
     ) > _MOST_TOKENS:
@@ -409,16 +424,13 @@ def _show_log(layout: str, logs: list[History], args: Namespace) -> None:
             f"a conversation has {largest:,} tokens, and the limit is {_MOST_TOKENS:,}"
         )
     max_tokens = args.max_tokens or 2000 + max(replay.system_tokens for replay in replays)
-    replay = (
-        replays[args.conversation - 1]
-        if args.conversation
-        else max(replays, key=lambda r: len(r.log))
-    )
+    replay = next((replay for replay in replays if replay.log is chosen), None) or Replay(chosen)
     prompt = _Prompt(replay, args.call, max_tokens)
     is_prompt_only = (args.call or args.json) and not args.html
     summary = [] if is_prompt_only else _summary(layout, replays, prompt, args.exact)
-    if len(replays) > 1:
-        prompt.title = f"{prompt.title[:-1]}, in conversation {replays.index(replay) + 1}?"
+    if len(logs) > 1:
+        request = next((text for who, text in map(prompt_text, replay.log) if who == "user"), "")
+        prompt.title += f' In conversation {logs.index(chosen) + 1}: "{clip(request, 40)}"'
     if args.html:
         write(
             args.html, as_html("fading-memory demo", [*summary, prompt.beside(), prompt.timeline()])
@@ -443,7 +455,7 @@ def main() -> None:
     add("--max-tokens", type=positive, metavar="N", help="default: 2000 beyond the system prompt")
     add("--conversation", type=positive, metavar="K", help="which one to show in detail, from 1")
     add("--call", type=positive, metavar="K", help="print the prompt of this model call, from 1")
-    add("--json", action="store_true", help="print that prompt, or the last, exactly as it is sent")
+    add("--json", action="store_true", help="print that prompt, or the last, as fit returns it")
     add("--exact", action="store_true", help="replay every call of a long log, not a sample")
     add("--all", action="store_true", help="list every message of a long log")
     add("--seed", type=int, default=0, help="for the generated session")

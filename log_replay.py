@@ -248,7 +248,8 @@ class _Stepped:
 
 
 def _is_call_point(group: Group, following: Group | None) -> bool:
-    return not group.is_reply and (following is None or following.role == "model")
+    is_unanswered = group.is_reply or (group.waiting and group.last.role == "model")
+    return not is_unanswered and (following is None or following.role == "model")
 
 
 def _masking(max_tokens: int) -> Fit:
@@ -311,6 +312,13 @@ def _without_layout(text: str) -> str:
     return "".join(re.sub(r"(?m)^ *\d+[\t→]", "", text).split())
 
 
+def _replaced(call: Ghost) -> list[str]:
+    """The texts that an edit must quote: its arguments for those, or each hunk of its patch."""
+    patches = (text for text in _leaves(dict(call.arguments)) if "*** Update File:" in text)
+    hunks = (hunk for patch in patches for hunk in re.split(r"(?m)^(?:@@|\*\*\*).*", patch)[1:])
+    return call.old_texts + ["\n".join(re.findall(r"(?m)^[- ](.*)", hunk)) for hunk in hunks]
+
+
 class Replay:
     """One conversation, and every point at which the model was called or would be next."""
 
@@ -333,7 +341,7 @@ class Replay:
                 newest = list(islice(reversed(requests), 1000))
                 changed = list(islice(reversed(changes.values()), 30))
                 if k not in self._wants:
-                    self._wants[k] = self._wanted(k, made)
+                    self._wants[k] = self._wanted(k)
                 yield Call(at, self.points[at], *self._wants[k], newest, changed)
             if group and len(words := group.words.strip()) >= 20:
                 requests.pop(words, None)
@@ -360,14 +368,21 @@ class Replay:
     def _prompt(self) -> str:
         return "\n".join(group.text("said", role="system") for group in self._groups)
 
-    def _wanted(self, k: int, made: list[Ghost]) -> tuple[list[str], list[str]]:
-        """Of what group `k` uses and replaces, all that stood before it."""
+    def _wanted(self, k: int) -> tuple[list[str], list[str]]:
+        """Of what the response at group `k` uses and replaces, all that stood before it."""
+        made: list[Ghost] = []
+        for j in range(k, len(self._groups)):  # its words and its calls may be separate messages
+            if self._groups[j].role != "model":
+                break
+            made += self._made[j]
+            if not self._groups[j].is_reply:
+                break
         (past, starts), (dense, dense_starts) = self._texts
         used = sorted({value for value in _used(made) if len(value) > 2})
         needed = [
             v for v in used if _contains(past, v, starts[k]) and not _contains(self._prompt, v)
         ]
-        old = (_without_layout(text) for call in made for text in call.old_texts)
+        old = (_without_layout(text) for call in made for text in _replaced(call))
         return needed, [text for text in old if text and dense.find(text, 0, dense_starts[k]) >= 0]
 
     def counts(
@@ -384,16 +399,28 @@ class Replay:
             view = fit(history)
             if call.tokens > max_tokens:
                 n.update(calls=1, ns=time.process_time_ns() - started)
-                n["faults"] += _faulty(seen, self._system(call.at), view, max_tokens)
+                n["faults"] += self._is_faulty(seen, call.at, view, max_tokens)
                 n.update(_judge(seen, call, history, view, max_tokens))
                 n.update(_spent(seen, view, previous, call.tokens, self.points.get(at, 0)))
                 tick()
             previous, last = view, call.at
         return n
 
-    def _system(self, stop: int) -> History:
-        groups = _system_before(self._groups, stop)
-        return [self.log[group.start] for group in groups if not group.last.is_aside]
+    def _is_faulty(self, seen: _Reader, stop: int, view: History, max_tokens: int) -> bool:
+        try:
+            groups = seen.groups(view)
+        except ValueError:
+            return True
+        system = (g for g in _system_before(self._groups, stop) if not g.last.is_aside)
+        lost = any(self.log[group.start] not in view for group in system)
+        dangles = any(g.interrupted and id(view[g.start]) not in self._unanswered for g in groups)
+        has_user = any(seen(raw).role == "user" and seen(raw).text("said") for raw in view)
+        return lost or dangles or not has_user or seen.size(view) > max_tokens
+
+    @cached_property
+    def _unanswered(self) -> set[int]:
+        """The ids of messages whose calls have no result in the log itself."""
+        return {id(self.log[group.start]) for group in self._groups if group.interrupted}
 
 
 def model_calls(log: History) -> list[Call]:
@@ -432,17 +459,6 @@ def sample(replays: Sequence[Replay], max_tokens: int, is_whole: bool) -> list[s
         if abs(place - 0.5) <= share / 2:
             chosen[k].add(at)
     return chosen
-
-
-def _faulty(seen: _Reader, system: History, view: History, max_tokens: int) -> bool:
-    try:
-        groups = seen.groups(view)
-    except ValueError:
-        return True
-    has_user = any(seen(raw).role == "user" and seen(raw).text("said") for raw in view)
-    lost = any(raw not in view for raw in system)
-    dangles = any(group.interrupted for group in groups)
-    return lost or dangles or not has_user or seen.size(view) > max_tokens
 
 
 def _said(call: Call, shown: str, room: float) -> Iterator[bool]:

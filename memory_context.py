@@ -48,6 +48,7 @@ from memory_formats import (
     Message,
     MessageError,
     Meter,
+    Part,
     Place,
     arguments_parts,
     declared,
@@ -460,6 +461,11 @@ def _number(value: Any) -> int | None:
     return int(found[1]) if found else None
 
 
+def _piece(message: Message, part: Part) -> str:
+    is_beside_results = part.kind == "said" and message.is_output
+    return f"[user] {part.text}" if is_beside_results else part.text or "[media]"
+
+
 def _records(group: Group) -> Iterator[_Record]:
     calls: dict[Place, str] = {}
     for index, entry in enumerate(group.given, group.start):
@@ -475,10 +481,7 @@ def _records(group: Group) -> Iterator[_Record]:
         tools = dict.fromkeys(call.partition(" ")[0] for call in answers)
         title = " ".join(filter(None, [f"#{index}", who, message.speaker, *tools]))
         pieces = [
-            (
-                part.text or "[media]",
-                message.role != "system" and not part.text.startswith(RECALLED),
-            )
+            (_piece(message, part), message.role != "system" and not part.text.startswith(RECALLED))
             for part in message.parts
             if part.kind == "media" or (part.text and part.kind in ("said", "result", "standing"))
         ]

@@ -585,7 +585,7 @@ _NO_CHANGE = re.compile(
 _REFUSAL = re.compile(
     r"\b(?:user|human|operator)\b[^.\n]{0,20}\b(?:rejected|refused|denied|declined|doesn't want"
     r"|did not (?:approve|allow)|said no)|(?:rejected|refused|denied|declined) by (?:the )?(?:user"
-    r"|human|operator)",
+    r"|human|operator)|^tool (?:call|execution) was not approved",
     re.IGNORECASE,
 ).search
 _FAILURE = re.compile(  # in a line of a log
@@ -1434,7 +1434,15 @@ class Digest:
         thoughts = {part.path: ("", None) for part in entry.parts if part.kind == "thinking"}
         if not thoughts:
             return entry
-        return self._meter.changed(entry, thoughts) if len(thoughts) < len(entry.parts) else None
+        bare = self._meter.changed(entry, thoughts)
+        if bare.parts:
+            return bare
+        if sum(other.message.role == "model" for other in self.group.entries) > 1:
+            return None
+        mark = (
+            f"[… reasoning of #{entry.source} omitted …]"  # or two of the user's turns would meet
+        )
+        return self._meter.with_text(bare, mark, first=True)
 
     # Ghosts.
 
@@ -1448,7 +1456,7 @@ class Digest:
 
     def _ghosts_of(self, place: int) -> Iterator[Ghost]:
         entry, index = self.group.entries[place], self.group.start + place
-        said = "\n".join([part.text for part in entry.parts if part.kind == "said"]).strip()
+        said = self._said(place)
         if entry.message.role == "model":
             calls = [
                 self._ghost_of_call(entry, (index, k)) for k in range(len(entry.message.calls))
@@ -1461,7 +1469,8 @@ class Digest:
                 yield Ghost(index, "mention", "I mentioned", said)
             if action:
                 yield action
-            yield from (ghost for ghost in calls if ghost not in hosted)
+            is_request = entry.message.label == "mcp_approval_request"  # the call has its own line
+            yield from (g for g in calls if g not in hosted and (g.failed or not is_request))
         elif said:
             yield Ghost(index, "mention", "the user mentioned", said)
         loose = [
@@ -1469,6 +1478,30 @@ class Digest:
         ]
         if loose:
             yield Ghost(index, "mention", "the output mentioned", "\n".join(loose))
+
+    def _said(self, place: int) -> str:
+        """A message's words. Those of a reply that came in chunks stand with the last."""
+        if self._continues(place + 1):
+            return ""
+        first = place
+        while self._continues(first):
+            first -= 1
+        entries = self.group.entries[first : place + 1]
+        parts = [part for entry in entries for part in entry.parts if part.kind == "said"]
+        message = entries[0].message
+        is_split = message.format.has_chunks or any(part.is_signed for part in parts)
+        return (
+            ("" if is_split and message.role == "model" else "\n")
+            .join([p.text for p in parts])
+            .strip()
+        )
+
+    def _continues(self, place: int) -> bool:
+        if not 0 < place < len(self.group.entries):
+            return False
+        before, message = (entry.message for entry in self.group.entries[place - 1 : place + 1])
+        is_spoken = before.role == message.role == "model" and not before.calls
+        return is_spoken and message.format.has_chunks
 
     def _is_claimed(self, place: int, part: Part) -> bool:
         """Whether a result belongs to the ghost of a call."""

@@ -242,31 +242,34 @@ def _is_record(value: Any) -> bool:
     return is_dataclass(value) and not isinstance(value, type)
 
 
-def _fields_of(value: Any) -> Any:
-    """An SDK's object as a dict, with the keys that its client would send."""
-    if _is_record(value):  # `metadata` is the application's own, and may hold anything
-        return {f.name: getattr(value, f.name, None) for f in fields(value) if f.name != "metadata"}
+def _fields_of(value: Any, is_data: bool = False) -> Any:
+    """An SDK's object as a dict, with the keys that its client would send. Data keeps them all."""
+    if _is_record(value):
+        found = {f.name: getattr(value, f.name, None) for f in fields(value)}
+        if type(value).__module__.startswith("pydantic_ai."):
+            found.pop("metadata", None)  # it is the application's own, and may hold anything
+        return found
     if not hasattr(value, "model_dump"):
         return value
     by_alias, exclude = not _is_gemini_object(value), getattr(value, "__api_exclude__", None)
     try:
-        return value.model_dump(exclude_none=True, by_alias=by_alias, exclude=exclude)
+        return value.model_dump(exclude_none=not is_data, by_alias=by_alias, exclude=exclude)
     except TypeError:  # not pydantic's method
         return value.model_dump(exclude_none=True)
 
 
-def plain(value: Any, depth: int = 0) -> Any:
+def plain(value: Any, depth: int = 0, is_data: bool = False) -> Any:
     """Copy a value deeply, turning an SDK's objects into dicts."""
     if isinstance(value, (str, int, float)) or value is None:
         return value
     if depth > MAX_DEPTH:
         raise ValueError(f"is nested deeper than {MAX_DEPTH} levels")
-    if type(value) not in (dict, list):
-        value = _fields_of(value)
+    if type(value) not in (dict, list):  # a model within a dataclass is what a tool returned
+        value, is_data = _fields_of(value, is_data), is_data or _is_record(value)
     if isinstance(value, (dict, Mapping)):
-        return {key: plain(inner, depth + 1) for key, inner in value.items()}
+        return {key: plain(inner, depth + 1, is_data) for key, inner in value.items()}
     if isinstance(value, (list, tuple)):
-        return [plain(inner, depth + 1) for inner in value]
+        return [plain(inner, depth + 1, is_data) for inner in value]
     return value
 
 
@@ -417,7 +420,9 @@ def _opaque(value: Any, path: Path, result: int = -1, call: int = -1) -> Iterato
             yield _media(value)
             return
         for key, inner in value.items():
-            if key not in _UNCHARGED and not str(key).endswith("_id"):
+            if key == "data" and value.get("type") == "text" and isinstance(inner, str):
+                yield Part("result", inner, (*path, key), result)  # a page that was fetched
+            elif key not in _UNCHARGED and not str(key).endswith("_id"):
                 yield from _opaque(inner, (*path, key), result, call)
 
 
@@ -478,6 +483,7 @@ def _data_part(value: Any, path: Path, link: int, stand_in: Any = None) -> Part:
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "model"}
 _MEDIA = ("image", "audio", "file", "document", "video", "screenshot")
+_THINKING = ("thinking", "redacted_thinking")
 _REASONING_FIELDS = ("thinking", "reasoning", "reasoning_content")
 _REASONING_LISTS = {"thinking_blocks": "thinking", "reasoning_details": "sealed"}
 _OLLAMA_FIELDS = {
@@ -516,6 +522,7 @@ class Format:
     """OpenAI Chat and Ollama. The other formats say where they differ."""
 
     key = "content"  # where a message has its text or its blocks
+    has_chunks = False  # whether one reply may be split anywhere, over parts and messages
     holds_notes = True  # whether our text can be added to a message of the model's
 
     def read(self, raw: dict[str, Any]) -> Message:
@@ -643,8 +650,10 @@ class Anthropic(_BlockFormat):
 
     def read_block(self, message: Message, block: dict[str, Any], path: Path, link: int) -> None:
         name = block["type"]
-        if name in ("thinking", "redacted_thinking"):
+        if self._is_thinking(block):
             _add_thinking(message, block, path)
+        elif name == "reasoning" and isinstance(block.get(name), str) and not block.get("id"):
+            message.parts.append(Part("reasoning", block[name], (*path, name)))
         elif name in ("tool_use", "server_tool_use", "mcp_tool_use", "server_tool_call"):
             self._read_use(message, block, path)
         elif name.endswith("tool_result"):
@@ -661,6 +670,14 @@ class Anthropic(_BlockFormat):
             message.parts.append(_media(block, path, stand_in))
         else:
             message.parts += _opaque(block, path, link)
+
+    def _is_thinking(self, block: dict[str, Any]) -> bool:
+        """Whether it is Claude's, as it came or as LangChain wraps it."""
+        inner = block.get("value") or block.get("reasoning_content") or block.get("extras")
+        inner = inner if isinstance(inner, dict) else {}
+        if block["type"] in ("reasoning", "reasoning_content"):
+            return bool(inner.get("signature"))
+        return (inner if block["type"] == "non_standard" else block).get("type") in _THINKING
 
     def _read_use(self, message: Message, block: dict[str, Any], path: Path) -> None:
         is_hosted = block["type"] != "tool_use"
@@ -851,6 +868,7 @@ class Gemini(_BlockFormat):
     """A turn has parts, whose key says what each is. A part may also stand for a turn."""
 
     key = "parts"
+    has_chunks = True
 
     def is_bare(self, raw: Any) -> bool:
         """Whether it is a text, a part, a file, an image or a list of those."""
@@ -941,13 +959,19 @@ class Gemini(_BlockFormat):
         if isinstance(raw, (list, tuple)):
             return edited({"parts": raw}, edits)["parts"]
         parts = edited({"parts": [raw]}, edits)["parts"]
-        return parts[0] if len(parts) == 1 else self._turn("model", parts)  # a call and our note
+        if len(parts) == 1:
+            return parts[0]
+        return self._as_content(self._turn("model", parts))  # a call and our note
 
     def like(self, sample: Any, raw: Any) -> Any:
-        return self._types().Content.model_validate(raw) if _is_gemini_object(sample) else raw
+        return self._as_content(raw) if _is_gemini_object(sample) or self.is_bare(sample) else raw
+
+    def _as_content(self, turn: Any) -> Any:
+        """The SDK would put a dict ahead of the bare parts that stand before it."""
+        return self._types().Content.model_validate(turn) if self._types() else turn
 
     def _types(self) -> Any:
-        return sys.modules["google.genai.types"]
+        return sys.modules.get("google.genai.types")
 
     def text_block(self, text: str) -> Any:
         return {"text": text}
@@ -1026,13 +1050,15 @@ class PydanticAI(_BlockFormat):
         text, signature = _need(part, "content", str, ""), part.get("signature")
         if signature and part.get("provider_name") in ("anthropic", "bedrock"):
             _add_thinking(message, text or {"data": signature}, path)
-        elif signature or part.get("id"):  # OpenAI wants it back just before what it led to
+        elif signature or str(part.get("id")).startswith(
+            "rs_"
+        ):  # OpenAI wants it back just before what it led to
             message.parts += [Part("fixed", text, path), *_signature(signature)]
         else:
             message.parts.append(Part("reasoning", text, (*path, "content")))
 
     def _read_step(self, message: Message, part: dict[str, Any], path: Path) -> None:
-        name, call_id, first = part["part_kind"], part.get("tool_call_id"), len(message.parts)
+        name, call_id = part["part_kind"], part.get("tool_call_id")
         if name.endswith("-call"):
             call = Call(call_id, _need(part, "tool_name", str), is_hosted=name != "tool-call")
             _add_call(message, call, part.get("args"), (*path, "args"))
@@ -1040,11 +1066,10 @@ class PydanticAI(_BlockFormat):
             outcome = part.get("outcome") or ("retried" if name == "retry-prompt" else "success")
             result = Result(call_id, outcome != "success" or None, is_refusal=outcome == "denied")
             link = _add_result(message, result)
-            self._read_items(message, part.get("content"), (*path, "content"), "result", link)
-        if part.get("tool_kind") or name.startswith("builtin-"):  # these have a shape to keep
-            typed = message.parts[first:]
-            message.parts[first:] = [p._replace(kind="fixed") for p in typed if p.kind != "result"]
-            message.parts += [Part("fixed", p.text) for p in typed if p.kind == "result"]
+            if name.startswith("builtin-") or part.get("tool_kind"):  # these have a shape to keep
+                message.parts += _opaque(part.get("content"), (*path, "content"), link)
+            else:
+                self._read_items(message, part.get("content"), (*path, "content"), "result", link)
 
     def _read_items(
         self, message: Message, content: Any, path: Path, kind: str, link: int = -1
@@ -1422,6 +1447,19 @@ def _is_answer(result: Result, call: Call) -> bool:
     return result.name in (None, call.name)
 
 
+def _leads_on(group: Group, following: Message) -> bool:
+    """Whether the model's next item belongs to this step, as what follows a hosted search does."""
+    last = group.entries[-1].message
+    if last.label == "mcp_approval_response":  # the call that was approved refers to it
+        return True
+    labels = (entry.message.label for entry in group.entries)
+    if last.label == "mcp_call" and "mcp_approval_response" in labels:
+        return following.label in ("mcp_call", "assistant")  # a run of approvals is no one step
+    if last.role != "model" or last.is_aside or last.label == "mcp_list_tools":
+        return False
+    return group.reasons or last.label != "assistant"
+
+
 class _Grouper:
     def __init__(self, groups: list[Group], messages: Sequence[Message], meter: Meter) -> None:
         self._groups, self._messages, self._meter = groups, messages, meter
@@ -1485,9 +1523,7 @@ class _Grouper:
             return self._goes_on_waiting(group, index)
         if message.role != "model":
             return bool(message.observed)
-        last = group.entries[-1].message  # an item such as a hosted search leads to what follows
-        leads_on = last.role == "model" and (group.reasons or last.label != "assistant")
-        return bool(group.hosted) or (leads_on and group.role == "model" and not last.is_aside)
+        return group.role == "model" and (bool(group.hosted) or _leads_on(group, message))
 
     def _goes_back(self, group: Group, index: int) -> bool:
         """An unknown item goes with the model's next message, or else with the one before it."""

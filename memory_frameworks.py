@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import asyncio
 import json
-import sys
 import threading
 from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
@@ -57,7 +56,7 @@ class _Contexts:
 
 
 def for_langchain(max_tokens: int, **options: Any) -> Any:
-    """Middleware for `create_agent`. List it before any other that changes the messages."""
+    """Middleware for `create_agent`. List it after any that adds to the prompt or the tools."""
     from langchain.agents.middleware import AgentMiddleware
     from langchain_core.tools import StructuredTool
     from langchain_core.utils.function_calling import convert_to_openai_tool
@@ -73,6 +72,9 @@ def for_langchain(max_tokens: int, **options: Any) -> Any:
             return request
         system = request.system_message and request.system_message.content
         tools = [t if isinstance(t, dict) else convert_to_openai_tool(t) for t in request.tools]
+        if shape := request.response_format:
+            specs = getattr(shape, "schema_specs", None) or [getattr(shape, "schema_spec", None)]
+            tools += [s.json_schema if s else convert_to_openai_tool(shape.schema) for s in specs]
         messages = contexts[history[0].id].fit(history, system=system, tools=tools)
         return request.override(messages=messages)
 
@@ -127,7 +129,7 @@ def for_pydantic_ai(max_tokens: int, **options: Any) -> Any:
 
 
 def for_strands(max_tokens: int, **options: Any) -> Any:
-    """A plugin. It lifts the agent's sliding window, which would cut the stored history."""
+    """A plugin. It turns off the agent's sliding window, which would cut the stored history."""
     from strands.middleware import InvokeModelStage
     from strands.plugins import Plugin
     from strands.tools.tools import PythonAgentTool
@@ -145,6 +147,10 @@ def for_strands(max_tokens: int, **options: Any) -> Any:
         messages = await asyncio.to_thread(fit, call.messages, system=system, tools=call.tool_specs)
         return call.replace(messages=messages)
 
+    def keep_everything(agent: Any, e: Exception | None = None, **_: Any) -> None:
+        if e is not None:  # the provider found a request too long
+            raise e
+
     class FadingMemory(Plugin):
         name = "fading-memory"
 
@@ -154,7 +160,7 @@ def for_strands(max_tokens: int, **options: Any) -> Any:
             agent.add_middleware(InvokeModelStage.Input, fitted)
             # Another kind of manager would refuse the state in sessions that this one saved.
             if hasattr(agent.conversation_manager, "window_size"):
-                agent.conversation_manager.window_size = sys.maxsize
+                agent.conversation_manager.reduce_context = keep_everything
 
     return FadingMemory()
 
@@ -164,7 +170,6 @@ def for_strands(max_tokens: int, **options: Any) -> Any:
 # The SDK tells a filter nothing of its run, and a tool nothing of the history. But it calls the
 # filter in the run's own task, and starts that turn's tools from there.
 _RUN_HISTORY: ContextVar[list[Any]] = ContextVar("fading_memory_history")
-_NOTHING_OMITTED = "Nothing has been omitted from this conversation."
 
 
 class _InputFilter:
@@ -183,7 +188,7 @@ class _InputFilter:
     def recall(self, arguments: str) -> str:
         history = _RUN_HISTORY.get(None)
         if not history or _is_held_by_server(history):
-            return _NOTHING_OMITTED
+            return "Earlier messages cannot be fetched: the server holds this conversation."
         try:
             given = json.loads(arguments)
         except ValueError:
@@ -205,9 +210,9 @@ def _is_held_by_server(items: Sequence[Any]) -> bool:
 async def _declared_tools(data: Any) -> list[Any]:
     from agents import Agent, RunContextWrapper, handoff
 
-    agent, tools = data.agent, [*data.agent.tools]
-    if agent.mcp_servers:
-        tools += await agent.get_mcp_tools(RunContextWrapper(data.context))
+    agent = data.agent
+    tools = await agent.get_all_tools(RunContextWrapper(data.context))
+    tools = [tool for tool in tools if not getattr(tool, "defer_loading", False)]
     declared = [t if hasattr(t, "params_json_schema") else {"name": t.name} for t in tools]
     for way in (handoff(to) if isinstance(to, Agent) else to for to in agent.handoffs):
         named = {"name": way.tool_name, "description": way.tool_description}
@@ -218,7 +223,10 @@ async def _declared_tools(data: Any) -> list[Any]:
 async def _recall_in_run(call: Any, arguments: str) -> str:
     own = getattr(call.run_config, "call_model_input_filter", None)
     if not isinstance(own, _InputFilter):  # the agent is being run without us
-        return _NOTHING_OMITTED
+        return "Nothing has been omitted from this conversation."
+    if call.is_tool_approved(call.tool_name, call.tool_call_id):
+        # A resumed run starts with this tool, so the task's history may be another run's.
+        return "Earlier messages cannot be fetched while this tool needs approval."
     return await asyncio.to_thread(own.recall, arguments)
 
 

@@ -1509,7 +1509,7 @@ class Planner:
                 used += turn.tokens
             else:
                 used += _arrival_tokens(turn, max_tokens - fixed)
-                is_due = is_due or group.needs is not None  # its call may be out of view
+                is_due = is_due or (group.needs is not None and group.needs < stop)  # out of view
                 if group.role == "user":  # a question needs room for what it asks about
                     spare = for_questions if turn.is_question else 0
             if (used + spare > max_tokens or is_due) and self._is_point(k):

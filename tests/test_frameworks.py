@@ -327,6 +327,22 @@ class TestOpenAIAgents(Contract, unittest.TestCase):
 
         self.assertRegex(asyncio.run(one_then_another())[1][0], "^Nothing has been omitted")
 
+    def test_a_resumed_run_gets_no_other_runs_text(self):
+        from agents import Runner
+
+        answers = iter([("r", "recall_history", {"ref": 0}), "Done.", "Done."])
+        clerk = self.clerk(lambda *_: next(answers))
+        config = memory_frameworks.for_openai_agents(clerk, BUDGET)
+        clerk.tools[-1].needs_approval = True
+
+        async def pause_serve_another_and_resume():
+            paused = await Runner.run(clerk, task("Ada"), run_config=config)
+            await Runner.run(clerk, task("Bo"), run_config=config)
+            (state := paused.to_state()).approve(paused.interruptions[0])
+            return self.outcome(await Runner.run(clerk, state, run_config=config))
+
+        self.assertIn("needs approval", asyncio.run(pause_serve_another_and_resume())[1][0])
+
     def test_your_own_config(self):
         from agents import RunConfig
 

@@ -6,8 +6,10 @@ import tempfile
 import tracemalloc
 import unittest
 from pathlib import Path
+from unittest import mock
 
 from data_loader import load_log
+from log_replay import model_calls
 from tests import formats
 from tests.histories import TASK, assistant, chatter, passages, shown, user
 from tests.support import FIXTURES
@@ -65,6 +67,34 @@ class TestLayouts(unittest.TestCase):
         aside = [line | {"isSidechain": True} for line in lines]
         self.assertEqual(gist(load(aside)[0]), REFERENCE)
 
+    def test_claude_codes_commands_queued_words_joined_files_and_cut_off_end(self):
+        lines = records("claude-code.jsonl")
+        queued = {"type": "queued_command", "prompt": "Stop there."}
+        lines += [
+            {"type": "attachment", "attachment": queued, "uuid": "q", "parentUuid": "u26"},
+            {
+                "type": "user",
+                "message": user("<command-name>/exit</command-name>"),
+                "uuid": "e",
+                "parentUuid": "q",
+            },
+        ]
+        other = {"type": "user", "message": TASK, "uuid": "o", "parentUuid": None, "sessionId": "2"}
+        with self.assertLogs("data_loader", "WARNING"):
+            first, second = load("\n".join(map(json.dumps, [*lines, other, other]))[:-9])
+        self.assertEqual((gist(first[:-1]), first[-1]), (REFERENCE, user("Stop there.")))
+        self.assertEqual(second, [TASK])
+
+    def test_the_measures_want_the_same_of_each_layout(self):
+        wanted = set()
+        for name in ("reference.json", "claude-code.jsonl", "codex.jsonl"):
+            (log,) = load_log(LOGS / name)
+            edit = next(k for k, message in enumerate(log) if "old_string" in str(message))
+            calls = model_calls([*log[:edit], assistant("I will edit it."), *log[edit:]])
+            wanted.add(str([(call.needed, call.quoted) for call in calls]))
+        self.assertEqual(len(wanted), 1)
+        self.assertIn("deftide_7(height)", wanted.pop())
+
     def test_codex_with_a_rollback_and_a_compaction(self):
         def item(message):
             return {"type": "response_item", "payload": {"type": "message", **message}}
@@ -73,7 +103,7 @@ class TestLayouts(unittest.TestCase):
         lines[0]["payload"]["base_instructions"] = {"text": "Be brief."}
         compacted = {"type": "compacted", "payload": {"message": "A summary."}}
         lines += [
-            item(user("Undo this.")),
+            item(user("<div> is crooked.")),
             item(user("<environment_context>a</environment_context>")),
             item(assistant("And this.")),
             {"type": "event_msg", "payload": {"type": "thread_rolled_back", "num_turns": 1}},
@@ -89,7 +119,9 @@ class TestLayouts(unittest.TestCase):
         messages["n2"]["content"]["parts"].append({"asset_pointer": "file-service://1"})
         messages["n10"]["content"] = {"content_type": "thoughts", "thoughts": [{"content": "Hm."}]}
         messages["n17"]["content"] = {"content_type": "code", "text": "print(14)"}
-        (history,) = load([talk, {"mapping": {"root": {"message": None}}}])
+        with self.assertLogs("data_loader", "WARNING"):
+            empty, damaged = {"mapping": {"root": {}}}, {"mapping": {}, "current_node": "gone"}
+            (history,) = load([talk, empty, damaged])
         self.assertEqual([block["type"] for block in history[0]["content"]], ["text", "image_url"])
         self.assertNotIn("Hm.", json.dumps(history))
         self.assertIn('Bash{"input": "print(14)"}', shown(history, "call"))
@@ -132,6 +164,7 @@ class TestLayouts(unittest.TestCase):
         self.assertRaisesRegex(ValueError, "hardly any text", load, text)
         self.assertLess(tracemalloc.get_traced_memory()[1], 4 * len(text))
 
+    @mock.patch("data_loader._LOG", mock.Mock())
     def test_damage_is_never_a_crash(self):
         rng, refused = random.Random(0), 0
         for name in sorted(path.name for path in LOGS.iterdir()) * 60:

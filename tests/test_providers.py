@@ -4,6 +4,7 @@ import base64
 import copy
 import json
 import unittest
+from dataclasses import make_dataclass
 from unittest import mock
 
 from log_replay import size
@@ -220,6 +221,17 @@ class TestResponses(unittest.TestCase):
         view = MemoryContext(400).fit([TASK, sent, *chatter(40)])
         self.assertIn("send_mail(ada@example.com) -> error", shown(view))
 
+    def test_an_approved_call_stays_with_its_approval_and_has_one_line(self):
+        call = {"name": "send_mail", "server_label": "post", "arguments": '{"to": "ada@b.example"}'}
+        items = [
+            {"type": "mcp_approval_request", "id": "r", **call},
+            {"type": "mcp_approval_response", "approval_request_id": "r", "approve": True},
+            {"type": "mcp_call", "id": "m", "approval_request_id": "r", "output": "Sent.", **call},
+        ]
+        for view in views([TASK, *chatter(9), *items, *chatter(20)]):
+            kept = [item for item in items if item in view]
+            self.assertIn((kept, shown(view).count("send_mail(")), [(items, 0), ([], 1)])
+
     def test_tool_media_gives_way_to_input_text(self):
         call, output = exchange("responses", 1, [({}, "")])
         output["output"] = [{"type": "input_image", "image_url": PICTURE}]
@@ -256,6 +268,32 @@ class TestAnthropic(unittest.TestCase):
                 seen.add(len(kept))
                 self.assertTrue(not kept or any(blocks(m)[0] == found for m in view))
             self.assertEqual(seen, {0, 2})
+
+    def test_a_page_that_the_server_fetched_is_cut_and_can_be_recalled(self):
+        page = {"type": "document", "source": {"type": "text", "data": f"Tides. {LONG}"}}
+        use = {"type": "server_tool_use", "id": "s", "name": "web_fetch", "input": {"url": "u"}}
+        found = {"type": "web_fetch_tool_result", "tool_use_id": "s", "content": {"content": page}}
+        history = [TASK, assistant([use, found]), user("Go on.")]
+        self.assertLessEqual(size(MemoryContext(400).fit(history[:2])), 400)
+        self.assertIn("Tides.", MemoryContext(400).recall(history, ref=1))
+
+    def test_signed_reasoning_as_langchain_wraps_it_is_whole_or_gone(self):
+        for block in (
+            {"type": "reasoning", "reasoning": LONG[:900], "extras": {"signature": "s"}},
+            {
+                "type": "reasoning_content",
+                "reasoning_content": {"text": LONG[:900], "signature": "s"},
+            },
+        ):
+            history = [TASK, *chatter(30), assistant([block, text("Yes.")]), user("Go on.")]
+            self.assertNotIn("signature", dump(MemoryContext(900).fit(history)))
+            self.assertEqual(MemoryContext(2000, thinking="keep").fit(history * 2)[-2], history[-2])
+
+    def test_a_turn_of_nothing_but_thinking_leaves_a_mark(self):
+        thought = {"type": "thinking", "thinking": "Hmm.", "signature": "s"}
+        history = [TASK, *chatter(30), assistant([thought]), user("Well?"), *chatter(1)]
+        for view in views(history, range(300, 700, 50)):
+            self.assertNotIn("uu", "".join(message["role"][0] for message in view))
 
     def test_a_system_message_keeps_a_legal_place(self):
         history = [TASK, *chatter(40)]
@@ -394,6 +432,11 @@ class TestGemini(unittest.TestCase):
             for part in (p for m in view for p in m["parts"] if "thoughtSignature" in p):
                 self.assertIn(part, signed)
 
+    def test_a_streamed_reply_is_quoted_as_one(self):
+        chunks = [assistant(f"{LONG} I could not confirm that"), assistant(" it is cancelled.")]
+        history = formats.to_gemini([TASK, *chunks, user("Go on."), *chatter(40)])
+        self.assertIn("not confirm that it is cancelled.", dump(MemoryContext(400).fit(history)))
+
     def test_bare_texts_and_parts(self):
         file = {"file_data": {"file_uri": "files/chart", "mime_type": "image/png"}}
         history = ["Audit the quay.", [file, "Here it is."], {"text": "Go on."}]
@@ -412,6 +455,11 @@ class TestPydanticAI(unittest.TestCase):
             self.assertEqual(view[0]["parts"][0], system)
             self.assertRegex(view[0]["parts"][1]["content"], "^Audit the quay(?s:.*)omitted")
             self.assertLessEqual(size(view), 900)
+
+    def test_a_dataclass_that_a_tool_returned_is_counted_whole(self):
+        history = formats.to_pydantic_ai([TASK, *step("look", {}, "", "anthropic")])
+        history[2]["parts"][0]["content"] = make_dataclass("Page", ["metadata"])(LONG)
+        self.assertIn("#2 omitted", MemoryContext(400).fit(history)[2]["parts"][0]["content"])
 
     def test_the_newest_instructions_are_counted(self):
         history = formats.to_pydantic_ai([TASK, *chatter(40)])

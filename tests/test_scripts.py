@@ -129,6 +129,12 @@ class TestScripts(unittest.TestCase):
         self.assertIn(log[5]["content"], page)
         self.assertNotIn(log[5]["content"], text)
 
+    def test_a_log_of_each_request_is_one_conversation(self):
+        (log,) = load_log(LOG)
+        bodies = (json.dumps({"messages": log[: call.at]}) for call in model_calls(log))
+        self.out.write_text("\n".join(bodies), encoding="utf-8")
+        self.assertRegex(self.ok("demo.py", self.out), r"\n +1 +28 +14 ")
+
     def test_the_converters(self):
         use = {"id": "c", "name": "look", "arguments": {"n": 1}}
         expected = [user("Go."), *exchange("chat", 0, [({"n": 1}, "ok")]), assistant("Done.")]
