@@ -13,6 +13,7 @@ import sqlite3
 import tempfile
 import time
 import tracemalloc
+from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -535,7 +536,7 @@ def log_table(
     )
 
 
-def main() -> None:
+def _arguments() -> Namespace:
     parser = make_parser(__doc__)
     add = parser.add_argument
     add(
@@ -565,25 +566,33 @@ def main() -> None:
     if args.no_sessions and not (args.locomo or (not args.svg and (args.logs or args.speed))):
         parser.error("--no-sessions leaves nothing to " + ("draw" if args.svg else "run"))
     check_writable(args.html, args.svg, inputs=[args.locomo, args.logs])
+    return args
+
+
+def _session_blocks(seeds: int | None, draws: bool) -> list[Block]:
+    tables: list[Block] = [
+        headline(seeds or 50),
+        noise_table(seeds or 2),
+        sweep(seeds or 10),
+        failure_case(seeds or 10),
+        scenario_table(seeds or 1),
+    ]
+    return [*tables, *pictures(), budget_chart()] if draws else tables
+
+
+def _blocks(args: Namespace) -> list[Block]:
     talks = load_locomo(args.locomo) if args.locomo else None
     logs = load_histories(args.logs) if args.logs else None
-
-    blocks: list[Block] = []
-    if not args.no_sessions:
-        blocks += [
-            headline(args.seeds or 50),
-            noise_table(args.seeds or 2),
-            sweep(args.seeds or 10),
-            failure_case(args.seeds or 10),
-            scenario_table(args.seeds or 1),
-        ]
-        if args.html or args.svg:
-            blocks += [*pictures(), budget_chart()]
+    blocks = [] if args.no_sessions else _session_blocks(args.seeds, bool(args.html or args.svg))
     blocks += [rules_table(talks)] if talks or not args.no_sessions else []
     blocks += conversation_blocks(talks, args.held_out) if talks else []
     blocks += [log_table(logs, args.budget, TRIMMERS)] if logs else []
-    blocks += speed_tables() if args.speed else []
+    return [*blocks, *speed_tables()] if args.speed else blocks
 
+
+def main() -> None:
+    args = _arguments()
+    blocks = _blocks(args)
     if args.html:
         write(args.html, as_html("fading-memory benchmark", blocks))
     if args.svg:

@@ -409,6 +409,7 @@ class _Line(NamedTuple):
     """A line of a session, with its message's content as blocks."""
 
     record: dict[str, Any]
+    session: str
     step: str  # the id that all lines of one response share
     blocks: list[dict[str, Any]]
 
@@ -420,7 +421,7 @@ class _Line(NamedTuple):
         return not str(self.blocks[0].get("text")).startswith(("<command-name>", "<local-command-"))
 
 
-def _session_line(place: str, record: dict[str, Any]) -> _Line:
+def _session_line(place: str, record: dict[str, Any], session: str) -> _Line:
     message: dict[str, Any] = {"content": []}
     attached = _optional(place, record, "attachment", dict)
     if record.get("type") in ("user", "assistant"):
@@ -433,7 +434,7 @@ def _session_line(place: str, record: dict[str, Any]) -> _Line:
     )
     for block in blocks:
         _field(place, block, "type", str)
-    return _Line(record, _optional(place, message, "id", str) or record["uuid"], blocks)
+    return _Line(record, session, _optional(place, message, "id", str) or record["uuid"], blocks)
 
 
 def _live_chain(lines: dict[str, _Line]) -> list[_Line]:
@@ -456,16 +457,18 @@ def _live_chain(lines: dict[str, _Line]) -> list[_Line]:
 def _claude_code(records: Records) -> list[History]:
     """Each session in the file, of the main agent or else of the subagent whose file it is."""
     main, aside = dict[str, _Line](), dict[str, _Line]()
+    session = ""
     for place, record in records:
         if isinstance(record, dict) and isinstance(record.get("uuid"), str):
+            session = str(record.get("sessionId") or session)
             is_aside = record.get("isSidechain") or record.get("parent_tool_use_id")
-            (aside if is_aside else main)[record["uuid"]] = _session_line(place, record)
+            (aside if is_aside else main)[record["uuid"]] = _session_line(place, record, session)
     lines = main if any(line.is_spoken for line in main.values()) else aside
     histories = []
     while chain := _live_chain(lines):
         histories.append(_session(lines, chain))
-        read_ones = {str(None), *(str(line.record.get("sessionId")) for line in chain)}
-        lines = {k: v for k, v in lines.items() if str(v.record.get("sessionId")) not in read_ones}
+        done = {line.session for line in chain}
+        lines = {uuid: line for uuid, line in lines.items() if line.session not in done}
     return list(reversed(histories))
 
 

@@ -476,21 +476,25 @@ def _records(group: Group) -> Iterator[_Record]:
         result: calls[call] for call, result in group.answers.items() if call[0] < result[0]
     }
     for index, entry in enumerate(group.given, group.start):
-        message, answers = entry.message, [c for (at, _), c in answered.items() if at == index]
-        who = message.who
-        tools = dict.fromkeys(call.partition(" ")[0] for call in answers)
-        title = " ".join(filter(None, [f"#{index}", who, message.speaker, *tools]))
-        pieces = [
-            (_piece(message, part), message.role != "system" and not part.text.startswith(RECALLED))
-            for part in message.parts
-            if part.kind == "media" or (part.text and part.kind in ("said", "result", "standing"))
-        ]
-        made = (call for (at, _), call in calls.items() if at == index)
-        pieces += [(f"[call] {call}", not call.startswith(RECALL_TOOL)) for call in made]
-        pieces += [(f"[call] {call}", False) for call in answers]
-        starts = accumulate((len(text) + 1 for text, _ in pieces), initial=0)
-        searched = [(at, at + len(text)) for at, (text, found) in zip(starts, pieces) if found]
-        yield _Record(message, title, "\n".join(text for text, _ in pieces), searched)
+        made = [call for (at, _), call in calls.items() if at == index]
+        answers = [call for (at, _), call in answered.items() if at == index]
+        yield _record(index, entry.message, made, answers)
+
+
+def _record(index: int, message: Message, made: list[str], answers: list[str]) -> _Record:
+    """A message's text, then the calls that it makes, then those that it answers."""
+    tools = dict.fromkeys(call.partition(" ")[0] for call in answers)
+    title = " ".join(filter(None, [f"#{index}", message.who, message.speaker, *tools]))
+    pieces = [
+        (_piece(message, part), message.role != "system" and not part.text.startswith(RECALLED))
+        for part in message.parts
+        if part.kind == "media" or (part.text and part.kind in ("said", "result", "standing"))
+    ]
+    pieces += [(f"[call] {call}", not call.startswith(RECALL_TOOL)) for call in made]
+    pieces += [(f"[call] {call}", False) for call in answers]
+    starts = accumulate((len(text) + 1 for text, _ in pieces), initial=0)
+    searched = [(at, at + len(text)) for at, (text, found) in zip(starts, pieces) if found]
+    return _Record(message, title, "\n".join(text for text, _ in pieces), searched)
 
 
 def _is_stored_by_caller(group: Group) -> bool:

@@ -1510,64 +1510,88 @@ def _fact_cues(
     }
 
 
-def _is_about_something(text: str, lower: str, substance: int) -> bool:
-    """Whether a short text has a number or a name, or is a statement and no mere reaction."""
-    if _VAGUE.search(lower) or _TEMPORARY.search(lower):
-        return False
-    if _PARTICULAR(text):
-        return substance >= 2
-    return substance >= 3 and not (_POINTS_BACK(lower) or _FEELING.search(lower))
+class _Reading:
+    """What kind of text it is, by its wording alone."""
+
+    def __init__(self, text: str) -> None:
+        self.text, self.lower = text, text.lower()
+        self.sentences = SENTENCE_END.split(self.lower.strip())
+        self.words, self.told, self.own = _statements(self.sentences)
+        self.distinct = distinct = set(self.words)
+        self.chatter, self.substance = len(distinct & _SMALL_TALK), len(distinct - _ENGLISH)
+        self.is_question, self.is_calm = asks(text) == 2, "!" not in text
+        self.is_terse = _I.isdisjoint(distinct) and _YOU.isdisjoint(distinct)
+        self.addresses = bool(_ADDRESSED.search(text))
+        self.is_progress = bool(_PROGRESS.search(self.lower))
+        self.machine_marks = _machine_marks(text, self.words, self.is_terse)
+        self.stands = self.is_personal = False
+        if _LOG_OPENING.match(text):
+            self.machine_marks += 2
+        elif not self.is_question:
+            cue = _OBLIGATION.search(self.lower) or _DECISION.search(self.lower)
+            self.stands = bool(cue or _rules_in(text))
+            self.is_personal = bool(_PREFERENCE.search(self.lower) or _IDENTITY.search(self.lower))
+
+    def is_noise(self) -> bool:
+        is_slight = (self.machine_marks or self.is_progress) and len(self.own) < 12
+        return bool(self.machine_marks > 1 or is_slight) and not (self.stands or self.is_personal)
+
+    def is_brief_and_sober(self) -> bool:
+        is_colourful = self.machine_marks or self.is_progress or self.is_question or self.chatter
+        return (
+            self.is_calm and not is_colourful and len(self.words) <= 25 and len(self.sentences) <= 2
+        )
+
+    def is_about_something(self) -> bool:
+        """Whether it has a number or a name, or is a statement and no mere reaction."""
+        if _VAGUE.search(self.lower) or _TEMPORARY.search(self.lower):
+            return False
+        if _PARTICULAR(self.text):
+            return self.substance >= 2
+        return self.substance >= 3 and not (_POINTS_BACK(self.lower) or _FEELING.search(self.lower))
+
+    def is_foreign_statement(self) -> bool:
+        if self.is_question or self.chatter or self.substance < 3:
+            return False
+        is_english = len(self.distinct & _ENGLISH) > 0.15 * len(self.distinct)
+        return not is_english and bool(_FOREIGN_LETTER.search(self.lower))
 
 
 def cues_of(memory: _Memory, history: _Corpus) -> dict[str, float]:
     """The named inputs of the utility model."""
-    text, log = _text_of(memory), math.log1p
-    lower = text.lower()
-    sentences = SENTENCE_END.split(lower.strip())
-    words, told, own = _statements(sentences)
-    distinct = set(words)
-    chatter, substance = len(distinct & _SMALL_TALK), len(distinct - _ENGLISH)
-    logged, question, calm = bool(_LOG_OPENING.match(text)), asks(text) == 2, "!" not in text
-    terse = _I.isdisjoint(distinct) and _YOU.isdisjoint(distinct)
-    machine = _machine_marks(text, words, terse) + (2 if logged else 0)
-    progress, addressed = bool(_PROGRESS.search(lower)), bool(_ADDRESSED.search(text))
-    stated = not (question or logged)
-    standing = stated and bool(
-        _OBLIGATION.search(lower) or _DECISION.search(lower) or _rules_in(text)
+    it = _Reading(_text_of(memory))
+    is_telling, is_noise, is_brief = (
+        it.stands or it.is_personal,
+        it.is_noise(),
+        it.is_brief_and_sober(),
     )
-    personal = stated and any(p.search(lower) for p in (_PREFERENCE, _IDENTITY))
-    foreign = len(distinct & _ENGLISH) <= 0.15 * len(distinct) and _FOREIGN_LETTER.search(lower)
-    sober = calm and not (machine or progress or question or chatter)
-    brief = len(words) <= 25 and len(sentences) <= 2 and (calm or not (chatter or addressed))
-    plain = sober and brief and _is_about_something(text, lower, substance)
-    suspect = machine > 1 or ((machine or progress) and len(own) < 12)
-    noise = suspect and not (standing or personal)
-    facts = _fact_cues(text, words, told, own, history)
-    terms = tuple(word for word in words if word not in _FILLER)
-    repeat = history.held.repeats(memory, terms)
-    if (standing or personal) and not repeat and history.held.twins(terms):
+    is_plain = is_brief and it.is_about_something()
+    facts = _fact_cues(it.text, it.words, it.told, it.own, history)
+    terms = tuple(word for word in it.words if word not in _FILLER)
+    is_repeat = history.held.repeats(memory, terms)
+    if is_telling and not is_repeat and history.held.twins(terms):
         facts["new_share"] = 1.0  # no word is new, and yet it says something else
-    if noise:  # a log line is full of digits and new words, and none counts in its favour
+    if is_noise:  # a log line is full of digits and new words, and none counts in its favour
         facts = dict.fromkeys(facts, 0)
     return {
         "bias": 1.0,
         **facts,
-        "held_so_far": log(min(len(history), 200)),
-        "question": question,
-        "any_question": "?" in text,
-        "parting": bool(_PARTING.search(lower)),
-        "addressed": addressed,
-        "small_talk": log(chatter),
-        "empty": substance < 2 and not personal,
-        "rule": standing and calm,
-        "personal": personal,
-        "short_fact": (standing or personal) and (len(sentences) == 1 or (brief and sober)),
-        "plain": plain,
-        "impersonal": plain and terse,
-        "temporary": len(words) <= 15 and bool(_TEMPORARY.search(lower)),
-        "foreign": bool(foreign) and not (question or chatter or noise) and substance >= 3,
-        "log_or_progress": noise,
-        "repeat": repeat,
+        "held_so_far": math.log1p(min(len(history), 200)),
+        "question": it.is_question,
+        "any_question": "?" in it.text,
+        "parting": bool(_PARTING.search(it.lower)),
+        "addressed": it.addresses,
+        "small_talk": math.log1p(it.chatter),
+        "empty": it.substance < 2 and not it.is_personal,
+        "rule": it.stands and it.is_calm,
+        "personal": it.is_personal,
+        "short_fact": is_telling and (len(it.sentences) == 1 or is_brief),
+        "plain": is_plain,
+        "impersonal": is_plain and it.is_terse,
+        "temporary": len(it.words) <= 15 and bool(_TEMPORARY.search(it.lower)),
+        "foreign": not is_noise and it.is_foreign_statement(),
+        "log_or_progress": is_noise,
+        "repeat": is_repeat,
     }
 
 
@@ -1996,6 +2020,9 @@ class _Rule(NamedTuple):
         purity = round(len(rules) / max(1, len(text)), 1)
         return _Rule(topic, purity, "only" in _words(rules))
 
+    def excludes(self, other: _Rule) -> bool:
+        return self.is_exclusive and other.is_exclusive and self.topic == other.topic
+
     def is_about(self, other: _Rule) -> bool:
         shared = len(self.topic & other.topic)
         return shared >= max(min(2, len(other.topic)), len(other.topic) / 2, 1)
@@ -2067,20 +2094,23 @@ class _RecommendedEngine(WeightedAdmissionEngine):
         """What may revise a rule stands beside it. A rule that is plainly overruled does not."""
         text, is_worded_so = _text_of(item), item.mem_id in self._rules
         lower, corrects = text.lower(), CORRECTS(text)
-        if not (corrects or is_worded_so or _CHANGES.search(lower) or _LIFTS.search(lower)):
-            return
-        if asks(text) or _LOG_OPENING.match(text):
+        lifts = _LIFTS.search(lower)
+        may_revise = corrects or is_worded_so or lifts or _CHANGES.search(lower)
+        if not may_revise or asks(text) or _LOG_OPENING.match(text):
             return
         new = _Rule.of(text, text)
         revised = {k: r for k, r in self._rules.items() if new.is_about(r) and k != item.mem_id}
-        ages = (item._written - self._items[k]._born for k in self._rules)
-        takes_back = _LIFTS.search(lower) or _TAKES_BACK.search(lower)
-        if revised or (takes_back and any(0 < age <= 2 for age in ages)):  # "Scratch that."
+        if revised or ((lifts or _TAKES_BACK.search(lower)) and self._follows_rule(item)):
             self._set_standing(item.mem_id, True)
-        overrules = (corrects and is_worded_so) or _LIFTS.search(lower)
-        for mem_id, old in sorted(revised.items()) if not _ADDS.search(lower) else ():
-            if overrules or (old.is_exclusive and new.is_exclusive and old.topic == new.topic):
+        if _ADDS.search(lower):
+            return
+        for mem_id, old in sorted(revised.items()):
+            if lifts or (corrects and is_worded_so) or new.excludes(old):
                 self._set_standing(mem_id, False)
+
+    def _follows_rule(self, item: MemoryItem) -> bool:
+        """Whether a rule was just stated, so that "Scratch that" may mean it."""
+        return any(0 < item._written - self._items[mem_id]._born <= 2 for mem_id in self._rules)
 
     def _set_standing(self, mem_id: str, stands: bool) -> None:
         if stands != (mem_id in self._rules) and not self._items[mem_id].pinned:

@@ -16,7 +16,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache
-from itertools import chain, islice
+from itertools import chain, groupby, islice
+from operator import itemgetter
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -1109,15 +1110,12 @@ def stored_count(note: str, what: str) -> int:
 
 def note(first: int, last: int, unlisted: str, lines: Iterable[tuple[int, str]]) -> str:
     """What stands for the messages from `first` to `last`. A line said twice running is merged."""
-    merged: list[tuple[list[int], str]] = []
-    for ref, text in lines:
-        if merged and merged[-1][1] == text:
-            merged[-1][0].append(ref)
-        else:
-            merged.append(([ref], text))
+    merged = [([ref for ref, _ in run], text) for text, run in groupby(lines, itemgetter(1))]
     opening = f"[#{first}{f'-{last}' if last > first else ''} omitted{unlisted}"
-    if len(merged) == 1 and merged[0][0] == [last] and merged[0][1].startswith("I said"):
-        return f"{opening}; {merged[0][1]}]"
+    if len(merged) == 1:
+        ((refs, text),) = merged
+        if refs == [last] and text.startswith("I said"):
+            return f"{opening}; {text}]"
     body = "".join(f"\n{' '.join(f'#{ref}' for ref in refs)} {text}" for refs, text in merged)
     return f"{opening}:{body}\n]" if body else f"{opening}]"
 
@@ -1196,7 +1194,7 @@ def _excerpt_text(text: str, chars: int, ref: int, wanted: Sequence[Span]) -> st
     tail = _start_after(text, max(head, len(text) - (left - head)), len(text))
     if text.rfind("[… ", 0, head) > text.rfind(" …]", 0, head):  # an earlier excerpt's mark
         head = text.rfind("[… ", 0, head)
-    if 0 <= (closing := text.find("…]", tail)) < (text.find("[… ", tail) % (len(text) + 1)):
+    if (closing := text.find("…]", tail)) >= 0 and text.find("[… ", tail, closing) < 0:
         tail = closing + 2
     pieces, at = [], 0
     for start, end in sorted([(0, head), *spans, (tail, len(text))]):

@@ -1345,6 +1345,12 @@ class Group:
     stored: str = ""
 
     @property
+    def caller(self) -> Entry:
+        """The message whose call has waited longest for a result."""
+        _, (index, _) = self.waiting[0]
+        return self.entries[index - self.start]
+
+    @property
     def last(self) -> Message:
         """Its last message that somebody sent, and that is no mere aside."""
         return self.entries[max(0, last_spoken(self.entries))].message
@@ -1386,8 +1392,7 @@ def repaired(group: Group, entries: list[Entry], meter: Meter) -> list[Entry]:
     """The group's entries, with a result for each call that was interrupted."""
     if not group.interrupted:
         return entries
-    index = group.waiting[0][1][0]
-    form = group.entries[index - group.start].message.format
+    index, form = group.caller.source, group.caller.message.format
     mended = form.repair(entries, [call for call, _ in group.waiting], meter)
     if group.before_user and group.last.role == "model" and form.holds_notes:
         # Strict chat templates refuse a user's message directly after a result.
@@ -1533,7 +1538,7 @@ class _Grouper:
 
     def _goes_on_waiting(self, group: Group, index: int) -> bool:
         """Whether this message may stand between the group's calls and their results."""
-        form = group.entries[group.waiting[0][1][0] - group.start].message.format
+        form = group.caller.message.format
         if self._messages[index].role == "model":
             return form is RESPONSES or (form is not CHAT and group.last.role == "model")
         ids = [call.id for call, _ in group.waiting]

@@ -244,7 +244,14 @@ class _Turn(Digest):
 # ---- The history up to one point ---------------------------------------------------------------
 
 _Line = tuple[int, Ghost]  # a ghost, and the number of its group
-_Home = tuple[int, Ghost, Fact]  # and one of its values
+
+
+class _Home(NamedTuple):
+    """A line on which a value can be shown."""
+
+    group: int
+    ghost: Ghost
+    fact: Fact
 
 
 class _Story:
@@ -480,8 +487,8 @@ class _Values:
         """For each value, strongest first, the places where it could be shown."""
         ranked = []
         for value in sorted(self._values.values(), key=_Value.deadline, reverse=True):
-            owned = [home for home in value.homes if home[1].kind != "mention"]
-            if owned or (value.homes and value.homes[0][2].value not in self._stale):
+            owned = [home for home in value.homes if home.ghost.kind != "mention"]
+            if owned or (value.homes and value.homes[0].fact.value not in self._stale):
                 ranked.append(owned or value.homes)
         return ranked
 
@@ -503,7 +510,8 @@ class _Values:
         for fact in ghost.given:
             is_plain = ghost.kind == "read" and _IS_PLAIN_WORDS(fact.value)  # such as a search
             value = self._see(k, ghost, fact, _MENTIONED if is_plain else _GIVEN, shows)
-            value.uses += not (is_plain or ghost.is_stored)
+            if not (is_plain or ghost.is_stored):
+                value.uses += 1
         if ghost.has_changed:
             self._changed.update(ghost.files)
 
@@ -539,7 +547,7 @@ class _Values:
         if stability > value.stability:
             value.stability = stability
         if shows and len(value.homes) < 6:
-            value.homes.append((k, ghost, fact))
+            value.homes.append(_Home(k, ghost, fact))
         if self._seen_at > value.last_seen:
             value.last_seen = self._seen_at
         return value
@@ -562,7 +570,7 @@ class _Step(NamedTuple):
     tokens: float
     replaced: dict[int, list[Entry] | None]
     lines: list[_Line]
-    fact: tuple[int, Ghost, Fact] | None = None
+    home: _Home | None = None
 
 
 def _added_text(fact: Fact, is_new_record: bool) -> str:
@@ -619,9 +627,13 @@ class _Draft:
         turn = self.story.turns[k]
         return k == request + 1 and turn.group.is_reply and turn.tokens <= _SHORT_REPLY_TOKENS
 
+    def shows(self, k: int, entries: list[Entry]) -> bool:
+        """Whether a group is shown at this level at least."""
+        return k in self.shown and size(self.shown[k]) >= size(entries)
+
     def show(self, k: int, entries: list[Entry], reason: str, ceiling: float) -> bool:
         """Show a group at this level at least. Say whether it now is."""
-        if k in self.shown and size(self.shown[k]) >= size(entries):
+        if self.shows(k, entries):
             return True
         if self.story.groups[k].stored:
             return False
@@ -657,7 +669,7 @@ class _Draft:
             return False
         if tokens:
             self.lines[k][ghost].append(fact)
-            self.steps.append(_Step(tokens, {}, [], (k, ghost, fact)))
+            self.steps.append(_Step(tokens, {}, [], _Home(k, ghost, fact)))
             self.used += tokens
             self._line_tokens[k] += int(tokens)
         return True
@@ -674,8 +686,8 @@ class _Draft:
             del self.lines[k][ghost]
             if not self.lines[k]:
                 del self.lines[k], self._line_tokens[k]
-        if step.fact:
-            self.lines[step.fact[0]][step.fact[1]].pop()
+        if step.home:
+            self.lines[step.home.group][step.home.ghost].pop()
 
     def is_listed(self, line: _Line) -> bool:
         return line[0] not in self.shown and line[1] in self.lines.get(line[0], ())
@@ -762,7 +774,7 @@ class _Draft:
 
     def _note(self, start: int, stop: int, hidden: list[int], is_first: bool) -> str:
         story = self.story
-        lines, listed = [], 0
+        lines = []
         ghosts = [(k, g) for k in hidden for g in story.turns[k].ghosts if g in self.lines[k]]
         for k, ghost in ghosts:
             text, facts = self._text(ghost, self.lines[k][ghost]), self.lines[k][ghost]
@@ -770,7 +782,7 @@ class _Draft:
             if has_fields and (ghost.was_changed or story.changed_since(k, ghost)):
                 text += CHANGED_SINCE
             lines.append((ghost.ref, text))
-            listed += ghost.has_changed
+        listed = sum(ghost.has_changed for _, ghost in ghosts)
         counts = {
             "user message": story.told_before[stop] - story.told_before[start],
             "unlisted change": story.changes_before[stop] - story.changes_before[start] - listed,
@@ -1117,7 +1129,7 @@ class _Compaction:
     def _keep_words(self, k: int, tokens: float, ceiling: float, is_unbroken: bool) -> bool:
         """Show a user's message. If later ones are missing, bring those that may revise it."""
         draft, shown = self._draft, {k: self._words(k, tokens)}
-        if k in draft.shown and size(draft.shown[k]) >= size(shown[k]):
+        if draft.shows(k, shown[k]):
             return True
         if not is_unbroken and k not in draft.shown and self._turns[k].states:
             later = [j for j in self._story.revisers(k) if j not in draft.shown]
@@ -1159,7 +1171,8 @@ class _Compaction:
         misses = 0
         for k in sorted(requests, key=lambda k: -self._turns[k].worth):
             tokens = min(self._statement_tokens(), 3 * self._meter.count(self._turns[k].rules) + 60)
-            misses += not self._keep_words(k, tokens, ceiling, is_unbroken=False)
+            if not self._keep_words(k, tokens, ceiling, is_unbroken=False):
+                misses += 1
             if misses > _PATIENCE:
                 return
 
@@ -1254,7 +1267,7 @@ class _Compaction:
         draft, too_long = self._draft, []
         for k, changes, _ in texts:
             shown = {j: self._turns[j].current for j in changes if j not in draft.shown}
-            if k not in draft.shown or size(draft.shown[k]) < size(self._turns[k].current):
+            if not draft.shows(k, self._turns[k].current):
                 shown[k] = self._turns[k].current
             is_shown = not shown or draft.add(draft.bundle(shown), "file in hand", self._limit)
             if not is_shown and shown.keys() == {k}:
@@ -1308,7 +1321,7 @@ class _Compaction:
         listed = (line for line in reversed(self._story.calls) if draft.is_listed(line))
         by_file = {ghost.one_file: (k, ghost) for k, ghost in listed}
         for homes in values:
-            value = homes[0][2].value
+            value = homes[0].fact.value
             if value in visible and not _IS_SLIGHT(value):
                 continue
             home = self._cheapest(homes, by_file)
@@ -1327,15 +1340,15 @@ class _Compaction:
         The names seen in one file share one line, whichever call showed them.
         """
         draft = self._draft
-        if not homes[0][1].may_show(homes[0][2]):
+        if not homes[0].ghost.may_show(homes[0].fact):
             return None
         for k, ghost, fact in homes:
             if draft.is_listed((k, ghost)):
-                return None if fact in draft.lines[k][ghost] else (k, ghost, fact)
+                return None if fact in draft.lines[k][ghost] else _Home(k, ghost, fact)
             is_in_file = fact.text and not (ghost.is_shell and fact not in ghost.found)
             if fact.is_bare and is_in_file and ghost.one_file and ghost.one_file in by_file:
-                return *by_file[ghost.one_file], Fact(fact.value, "", fact.value)
-        return next((home for home in homes if home[0] not in draft.shown), None)
+                return _Home(*by_file[ghost.one_file], Fact(fact.value, "", fact.value))
+        return next((home for home in homes if home.group not in draft.shown), None)
 
     def _visible_values(self) -> set[str]:
         visible: set[str] = set()
@@ -1353,7 +1366,7 @@ class _Compaction:
 
 def _rough_tokens(values: Sequence[list[_Home]]) -> int:
     """About what listing these would take. Values that were merely mentioned claim little."""
-    tokens = sum(2 if homes[0][1].kind == "mention" else 10 for homes in values)
+    tokens = sum(2 if homes[0].ghost.kind == "mention" else 10 for homes in values)
     return tokens + 30 if tokens else 0
 
 
