@@ -1270,37 +1270,62 @@ _LOG_OPENING = re.compile(  # a level, a time, an exception, a place in a file, 
     r'|\s*(?:\{|\[[\d{\["]|\[[\w -]*\d\]|\$ |==)'
 )
 _COMMAND = r"(?:^\W*(?:(?:and|but|also|ok|remember|please),? )*|[,;:] (?:and |but )?(?:please )?)"
-_ENGLISH_RULE = _phrases(
-    rf"""{_COMMAND}(?:(?:always|never)(?! (?:mind|give|forget|let|been|there|here|happy|good|great
-    |love|had|thought|done|heard|seen|\w+ing|\w+[^e]ed|an?|the|so|on|in|glad|nice|fun|ready|stop
-    |too|knew|got|felt|saw|say|up|by|underestimate|remember|believe)\b)
-    |(?:don't|do not)(?! (?:worry|forget|let|be|get|give|hesitate|quit|stop|know|think|you|have
-    |mind|want|see|remember|lose|doubt|feel|miss|ever (?:give|quit|forget))\b)
-    |avoid|only use|use only|stop \w+ing|no \w+,? please|address me as)
-    |^\W*(?:please )?(?:use|prefer|stick (?:to|with)(?! it)
-    |call me(?! (?:if|when|any\w+|later|back))
-    |(?:answer|reply|respond|write)(?: \w+){{0,3}} (?:in|only|using)(?! (?:a|the|your|my) )
-    |(?:ask|check with|tell) (?:me |us )?(?:first|before)|only(?: [\w-]+){{1,4}} (?:may|are allowed)
-    |keep(?: \w+){{1,3}} (?:under|below|short|brief|concise|private|confidential|pinned)
-    |leave(?: \S+){{1,4}} (?:alone|untouched)|no(?: \w+){{1,3}} (?:before|after|allowed|without)
-    |(?:all|every)(?: [\w-]+){{1,3}} (?:should|needs?|requires?|ha(?:s|ve) to))
-    |(?<!it )(?<!that )(?<!this )(?<!you )(?<!they )(?<!a )(?<!i )(?<=\w )must(?![^!]*!)
-    (?! have| feel|'ve|-| be (?:so|really|such|very|quite|an?|great|\w+ing)\b)
-    |must (?:not|never|always|only)|mustn't|should (?:always|never)
-    |we (?:only|never|always|don't|do not) (?:use|support|accept|allow|ship|deploy|store|share)
-    |you (?:must|have to) (?:ask|check|use|run|keep)|from now on|going forward|at all times
-    |under no circumstances|not allowed|forbidden|prohibited|mandatory|off.limits
-    |without (?:asking|checking|telling|(?:\w+ )?(?:approval|permission))
-    |(?<!not )allergic to|(?:has|have) an?(?: \w+){{1,2}} allergy|(?:lactose|gluten).intolerant
-    |i (?:can't|cannot) (?:eat|drink)|(?:am|i'm|is) (?:an? )?(?:diabetic|epileptic|co?eliac)
-    |(?:has|have) (?:a pacemaker|epilepsy|asthma|(?:type \d )?diabetes)|blood thinners"""
-)
+_OPENS = r"^\W*(?:(?:actually|also|and|no|ok|please|remember(?: that)?),? )*"
+_WORK = """(?:run|check|back up|ask|confirm|verify|include|add|write|send|put|store|keep|cite|quote
+    |log|format|round|convert|test|review|sign|cc|copy|translate|show|give|list|explain|treat|pin
+    |escalate|encrypt|book|schedule|address|refer|limit|get|warn|notify|tell|state|flag|mark|name
+    |prefix|wrap|end|start|indent|assume|commit|deploy|push|order|spell|redact|validate|return)"""
+_ENGLISH_RULES = {
+    "always, never and don't": rf"""{_COMMAND}(?:(?:always|never)
+        (?! (?:mind|give|forget|let|been|there|here|happy|good|great|love|had|thought|done|heard
+        |seen|\w+ing|\w+[^e]ed|an?|the|so|on|in|glad|nice|fun|ready|stop|too|knew|got|felt|saw|say
+        |up|by|underestimate|remember|believe)\b)
+        |(?:don't|do not)(?! (?:worry|forget|let|be|get|give|hesitate|quit|stop|know|think|you|have
+        |mind|want|see|remember|lose|doubt|feel|miss|ever (?:give|quit|forget))\b)
+        |avoid|only use|use only|stop \w+ing|no \w+,? please|address me as)""",
+    "a command that is not for once": rf"""{_OPENS}(?![^!]*!)(?:make sure|be sure|ensure
+        |only {_WORK}|refrain from|hands off|default to|stay (?:out of|away from)|steer clear
+        |by default|(?:if|when|whenever|before|unless|(?:every|each|any) ?time)(?: \S+){{1,10}},
+        (?: please)? (?!keep|get)(?:{_WORK}|use|stop)|treat(?: \S+){{1,8}} as
+        |{_WORK}(?: \S+){{0,10}} (?:each|every(?! step)|whenever|before|prior to|by default|only
+        |unless|(?:in|on|for|to|with) (?:all|any)|(?:in|as) (?:utc|iso|metric|json|markdown)))
+        |{_OPENS}(?:use|(?:i )?prefer|i'd (?:rather|prefer) you|stick (?:to|with)(?! it)
+        |call me(?! (?:if|when|any\w+|later|back))
+        |(?:ask|check with|tell) (?:me |us )?(?:first|before)
+        |(?:answer|reply|respond|write)(?: \w+){{0,3}} (?:in|only|using)(?! (?:a|the|your|my) )
+        |keep(?: \w+){{1,3}} (?:under|below|short|brief|concise|private|confidential|pinned)
+        |leave(?: \S+){{1,4}} (?:alone|untouched)|(?!no,|nope|nah|yes|yeah|well)[\w-]+, not \w+)
+        |from now on|going forward|at all times""",
+    "a duty": rf"""(?<!it )(?<!that )(?<!this )(?<!you )(?<!they )(?<!a )(?<!i )(?<=\w )must
+        (?![^!]*!| have| feel|'ve|-| be (?:so|really|such|very|quite|an?|great|\w+ing)\b)
+        |must (?:not|never|always|only)|should (?:always|never)|mandatory
+        |you (?:must|have to) (?:ask|check|use|run)|(?:essential|critical|vital) that
+        |{_OPENS}(?:all|every)(?! you)(?: [\w-]+){{1,3}} (?:should|needs?|requires?|ha(?:s|ve) to)
+        |(?:has|have|needs?) to be (?:approved|reviewed|signed|encrypted|tested)
+        |we (?:only|never|always|don't|do not) (?:use|support|accept|allow|ship|deploy|store|share)
+        |(?:our|the|company|team) (?:policy|rule|convention) is|a hard (?:limit|requirement)""",
+    "a ban": rf"""mustn't|under no circumstances|not allowed|forbidden|prohibited|off.limits
+        |(?:is|are) (?:banned|not permitted|not to be|read.only)|nowhere else
+        |(?<!i )(?<!you )(?<!we )(?<!it )(?:should(?: not|n't)(?! i)|may not|can(?:no|')t exceed)
+        |without (?:asking|checking|telling|(?:\w+ )?(?:approval|permission))
+        |{_OPENS}(?:(?:only|nobody|no one)(?: [\w-]+){{0,4}} (?:may|(?:is|are) allowed)
+        |no(?: \w+){{1,3}} (?:before|after|allowed|without))""",
+    "a matter of safety": r"""(?<!not )allergic to|(?:has|have) an?(?: \w+){1,2} allergy
+        |(?:lactose|gluten).intolerant|(?:i|we) (?:can't|cannot|don't|do not|never) (?:eat|drink)
+        |keeps? (?:kosher|halal)|wheelchair|anaphyla\w+|epi.?pen|blood thinners|dangerous for me
+        |(?:am|i'm|is) (?:an? )?(?:diabetic|epileptic|co?eliac|deaf|colou?r.?blind|vegan)
+        |i(?:'m| am) (?:an? )?(?:vegetarian|(?:\w+ \w+ )?pregnant)
+        |makes? (?:me|him|her) (?:sick|ill)
+        |i(?: take|'m on| am on|'m taking) \w{3,}(?:in|ol|ine|pril|ium)
+        |(?:has|have) (?:a pacemaker|epilepsy|asthma|(?:type \d )?diabetes)""",
+}
+_ENGLISH_RULE = _phrases("|".join(_ENGLISH_RULES.values()))
 # "Always" and "never" count near the start of a sentence, and not in a story about the speaker.
 _LEAD = r"^\W*(?:(?:por favor|bitte|per favore|пожалуйста|proszę|lütfen|tolong),? )?"
 _SPACED_RULES = {
-    "Spanish, Portuguese": rf"""{_LEAD}(?!(?:yo|eu|me|como|casi|quase) )(?:\w+ )?
+    "Spanish, Portuguese": rf"""{_LEAD}(?!(?:yo|eu|me|el[ea]?|ella|como|casi|quase) )(?:\w+ )?
         (?:nunca|jamás|siempre|sempre)
-        (?! (?:me|he|has?|había|fui|fue|foi|es|é|hay|que|tive|\w+[éí])\b)
+        (?! (?:me|he|has?|había|fui|fue|foi|es|é|hay|que|tive|vi|\w+(?:[éí]|ei|ba|ía))\b)
         |{_LEAD}no (?:us|toqu|env[ií]|borr|modifiqu|cambi|llam|despliegu|mencion|elimin)es
         |{_LEAD}não (?:use|toque|envie|apague|altere|mude|faça|mexa|ligue)
         |s[oó]lo (?:usa|usamos|utiliza\w*)|só (?:use|usamos)|a partir de (?:ahora|agora)
@@ -1312,17 +1337,17 @@ _SPACED_RULES = {
         (?:\w+ ){{1,2}}(?:immer|nie|stets)|{_LEAD}(?:immer|nie|keine?)(?: \S+){{0,6}} \w+en\W*$
         |^bitte (?:immer|nie|keine?|nicht)|niemals|ab (?:sofort|jetzt)|auf keinen fall|verboten
         |(?:verwende|nutze|benutze)n? (?:sie )?(?:nur|ausschließlich|keine?)|allergisch|\w+allergie
-        |(?:darf|darfst|dürfen) (?:nie|nicht|nur)""",
-    "Italian": rf"""{_LEAD}non \w+[aei]re|non \w+ mai|d'ora in (?:poi|avanti)|vietato|allergic[oa]
-        |(?:usa|usiamo) solo""",
+        |(?:darf|darfst|dürfen)(?: \w+){{0,3}} (?:nie|nicht|nur)""",
+    "Italian": rf"""{_LEAD}non \w+[aei]re|non (?!sono|ho|avevo|è)\w+ mai|vietato
+        |d'ora in (?:poi|avanti)|allergic[oa]|celiac[oa]|(?:usa|usiamo) solo""",
     "Dutch, Swedish": rf"""{_LEAD}(?!(?:ik|jag|het|dat|det) )(?:\w+ )?(?:altijd|nooit|alltid|aldrig)
         |vanaf nu|verboden|förbjudet|allergisk|gebruik(?:en)? alleen""",
     "Russian, Ukrainian": rf"""{_LEAD}(?!(?:я|мне|он|она|это|как) )(?:\w+ )?
         (?:никогда|всегда|ніколи|завжди)|{_LEAD}не (?!волнуй|переживай)\w+(?:ай|яй|уй|йте|ите)
         |нельзя|запрещено|заборонено|отныне|аллерги[яи]|алергія|использу\w+ только""",
-    "Polish, Czech": rf"""{_LEAD}(?:\w+ )?(?:zawsze|nigdy|vždy|nikdy)|nie wolno|od teraz|uczulon[ya]
-        |alergi[ęi]|używa\w+ tylko""",
-    "Turkish": r"asla|her zaman|daima|bundan sonra|yasak\w*|alerji\w*",
+    "Polish, Czech": rf"""{_LEAD}(?:\w+ )?(?:zawsze|nigdy|vždy|nikdy)(?!.*ł[ea]m\b)
+        |nie wolno|od teraz|uczul\w+|alergi[ęi]|używa\w+ tylko""",
+    "Turkish": r"(?:asla|her zaman|daima)(?!.*[ıiuü]m\W*$)|bundan sonra|yasak\w*|alerji\w*",
     "Indonesian": rf"{_LEAD}(?:jangan(?! (?:khawatir|lupa))|selalu)|dilarang|alergi|mulai sekarang",
     "Vietnamese": rf"{_LEAD}(?:đừng(?! lo)|(?:hãy )?luôn|không bao giờ)|không được|dị ứng|từ giờ",
 }
@@ -1332,9 +1357,10 @@ _UNSPACED_RULES = {  # in these scripts `\b` does not find the ends of words
     "|永[远遠]|始[终終]|[务務]必|只能|只用|只使用|一律|[过過]敏|总是用|从现在起",
     "Japanese": "必ず|絶対に|常に|ないで(?:ください|下さい|。|$)|ないこと|てはいけ"
     "|てはなら|アレルギー|のみを?使",
-    "Korean": "절대|항상|반드시|지 ?마(?:세요|십시오|라)?(?:[.!]|$)|금지|알레르기|만 사용",
-    "Hindi": "हमेशा|कभी (?:भी )?(?:नहीं|मत|न )| मत |एलर्जी",
-    "Arabic, Persian": "دائم[اًا]|أبد[اًا]|^لا ت|ممنوع|يجب|حساسية|همیشه|هرگز|حساسیت",
+    "Korean": "절대|항상|반드시|(?<!걱정하)지 ?마(?:세요|십시오|라)?(?:[.!]|$)"
+    "|금지|알레르기|만 사용",
+    "Hindi": "हमेशा|कभी (?:भी )?(?:नहीं|मत|न )|(?<!चिंता) मत |एलर्जी",
+    "Arabic, Persian": "دائم[اًا]|^لا ت(?!قلق)|ممنوع|يجب|حساسية|همیشه|هرگز|حساسیت",
     "Hebrew": "תמיד|לעולם|אסור|אלרגי",
     "Thai": "ห้าม|อย่า(?!ง)|เสมอ|แพ้(?:ยา|ถั่ว|อาหาร|กุ้ง)",
 }
@@ -1598,42 +1624,42 @@ def cues_of(memory: _Memory, history: _Corpus) -> dict[str, float]:
 # Fitted on LoCoMo (Maharana et al., 2024) and the model-labelled data/agent_lines.jsonl.
 # `python3 weight_optimizer.py --refit locomo10.json` rewrites this block.
 CUE_WEIGHTS = {
-    "bias": -4.5,
-    "rarity": 0.13,
-    "new_words": 0.38,
-    "names": 0.77,
+    "bias": -4.53,
+    "rarity": 0.14,
+    "new_words": 0.37,
+    "names": 0.78,
     "new_names": 0.77,
     "time_words": 0.61,
     "past_words": 0.34,
-    "digits": 0.76,
-    "quotation": 0.91,
+    "digits": 0.78,
+    "quotation": 0.92,
     "articles": 0.29,
     "listing": 0.16,
     "own_story": 0.26,
-    "own_deeds": 0.31,
+    "own_deeds": 0.32,
     "my": 0.34,
     "news": 0.48,
-    "new_share": 1.26,
+    "new_share": 1.27,
     "answers": 0.45,
-    "answers_at_length": 0.33,
-    "answers_about_self": -0.38,
-    "answers_only": 0.36,
+    "answers_at_length": 0.32,
+    "answers_about_self": -0.37,
+    "answers_only": 0.37,
     "held_so_far": 0.12,
-    "question": -0.56,
+    "question": -0.55,
     "any_question": 0.47,
     "parting": -0.41,
     "addressed": -0.37,
     "small_talk": -0.14,
     "empty": -1.38,
-    "rule": 0.86,
+    "rule": 1.05,
     "personal": 0.59,
-    "short_fact": 1.29,
+    "short_fact": 1.2,
     "plain": 0.46,
-    "impersonal": 1.99,
-    "temporary": -0.28,
-    "foreign": 1.26,
-    "log_or_progress": 0.77,
-    "repeat": -3.42,
+    "impersonal": 1.95,
+    "temporary": -0.27,
+    "foreign": 1.27,
+    "log_or_progress": 0.47,
+    "repeat": -3.44,
 }
 _WEIGHTS = (0.8, 0.1, 0.1, 0.0, 0.0)
 _THRESHOLD = 0.34
@@ -1992,36 +2018,39 @@ def _as_turn(item: MemoryItem) -> ConversationTurn:
 # ---- Admission, decay and the budget together --------------------------------------------------
 
 
-_RULE_WORDS = _set("always never only must not no don't use now from on actually instead should")
-_ADDS = _phrases("also|too|either|as well")
-_CHANGES = _phrases("now|(?:switch|mov|chang|upgrad|migrat)(?:ed|ing)|ahora|agora|jetzt|теперь")
-_TAKES_BACK = _phrases("actually|i meant|make that|forget that|correction|second thought")
-_LIFTS = _phrases(
-    """instead|no longer|any ?more|(?:fine|ok|okay|allowed) now|scratch that|never ?mind
-    |stattdessen|ya no|nicht mehr|больше не"""
+_RULE_WORDS = _set("""always never only must not no don't use now from on actually instead should
+    longer anymore fine ok okay allowed scratch""")
+_CHANGES = _phrases(
+    """now|(?:switch|mov|chang|upgrad|migrat)(?:ed|ing)|(?:you|we) (?:can|may)|ahora|agora|jetzt
+    |теперь"""
 )
-_MOST_REVISION_CHARS = 300
+_TAKES_BACK = re.compile(
+    r"\b(?:actually|instead|no longer|any ?more|(?:fine|ok|okay|allowed) now|scratch that|i meant"
+    r"|never ?mind|make that|forget (?:that|the)|switch to|correction|second thought|stattdessen"
+    r"|ya no|nicht mehr|больше не)\b|不对|改成|改为|算了"
+).search
+_MOST_REVISION_CHARS, _SHORT_REVISION_CHARS = 300, 100
+_JUST_STATED = 6  # so many writes after a rule, "Scratch that" may mean it
 
 
 class _Rule(NamedTuple):
-    """What a text that stands is about, and how much of it is the rule."""
+    """What a text that stands is about, and how surely it is a rule."""
 
     topic: frozenset[str]
-    purity: float
+    weight: float  # the share of the text that is the rule
     is_exclusive: bool  # it says "only", so that another on its topic contradicts it
 
     @staticmethod
     def of(text: str, rules: str) -> _Rule:
         """Words are cut short, and all numbers are alike: a revision may change their endings."""
-        words = (word for word in _terms(rules) if word not in _RULE_WORDS)
-        topic = frozenset(
-            "0" if word[0].isdigit() else word.removesuffix("s")[:5] for word in words
-        )
-        purity = round(len(rules) / max(1, len(text)), 1)
-        return _Rule(topic, purity, "only" in _words(rules))
-
-    def excludes(self, other: _Rule) -> bool:
-        return self.is_exclusive and other.is_exclusive and self.topic == other.topic
+        spaced = re.sub(f"[{_UNSPACED}]", " ", rules)
+        words = (word for word in _terms(spaced) if word not in _RULE_WORDS)
+        topic = {"0" if word[0].isdigit() else word.removesuffix("s")[:5] for word in words}
+        topic.update(re.findall(f"(?=([{_UNSPACED}]{{2}}))", rules))
+        weight = round(len(rules) / max(1, len(text)), 1)
+        if " must " in rules and not _rules_in(rules.replace(" must ", " ")):
+            weight -= 0.05  # a program's complaint is worded so, too
+        return _Rule(frozenset(topic), weight, "only" in _words(rules))
 
     def is_about(self, other: _Rule) -> bool:
         shared = len(self.topic & other.topic)
@@ -2046,7 +2075,7 @@ class _RecommendedEngine(WeightedAdmissionEngine):
     def admit(self, item: MemoryItem) -> bool:
         admitted = super().admit(item)
         item.stability = self._STABILITY * min(1.0, max(0.4, self._merit(item)))
-        return admitted or not self._repeats(item)
+        return admitted or not self._repeats(item) or self._restores(item)
 
     def reinforce(self, item: MemoryItem) -> None:
         grown = reinforced(max(item.stability, self._STABILITY), item.recalls)
@@ -2062,7 +2091,7 @@ class _RecommendedEngine(WeightedAdmissionEngine):
 
     def priority(self, item: MemoryItem) -> float:
         """log2 of the value per token, plus a term that rises with time in place of decay."""
-        value = (self._merit(item) + 1e-9) ** 1.5 * (1 + item.recalls) ** 2
+        value = (self._merit(item) + 1e-9) ** 1.75 * (1 + item.recalls) ** 2
         return math.log2(value / (self.tokens(item) + 10)) + item.last_turn / self._HALF_LIFE
 
     def _merit(self, item: MemoryItem) -> float:
@@ -2078,7 +2107,7 @@ class _RecommendedEngine(WeightedAdmissionEngine):
             return None
         if rules := _rules_in(text):
             return _Rule.of(text, rules)
-        return _Rule.of(text, text)._replace(purity=0.5) if stands else None
+        return _Rule.of(text, text)._replace(weight=0.5) if stands else None
 
     def _offer(self, new: MemoryItem, pinned: bool, metadata: dict[str, Any] | None) -> bool:
         was_rule = new.mem_id in self._rules or new.mem_id in self.state.get("stands", ())
@@ -2093,24 +2122,33 @@ class _RecommendedEngine(WeightedAdmissionEngine):
     def _revise(self, item: MemoryItem) -> None:
         """What may revise a rule stands beside it. A rule that is plainly overruled does not."""
         text, is_worded_so = _text_of(item), item.mem_id in self._rules
-        lower, corrects = text.lower(), CORRECTS(text)
-        lifts = _LIFTS.search(lower)
-        may_revise = corrects or is_worded_so or lifts or _CHANGES.search(lower)
+        takes_back = _TAKES_BACK(text.lower())
+        may_revise = takes_back or is_worded_so or CORRECTS(text) or _CHANGES.search(text.lower())
         if not may_revise or asks(text) or _LOG_OPENING.match(text):
             return
         new = _Rule.of(text, text)
         revised = {k: r for k, r in self._rules.items() if new.is_about(r) and k != item.mem_id}
-        if revised or ((lifts or _TAKES_BACK.search(lower)) and self._follows_rule(item)):
+        if revised or (takes_back and self._may_mean_a_rule(item, new)):
             self._set_standing(item.mem_id, True)
-        if _ADDS.search(lower):
-            return
         for mem_id, old in sorted(revised.items()):
-            if lifts or (corrects and is_worded_so) or new.excludes(old):
+            if old.topic == new.topic and (takes_back or (old.is_exclusive and new.is_exclusive)):
                 self._set_standing(mem_id, False)
 
-    def _follows_rule(self, item: MemoryItem) -> bool:
-        """Whether a rule was just stated, so that "Scratch that" may mean it."""
-        return any(0 < item._written - self._items[mem_id]._born <= 2 for mem_id in self._rules)
+    def _may_mean_a_rule(self, item: MemoryItem, new: _Rule) -> bool:
+        """Whether a short text follows a plain rule closely, or shares a word with one."""
+        plain = ((self._items[k], rule) for k, rule in self._rules.items() if rule.weight > 0.7)
+        return len(item.content) <= _SHORT_REVISION_CHARS and any(
+            0 < item._written - other._born <= _JUST_STATED or (new.topic & rule.topic) - {"0"}
+            for other, rule in plain
+        )
+
+    def _restores(self, item: MemoryItem) -> bool:
+        """Whether a rule is said again after something that revised it."""
+        if not (rule := self._rule_of(item)):
+            return False
+        versions = [self._items[k] for k, other in self._rules.items() if other.is_about(rule)]
+        newest = max(versions, key=_by_touch, default=None)
+        return newest is not None and _wording(newest) != _wording(item)
 
     def _set_standing(self, mem_id: str, stands: bool) -> None:
         if stands != (mem_id in self._rules) and not self._items[mem_id].pinned:
@@ -2148,7 +2186,7 @@ class _RecommendedEngine(WeightedAdmissionEngine):
         if not item._flag:
             key = item.last_turn + decay_lifetime(item.stability, self._THRESHOLD)
         elif item.mem_id in self._rules:
-            key = self._rules[item.mem_id].purity
+            key = self._rules[item.mem_id].weight
         self._queue_of(item).add(item, key)
 
     def _dequeue(self, item: MemoryItem) -> None:
@@ -2210,6 +2248,6 @@ def recommended_engine(token_budget: int, **shared: Any) -> MemoryEngine:
     weak item that was never used leaves, and any other stays for as long as there is room: over
     budget, the faded item with the least value per token goes first. Live items may fill only
     part of the budget, so a flood of them cannot push out a fact that was said once. A standing
-    rule, a ban or a safety fact stays for as long as such rules fit in 30% of the budget.
+    rule, a ban or a safety fact stays for as long as such rules fit in 30% of what pins leave.
     """
     return _RecommendedEngine(token_budget=check_integer("token_budget", token_budget, 1), **shared)

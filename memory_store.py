@@ -252,8 +252,8 @@ class _Database:
 
 
 _IS_CONNECTION_STRING = re.compile(
-    r"\s*(?:[\w+]{2,}://|file:|(?:host|hostaddr|dbname|user|password|port|service|sslmode)\s*=)"
-).match
+    r"^\s*(?:[\w+]{2,}://|file:)|(?:^|\s)(?:host|hostaddr|dbname|user|password|port|service)\s*="
+).search
 
 
 class _SQLite(_Database):
@@ -271,7 +271,7 @@ class _SQLite(_Database):
         if os.path.isfile(path) and os.path.getsize(path) == 1:
             raise StoreError(f"{path} is not a fading-memory database")
         super().__init__(path, None)
-        self._owes_scrub = False
+        self._owes_scrub, self._wait = False, round(timeout * 1000)
         with self.errors():
             self.connection = sqlite3.connect(
                 path, timeout=timeout, isolation_level=None, check_same_thread=False
@@ -284,9 +284,17 @@ class _SQLite(_Database):
             self._owes_scrub |= has_erased
             if self._owes_scrub:
                 with suppress(sqlite3.Error):  # the erasure itself has been committed
-                    self._owes_scrub = bool(self.run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0])
+                    self._owes_scrub = not self._empty_wal(self._wait if has_erased else 0)
             if self._owes_scrub and has_erased:
                 _LOG.warning("%s-wal is in use, and keeps erased text for now", self.name)
+
+    def _empty_wal(self, wait: int) -> bool:
+        self.run(f"PRAGMA busy_timeout = {wait}")
+        try:
+            ((is_busy, _, _),) = self.run("PRAGMA wal_checkpoint(TRUNCATE)")
+        finally:
+            self.run(f"PRAGMA busy_timeout = {self._wait}")
+        return not is_busy
 
     def _release(self) -> None:
         self.scrub(has_erased=False)
@@ -367,6 +375,16 @@ class _PostgreSQL(_Database):
 
     def tables(self) -> list[str]:
         """Those in the current schema. Release 0.1 took any on the path, so its own still count."""
+        ((path, client),) = self.run(
+            "SELECT current_setting('search_path') AS a, current_setting('client_encoding') AS b"
+        )
+        if isinstance(client, bytes):  # psycopg decodes nothing in SQL_ASCII
+            return []
+        if path.partition(",")[0].strip('" ').lower() not in (
+            "$user",
+            str(self._opened_in).lower(),
+        ):
+            _LOG.warning("the first schema of %s is missing; using %s", path, self._opened_in)
         found = self.run(
             "SELECT nspname, relname, obj_description(c.oid, 'pg_class') AS comment "
             "FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace "

@@ -259,6 +259,7 @@ class TestRules(unittest.TestCase):
         for text in (
             "Use tabs, not spaces.",
             "Don't touch the legacy folder.",
+            "Run the linter before each commit.",
             "My son has a nut allergy.",
             "Responda sempre em português.",
             "Non usare mai dati reali.",
@@ -274,6 +275,7 @@ class TestRules(unittest.TestCase):
             "Don't forget to have fun!",
             "Don't worry.",
             "Never mind.",
+            "Run the tests.",
             "Hiking there must be awesome!",
             "Should we never deploy on Fridays?",
             "ERROR value must not be null",
@@ -288,6 +290,14 @@ class TestRules(unittest.TestCase):
         self.assertEqual(held, [mem_id for mem_id, _ in rules[-len(held) :]])
         self.assertTrue(70 < sum(estimate_tokens(dict(rules)[key]) for key in held) <= 90)
 
+    def test_a_rule_can_be_restored(self):
+        texts = ["Always use tabs.", "Actually, never use tabs.", "Always use tabs."]
+        self.assertEqual(self.after_noise([*zip("abc", texts)])[-1], "c")
+
+    def test_a_programs_complaints_do_not_crowd_out_a_persons_rule(self):
+        complaints = [(f"c{n}", f"The field user_{n} must be unique.") for n in range(20)]
+        self.assertIn("a", self.after_noise([("a", "Never share my address."), *complaints]))
+
     def test_a_rule_gives_way_to_its_correction(self):
         python, friday = RULES["English"][:2]
         for old, new, held in (
@@ -297,6 +307,10 @@ class TestRules(unittest.TestCase):
             (python, "Python 3.11 came out in autumn.", ["old"]),
             (friday, "Friday deploys are fine now.", ["new"]),
             (friday, "Scratch that.", ["old", "new"]),
+            (friday, "You can deploy on Fridays.", ["old", "new"]),
+            ("Never use sudo.", "The installer no longer needs sudo.", ["old", "new"]),
+            ("I am allergic to peanuts.", "Sorry, I meant cashews.", ["old", "new"]),
+            ("不要在周五部署。", "不对，周五可以部署了。", ["old", "new"]),
             (friday, "Never deploy on Mondays.", ["old", "new"]),
             (friday, "Actually, never deploy on Fridays or Mondays either.", ["old", "new"]),
         ):
