@@ -32,6 +32,7 @@ from memory_engine import (
     RecencyOnlyBaseline,
     WeightedAdmissionEngine,
     estimate_tokens,
+    is_rule,
     recommended_engine,
 )
 from memory_search import SearchIndex
@@ -213,6 +214,16 @@ def rules_table(talks: list[Conversation] | None) -> Table:
     note = f"Each is said once and never recalled. Then come {len(noise):,} turns of {source}."
     columns = ["rules", "budget", "recommended", "sliding window"]
     return Table("Standing rules still held", columns, rows, note)
+
+
+def wording_table() -> Table:
+    path = Path(__file__).parent / "data" / "rule_sentences.json"
+    kinds = json.loads(path.read_text(encoding="utf-8"))
+    rows: list[list[Cell]] = [
+        [k, sum(map(is_rule, texts)), len(texts)] for k, texts in kinds.items()
+    ]
+    note = "Model-written and model-labelled. The cues were written without seeing them."
+    return Table("Sentences taken for rules", ["kind", "taken", "of"], rows, note)
 
 
 def curves(scores: dict[float, dict[str, float]]) -> list[Series]:
@@ -584,7 +595,7 @@ def _blocks(args: Namespace) -> list[Block]:
     talks = load_locomo(args.locomo) if args.locomo else None
     logs = load_histories(args.logs) if args.logs else None
     blocks = [] if args.no_sessions else _session_blocks(args.seeds, bool(args.html or args.svg))
-    blocks += [rules_table(talks)] if talks or not args.no_sessions else []
+    blocks += [rules_table(talks), wording_table()] if talks or not args.no_sessions else []
     blocks += conversation_blocks(talks, args.held_out) if talks else []
     blocks += [log_table(logs, args.budget, TRIMMERS)] if logs else []
     return [*blocks, *speed_tables()] if args.speed else blocks

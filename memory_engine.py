@@ -1274,7 +1274,8 @@ _OPENS = r"^\W*(?:(?:actually|also|and|no|ok|please|remember(?: that)?),? )*"
 _WORK = """(?:run|check|back up|ask|confirm|verify|include|add|write|send|put|store|keep|cite|quote
     |log|format|round|convert|test|review|sign|cc|copy|translate|show|give|list|explain|treat|pin
     |escalate|encrypt|book|schedule|address|refer|limit|get|warn|notify|tell|state|flag|mark|name
-    |prefix|wrap|end|start|indent|assume|commit|deploy|push|order|spell|redact|validate|return)"""
+    |prefix|wrap|end|start|indent|assume|commit|deploy|push|order|spell|redact|validate|return
+    |contact|email|say|fix)"""
 _ENGLISH_RULES = {
     "always, never and don't": rf"""{_COMMAND}(?:(?:always|never)
         (?! (?:mind|give|forget|let|been|there|here|happy|good|great|love|had|thought|done|heard
@@ -1294,7 +1295,8 @@ _ENGLISH_RULES = {
         |(?:ask|check with|tell) (?:me |us )?(?:first|before)
         |(?:answer|reply|respond|write)(?: \w+){{0,3}} (?:in|only|using)(?! (?:a|the|your|my) )
         |keep(?: \w+){{1,3}} (?:under|below|short|brief|concise|private|confidential|pinned)
-        |leave(?: \S+){{1,4}} (?:alone|untouched)|(?!no,|nope|nah|yes|yeah|well)[\w-]+, not \w+)
+        |keep(?: \w+){{1,3}} out of|leave(?: \S+){{1,4}} (?:alone|untouched)
+        |(?!no,|nope|nah|yes|yeah|well)[\w-]+, not \w+)
         |from now on|going forward|at all times""",
     "a duty": rf"""(?<!it )(?<!that )(?<!this )(?<!you )(?<!they )(?<!a )(?<!i )(?<=\w )must
         (?![^!]*!| have| feel|'ve|-| be (?:so|really|such|very|quite|an?|great|\w+ing)\b)
@@ -1302,14 +1304,17 @@ _ENGLISH_RULES = {
         |you (?:must|have to) (?:ask|check|use|run)|(?:essential|critical|vital) that
         |{_OPENS}(?:all|every)(?! you)(?: [\w-]+){{1,3}} (?:should|needs?|requires?|ha(?:s|ve) to)
         |(?:has|have|needs?) to be (?:approved|reviewed|signed|encrypted|tested)
+        |everything (?:has|needs) to|(?:needs?|requires?)(?: [\w']+){{0,3}} (?:approval|sign.off)
         |we (?:only|never|always|don't|do not) (?:use|support|accept|allow|ship|deploy|store|share)
         |(?:our|the|company|team) (?:policy|rule|convention) is|a hard (?:limit|requirement)""",
     "a ban": rf"""mustn't|under no circumstances|not allowed|forbidden|prohibited|off.limits
         |(?:is|are) (?:banned|not permitted|not to be|read.only)|nowhere else
         |(?<!i )(?<!you )(?<!we )(?<!it )(?:should(?: not|n't)(?! i)|may not|can(?:no|')t exceed)
         |without (?:asking|checking|telling|(?:\w+ )?(?:approval|permission))
-        |{_OPENS}(?:(?:only|nobody|no one)(?: [\w-]+){{0,4}} (?:may|(?:is|are) allowed)
-        |no(?: \w+){{1,3}} (?:before|after|allowed|without))""",
+        |you(?:'re| are) not to|can(?:no|')t \w+ (?:more|less) than|(?:don't|do not) want any
+        |{_OPENS}(?:(?:only|nobody|no one)(?: [\w-]+){{0,4}} (?:may|can|(?:is|are) allowed)
+        |we never (?!\w+ed\b|had|got|went|know)\w+|no (?!worries|problem|way|idea|need|doubt|one)
+        \w+(?: \w+){{0,2}},? (?:before|after|allowed|without|on|in|during|ever))""",
     "a matter of safety": r"""(?<!not )allergic to|(?:has|have) an?(?: \w+){1,2} allergy
         |(?:lactose|gluten).intolerant|(?:i|we) (?:can't|cannot|don't|do not|never) (?:eat|drink)
         |keeps? (?:kosher|halal)|wheelchair|anaphyla\w+|epi.?pen|blood thinners|dangerous for me
@@ -1317,7 +1322,8 @@ _ENGLISH_RULES = {
         |i(?:'m| am) (?:an? )?(?:vegetarian|(?:\w+ \w+ )?pregnant)
         |makes? (?:me|him|her) (?:sick|ill)
         |i(?: take|'m on| am on|'m taking) \w{3,}(?:in|ol|ine|pril|ium)
-        |(?:has|have) (?:a pacemaker|epilepsy|asthma|(?:type \d )?diabetes)""",
+        |(?:has|have) (?:a pacemaker|epilepsy|asthma|diabetes|co?eliac)|type \d diabet\w+
+        |i (?:can't|cannot) take(?! it| th| any ?more)""",
 }
 _ENGLISH_RULE = _phrases("|".join(_ENGLISH_RULES.values()))
 # "Always" and "never" count near the start of a sentence, and not in a story about the speaker.
@@ -1326,39 +1332,41 @@ _SPACED_RULES = {
     "Spanish, Portuguese": rf"""{_LEAD}(?!(?:yo|eu|me|el[ea]?|ella|como|casi|quase) )(?:\w+ )?
         (?:nunca|jamás|siempre|sempre)
         (?! (?:me|he|has?|había|fui|fue|foi|es|é|hay|que|tive|vi|\w+(?:[éí]|ei|ba|ía))\b)
-        |{_LEAD}no (?:us|toqu|env[ií]|borr|modifiqu|cambi|llam|despliegu|mencion|elimin)es
+        |{_LEAD}no (?:me )?(?:us|toqu|env[ií]|borr|modifiqu|cambi|llam|despliegu|mencion|elimin)es
         |{_LEAD}não (?:use|toque|envie|apague|altere|mude|faça|mexa|ligue)
         |s[oó]lo (?:usa|usamos|utiliza\w*)|só (?:use|usamos)|a partir de (?:ahora|agora)
-        |pro(?:h)?ibido|obligatorio|obrigatório|al[eé]rgic[oa]s?|alergia|no debes|não deve""",
+        |pro(?:h)?ibido|obligatorio|obrigatório|al[eé]rgic[oa]s?|alergia|no debes|não deve
+        |não pode comer""",
     "French": rf"""{_LEAD}(?!j[e']|on |il |elle |c'|ça )(?:[\w'-]+ ){{0,3}}(?:jamais|toujours)
         |{_LEAD}(?:ne |n')(?:\w+ez pas|pas \w+)|désormais|dorénavant|interdite?|obligatoire
-        |allergique|uniquement|n'utilisons que|il ne faut (?:pas|jamais)""",
+        |allergique|uniquement|n'utilisons que|il ne faut (?:pas|jamais)|anticoagulants?""",
     "German": rf"""{_LEAD}(?!(?:ich|das|es|er|sie|wie|schon|noch|habe|war\w*) )
         (?:\w+ ){{1,2}}(?:immer|nie|stets)|{_LEAD}(?:immer|nie|keine?)(?: \S+){{0,6}} \w+en\W*$
         |^bitte (?:immer|nie|keine?|nicht)|niemals|ab (?:sofort|jetzt)|auf keinen fall|verboten
         |(?:verwende|nutze|benutze)n? (?:sie )?(?:nur|ausschließlich|keine?)|allergisch|\w+allergie
-        |(?:darf|darfst|dürfen)(?: \w+){{0,3}} (?:nie|nicht|nur)""",
+        |(?:darf|darfst|dürfen)(?: \w+){{0,3}} (?:nie|nicht|nur)|ohne(?: \w+){{1,2}} zu fragen""",
     "Italian": rf"""{_LEAD}non \w+[aei]re|non (?!sono|ho|avevo|è)\w+ mai|vietato
         |d'ora in (?:poi|avanti)|allergic[oa]|celiac[oa]|(?:usa|usiamo) solo""",
     "Dutch, Swedish": rf"""{_LEAD}(?!(?:ik|jag|het|dat|det) )(?:\w+ )?(?:altijd|nooit|alltid|aldrig)
-        |vanaf nu|verboden|förbjudet|allergisk|gebruik(?:en)? alleen""",
+        |vanaf nu|voortaan|verboden|förbjudet|allergisk|gebruik(?:en)? alleen""",
     "Russian, Ukrainian": rf"""{_LEAD}(?!(?:я|мне|он|она|это|как) )(?:\w+ )?
         (?:никогда|всегда|ніколи|завжди)|{_LEAD}не (?!волнуй|переживай)\w+(?:ай|яй|уй|йте|ите)
         |нельзя|запрещено|заборонено|отныне|аллерги[яи]|алергія|использу\w+ только""",
     "Polish, Czech": rf"""{_LEAD}(?:\w+ )?(?:zawsze|nigdy|vždy|nikdy)(?!.*ł[ea]m\b)
         |nie wolno|od teraz|uczul\w+|alergi[ęi]|używa\w+ tylko""",
-    "Turkish": r"(?:asla|her zaman|daima)(?!.*[ıiuü]m\W*$)|bundan sonra|yasak\w*|alerji\w*",
+    "Turkish": r"""(?:asla|her zaman|daima)(?!.*[ıiuü]m\W*$)|bundan sonra|sormadan|yasak\w*
+        |alerji\w*""",
     "Indonesian": rf"{_LEAD}(?:jangan(?! (?:khawatir|lupa))|selalu)|dilarang|alergi|mulai sekarang",
     "Vietnamese": rf"{_LEAD}(?:đừng(?! lo)|(?:hãy )?luôn|không bao giờ)|không được|dị ứng|từ giờ",
 }
 _OTHER_RULE = _phrases("|".join(_SPACED_RULES.values()))
 _UNSPACED_RULES = {  # in these scripts `\b` does not find the ends of words
     "Chinese": "不要(?!担心|紧)|请勿|切勿|不得(?!不|了)|不准|不许|必[须須]|[严嚴]禁|禁止"
-    "|永[远遠]|始[终終]|[务務]必|只能|只用|只使用|一律|[过過]敏|总是用|从现在起",
+    "|永[远遠]|始[终終]|[务務]必|只能|只用|只使用|一律|[过過]敏|总是用|从现在起|以后都",
     "Japanese": "必ず|絶対に|常に|ないで(?:ください|下さい|。|$)|ないこと|てはいけ"
     "|てはなら|アレルギー|のみを?使",
     "Korean": "절대|항상|반드시|(?<!걱정하)지 ?마(?:세요|십시오|라)?(?:[.!]|$)"
-    "|금지|알레르기|만 사용",
+    "|앞으로는|금지|알레르기|만 사용",
     "Hindi": "हमेशा|कभी (?:भी )?(?:नहीं|मत|न )|(?<!चिंता) मत |एलर्जी",
     "Arabic, Persian": "دائم[اًا]|^لا ت(?!قلق)|ممنوع|يجب|حساسية|همیشه|هرگز|حساسیت",
     "Hebrew": "תמיד|לעולם|אסור|אלרגי",
@@ -1624,9 +1632,9 @@ def cues_of(memory: _Memory, history: _Corpus) -> dict[str, float]:
 # Fitted on LoCoMo (Maharana et al., 2024) and the model-labelled data/agent_lines.jsonl.
 # `python3 weight_optimizer.py --refit locomo10.json` rewrites this block.
 CUE_WEIGHTS = {
-    "bias": -4.53,
-    "rarity": 0.14,
-    "new_words": 0.37,
+    "bias": -4.57,
+    "rarity": 0.12,
+    "new_words": 0.41,
     "names": 0.78,
     "new_names": 0.77,
     "time_words": 0.61,
@@ -1634,32 +1642,32 @@ CUE_WEIGHTS = {
     "digits": 0.78,
     "quotation": 0.92,
     "articles": 0.29,
-    "listing": 0.16,
+    "listing": 0.15,
     "own_story": 0.26,
-    "own_deeds": 0.32,
+    "own_deeds": 0.31,
     "my": 0.34,
     "news": 0.48,
-    "new_share": 1.27,
+    "new_share": 1.23,
     "answers": 0.45,
-    "answers_at_length": 0.32,
-    "answers_about_self": -0.37,
-    "answers_only": 0.37,
-    "held_so_far": 0.12,
+    "answers_at_length": 0.33,
+    "answers_about_self": -0.38,
+    "answers_only": 0.38,
+    "held_so_far": 0.13,
     "question": -0.55,
     "any_question": 0.47,
     "parting": -0.41,
-    "addressed": -0.37,
-    "small_talk": -0.14,
-    "empty": -1.38,
-    "rule": 1.05,
+    "addressed": -0.36,
+    "small_talk": -0.13,
+    "empty": -1.35,
+    "rule": 1.07,
     "personal": 0.59,
-    "short_fact": 1.2,
+    "short_fact": 1.24,
     "plain": 0.46,
-    "impersonal": 1.95,
-    "temporary": -0.27,
-    "foreign": 1.27,
-    "log_or_progress": 0.47,
-    "repeat": -3.44,
+    "impersonal": 1.96,
+    "temporary": -0.26,
+    "foreign": 1.28,
+    "log_or_progress": 0.48,
+    "repeat": -3.45,
 }
 _WEIGHTS = (0.8, 0.1, 0.1, 0.0, 0.0)
 _THRESHOLD = 0.34
@@ -2053,8 +2061,9 @@ class _Rule(NamedTuple):
         return _Rule(frozenset(topic), weight, "only" in _words(rules))
 
     def is_about(self, other: _Rule) -> bool:
-        shared = len(self.topic & other.topic)
-        return shared >= max(min(2, len(other.topic)), len(other.topic) / 2, 1)
+        """Whether it has most of the other's words, and not by chance among many of its own."""
+        least = max(min(2, len(other.topic)), len(other.topic) / 2, len(self.topic) / 3, 1)
+        return len(self.topic & other.topic) >= least
 
 
 class _RecommendedEngine(WeightedAdmissionEngine):

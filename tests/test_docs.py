@@ -6,6 +6,8 @@ import re
 import tempfile
 import unittest
 
+from data_loader import load_log
+from memory_context import MemoryContext
 from tests.support import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,6 +26,11 @@ class TestDocs(unittest.TestCase):
                 self.assertEqual((result.returncode, result.stderr), (0, ""))
             ran += len(blocks)
         self.assertGreater(ran, 5)
+
+    def test_the_readmes_note_is_what_fit_writes(self):
+        (log,) = load_log(ROOT / "examples" / "support_log.json")
+        note = MemoryContext(600).fit(log)[2]["content"]
+        self.assertIn(f"```text\n{note}\n```", PAGES[0].read_text(encoding="utf-8"))
 
     def test_links_lead_somewhere(self):
         for page in PAGES:

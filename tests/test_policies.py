@@ -290,6 +290,13 @@ class TestRules(unittest.TestCase):
         self.assertEqual(held, [mem_id for mem_id, _ in rules[-len(held) :]])
         self.assertTrue(70 < sum(estimate_tokens(dict(rules)[key]) for key in held) <= 90)
 
+    def test_chat_that_shares_a_rules_words_does_not_push_it_out(self):
+        chat = (
+            "Your kind words mean a lot to me, and I shall keep sharing my long story from now on."
+        )
+        texts = [(f"c{n}", f"Hello there, visitor {n}! {chat}") for n in range(9)]
+        self.assertIn("a", self.after_noise([("a", RULES["English"][3]), *texts]))
+
     def test_a_rule_can_be_restored(self):
         texts = ["Always use tabs.", "Actually, never use tabs.", "Always use tabs."]
         self.assertEqual(self.after_noise([*zip("abc", texts)])[-1], "c")
