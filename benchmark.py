@@ -126,7 +126,7 @@ def noise_table(seeds: int) -> Table:
         runs = {noise: _runs(make, sessions) for noise, sessions in levels.items()}
         rows.append([name, *noise_resistance(runs).values()])
     note = (
-        f"{seeds} seeds. With no budget, noise can only hurt the palimpsest, which ages by writes."
+        f"{seeds} seed(s). With no budget, noise hurts only the palimpsest, which ages by writes."
     )
     return Table(
         "NR: terminal FRR by noise items a turn", ["policy", *map(str, levels)], rows, note
@@ -206,7 +206,7 @@ def rules_table(talks: list[Conversation] | None) -> Table:
     if talks:
         noise = [turn.text for talk in talks for turn in talk.turns.values()]
     else:
-        config = SessionConfig(session_length=1000)
+        config = SessionConfig(session_length=400)
         noise = list(generate_session(config, alike=True).texts().values())
     cases = [(language, budget) for language in RULES for budget in (500, 2000)]
     rows = parallel(partial(_rules_held, noise), cases, "rules")
@@ -553,7 +553,7 @@ def _arguments() -> Namespace:
     add(
         "--seeds",
         type=positive,
-        help="for every table; default: 50 for the headline, fewer elsewhere",
+        help="for every table; default: 20 for the headline, fewer elsewhere",
     )
     add("--locomo", metavar="PATH", help="add admission, retention and search on LoCoMo")
     add("--held-out", action="store_true", help="with --locomo: refit without each conversation")
@@ -582,10 +582,10 @@ def _arguments() -> Namespace:
 
 def _session_blocks(seeds: int | None, draws: bool) -> list[Block]:
     tables: list[Block] = [
-        headline(seeds or 50),
-        noise_table(seeds or 2),
-        sweep(seeds or 10),
-        failure_case(seeds or 10),
+        headline(seeds or 20),
+        noise_table(seeds or 1),
+        sweep(seeds or 5),
+        failure_case(seeds or 3),
         scenario_table(seeds or 1),
     ]
     return [*tables, *pictures(), budget_chart()] if draws else tables

@@ -353,29 +353,22 @@ class _Prompt:
             text = f"{text[:chars]}\n(and {len(text) - chars:,} more characters)"
         return Passage(heading, text)
 
+    def _fate(self, entry: dict[str, Any]) -> list[Cell]:
+        raw = self._history[entry["index"]]
+        text = clip(text_of(raw, tool_names=True), 44)
+        return [str(entry["index"]), prompt_text(raw)[0], entry["action"], entry["reason"], text]
+
     def fates(self, is_whole: bool) -> Table:
         """The messages that are sent, with a row for each run of those that are not."""
         rows: list[list[Cell]] = []
-        for is_gap, run_of in groupby(
-            self._report, lambda e: e["position"] is None and not is_whole
-        ):
+        for is_gap, run_of in groupby(self._report, lambda entry: entry["position"] is None):
             entries = list(run_of)
-            if is_gap and len(entries) > 1:
+            if is_gap and len(entries) > 1 and not is_whole:
                 ghosts = sum(entry["action"] == "ghosted" for entry in entries)
                 span = f"{entries[0]['index']}-{entries[-1]['index']}"
                 rows.append([span, "", "left out", f"a note has lines for {ghosts}", ""])
-                continue
-            for e in entries:
-                text = clip(text_of(self._history[e["index"]], tool_names=True), 44)
-                rows.append(
-                    [
-                        str(e["index"]),
-                        prompt_text(self._history[e["index"]])[0],
-                        e["action"],
-                        e["reason"],
-                        text,
-                    ]
-                )
+            else:
+                rows += map(self._fate, entries)
         note = f"{self._note()} Add --call K to print the prompt of call K, in full."
         if len(rows) > _MOST_ROWS and not is_whole:
             rows = [*rows[: _MOST_ROWS // 4], ["..."] * 5, *rows[-_MOST_ROWS * 3 // 4 :]]
@@ -417,9 +410,8 @@ def _latest(logs: list[History]) -> list[History]:
 def _show_log(layout: str, logs: list[History], args: Namespace) -> None:
     chosen = logs[args.conversation - 1] if args.conversation else max(logs, key=len)
     replays = [Replay(log) for log in progress(_latest(logs), "reading")]
-    if (
-        largest := max(max(replay.points.values(), default=0) for replay in replays)
-    ) > _MOST_TOKENS:
+    largest = max(max(replay.points.values(), default=0) for replay in replays)
+    if largest > _MOST_TOKENS:
         raise ValueError(
             f"a conversation has {largest:,} tokens, and the limit is {_MOST_TOKENS:,}"
         )

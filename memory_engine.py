@@ -1387,13 +1387,14 @@ CORRECTS = re.compile(
 def is_rule(sentence: str) -> bool:
     """Whether a sentence plainly lays down a standing rule, a ban or a safety fact."""
     text = _text_of(sentence)
+    if asks(text) == 2 or _LOG_OPENING.match(text):
+        return False
     lower = text.lower()
-    is_worded_so = (
+    return bool(
         _ENGLISH_RULE.search(lower)
         or (not _IS_PLAINLY_ENGLISH(lower) and _OTHER_RULE.search(lower))
         or (not text.isascii() and _UNSPACED_RULE.search(text))
     )
-    return bool(is_worded_so) and not (asks(text) == 2 or _LOG_OPENING.match(text))
 
 
 def _rules_in(text: str) -> str:
