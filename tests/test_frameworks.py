@@ -90,6 +90,17 @@ class Contract:
         for who, outcome in zip(PHRASES, asyncio.run(both())):
             self.check(script, who, *outcome)
 
+    def test_a_bad_recall_is_answered_and_the_run_goes_on(self):
+        odd = ("run", "runtime", "config", "callbacks", "messages", "agent", "q")
+        for arguments in ({}, {"ref": [1]}, {"query": {"a": 1}}, *({name: "x"} for name in odd)):
+            with self.subTest(arguments):
+                script = Script()
+                replies = iter([("r", "recall_history", arguments), "Done."])
+                script.reply = lambda *_, replies=replies: next(replies)
+                answer, stored = asyncio.run(self.agent(script)(task("Bo")))
+                self.assertEqual(answer, "Done.")
+                self.assertRegex(stored[0], "query|ref")
+
 
 @needs("langchain")
 class TestLangChain(Contract, unittest.TestCase):
