@@ -42,7 +42,6 @@ __all__ = [
     "model_calls",
     "prompt_text",
     "sample",
-    "shares",
     "size",
     "system_size",
     "text_of",
@@ -103,8 +102,7 @@ def system_size(history: History) -> int:
 def _system_tokens(message: Message) -> int:
     if message.role == "system":
         return _METER.weigh(message)
-    standing = [part for part in message.parts if part.kind == "standing"]
-    return _METER.price(standing) if standing else 0
+    return _METER.price(message.standing) if message.standing else 0
 
 
 def _leaves(value: Any) -> Iterator[str]:
@@ -522,18 +520,13 @@ def _bill(tokens: int, cached: int) -> int:
     return round(100 * (CACHED_PRICE * cached + FRESH_PRICE * (tokens - cached)))
 
 
-def shares(n: Counter[str]) -> dict[str, float | None]:
-    """Each measure, from its counts. It is None where there was nothing to take it of."""
-    names = ("said", "acted", "quoted", "kept", "intact", "bill", "prefix", "saved")
-    found = {name: n[name] / n[f"all {name}"] if n[f"all {name}"] else None for name in names}
-    counts = {"needed": n["all kept"], "faults": n["faults"], "calls": n["calls"]}
-    return {**found, **counts, "ms": n["ns"] / n["calls"] / 1e6 if n["calls"] else None}
-
-
 def measure(runs: Iterable[tuple[History, int]], trimmer: Trimmer) -> dict[str, float | None]:
-    """Replay every call of each (log, max_tokens)."""
+    """Replay every call of each (log, max_tokens). A share with nothing to count is None."""
     n: Counter[str] = Counter()
     for log, max_tokens in runs:
         replay = Replay(log)
         n.update(replay.counts(max_tokens, trimmer(max_tokens), replay.points))
-    return shares(n)
+    names = ("said", "acted", "quoted", "kept", "intact", "bill", "prefix", "saved")
+    found = {name: n[name] / n[f"all {name}"] if n[f"all {name}"] else None for name in names}
+    counts = {"needed": n["all kept"], "faults": n["faults"], "calls": n["calls"]}
+    return {**found, **counts, "ms": n["ns"] / n["calls"] / 1e6 if n["calls"] else None}

@@ -210,8 +210,19 @@ class MemoryContext:
         returned. `max_tokens` replaces the budget for this call. The input is never changed, and
         messages that stay as they were are the same objects.
         """
-        entries = self._planned(messages, system, tools, max_tokens)
-        return [write(entry, messages) for entry in entries]
+        _check_history(messages)
+        budget = check_integer(
+            "max_tokens", self._max_tokens if max_tokens is None else max_tokens, 1
+        )
+        prompt = "" if system is None else system_text(system)
+        declarations = "" if tools is None else tools_text(tools)
+        with self._lock:
+            self._catch_up(messages)
+            apart = (declarations, prompt or self._messages[-1].instructions or "")
+            apart_tokens = sum(MESSAGE_TOKENS + self._count_apart(text) for text in apart if text)
+            plan = self._plan(budget, apart_tokens, f'"{RECALL_TOOL}"' in declarations)
+            self._record(plan, apart, apart_tokens + self._groups[-1].passing_tokens, budget)
+        return [write(entry, messages) for entry in plan.entries]
 
     def recall(
         self,
@@ -280,23 +291,6 @@ class MemoryContext:
         if not given.input:  # the server holds it all
             return given
         return replace(given, input=self.fit(given.input, system=given.instructions))
-
-    def _planned(
-        self, messages: Sequence[Any], system: Any, tools: Any, max_tokens: int | None
-    ) -> list[Entry]:
-        _check_history(messages)
-        budget = check_integer(
-            "max_tokens", self._max_tokens if max_tokens is None else max_tokens, 1
-        )
-        prompt = "" if system is None else system_text(system)
-        declarations = "" if tools is None else tools_text(tools)
-        with self._lock:
-            self._catch_up(messages)
-            apart = (declarations, prompt or self._messages[-1].instructions or "")
-            apart_tokens = sum(MESSAGE_TOKENS + self._count_apart(text) for text in apart if text)
-            plan = self._plan(budget, apart_tokens, f'"{RECALL_TOOL}"' in declarations)
-            self._record(plan, apart, apart_tokens + self._groups[-1].passing_tokens, budget)
-            return plan.entries
 
     def _plan(self, budget: int, apart_tokens: int, can_recall: bool) -> Plan:
         if (settings := self._settings(can_recall)) != self._planner.settings:
@@ -391,7 +385,7 @@ class MemoryContext:
         return message
 
     def _judge(self, message: Message, original: Any) -> None:
-        stands = message.stays and all(part.kind == "standing" for part in message.parts)
+        stands = bool(message.parts) and all(part.kind == "standing" for part in message.parts)
         message.pinned = stands or bool(self._pin and self._pin(original))
         if self._is_observation and message.role == "user" and not message.results:
             if message.observed and all(part.kind != "said" for part in message.parts):

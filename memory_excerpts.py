@@ -1380,10 +1380,7 @@ class Digest:
     def _fixed_tokens(self) -> int:
         if self.group.is_fixed:
             return self.tokens
-        if not self.group.stays:
-            return 0
-        parts = (part for entry in self.group.entries for part in entry.parts)
-        return self._meter.price([part for part in parts if part.kind == "standing"])
+        return self._meter.price(self.group.standing) if self.group.stays else 0
 
     @cached_property
     def has_thinking(self) -> bool:
@@ -1437,10 +1434,8 @@ class Digest:
             return bare
         if sum(other.message.role == "model" for other in self.group.entries) > 1:
             return None
-        mark = (
-            f"[… reasoning of #{entry.source} omitted …]"  # or two of the user's turns would meet
-        )
-        return self._meter.with_text(bare, mark, first=True)
+        # With no mark, two of the user's turns would meet.
+        return self._meter.with_text(bare, f"[… reasoning of #{entry.source} omitted …]", True)
 
     # Ghosts.
 

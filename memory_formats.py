@@ -104,8 +104,7 @@ class Message:
     results: list[Result] = field(default_factory=list)
     reasons: bool = False  # the model's next items depend on this one
     has_blocks: bool = False  # its content is a list
-    stays: bool = False  # it has a standing part
-    pinned: bool = False  # it has nothing else, or the caller says so
+    pinned: bool = False  # all of its parts stand, or the caller says so
     observed: bool | None = None  # a user-role message that no person wrote; None if unjudged
     is_aside: bool = False  # a reminder, which goes with the message before it
     is_unknown: bool = False  # an item of a type that we do not know
@@ -116,6 +115,10 @@ class Message:
 
     def text(self, *kinds: str) -> str:
         return "\n".join([part.text for part in self.parts if part.kind in kinds])
+
+    @property
+    def standing(self) -> list[Part]:
+        return [part for part in self.parts if part.kind == "standing"]
 
     @property
     def is_output(self) -> bool:
@@ -447,7 +450,6 @@ def _whole(kind: str, block: Any, path: Path) -> Part:
 
 
 def _add_standing(message: Message, block: Any, path: Path) -> None:
-    message.stays = True
     message.parts.append(_whole("standing", block, path))
 
 
@@ -1351,6 +1353,10 @@ class Group:
         return self.entries[index - self.start]
 
     @property
+    def standing(self) -> list[Part]:
+        return [part for entry in self.entries for part in entry.message.standing]
+
+    @property
     def last(self) -> Message:
         """Its last message that somebody sent, and that is no mere aside."""
         return self.entries[max(0, last_spoken(self.entries))].message
@@ -1478,8 +1484,9 @@ class _Grouper:
             before, rest, after = _split_notes(message)
             self._store(index, before)
             entry = self._without_notes(entry, rest) if rest else entry
-            is_empty = not (message.calls or message.stays or any(p.text for p in entry.parts))
-            if before and is_empty:
+            if before and not (
+                message.calls or message.standing or any(part.text for part in entry.parts)
+            ):
                 self._groups[-1].given.append(given)
                 return
         group = group or self._begin(index, message)
@@ -1570,7 +1577,7 @@ class _Grouper:
         group.stop = index + 1
         if message.passing is not None:
             group.passing_tokens += MESSAGE_TOKENS + self._meter.count(message.passing)
-        if message.stays or (message.role == "system" and not message.is_aside):
+        if message.standing or (message.role == "system" and not message.is_aside):
             group.stays = True
         for link, call in enumerate(message.calls):
             if call.waits:

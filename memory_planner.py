@@ -1418,8 +1418,7 @@ class Planner:
         self._guesses = {k: tokens for k, tokens in self._guesses.items() if k < same}
         for group in groups[same:]:
             if group.stays:
-                parts = (p for entry in group.entries for p in entry.parts if p.kind == "standing")
-                self._guesses[len(self._turns)] = sum(part.hidden_tokens for part in parts)
+                self._guesses[len(self._turns)] = sum(part.hidden_tokens for part in group.standing)
             turn = known.get(group.start)
             if turn is None or turn.group != group:
                 turn = _Turn(group, self.settings)
