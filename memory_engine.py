@@ -1397,6 +1397,7 @@ def is_rule(sentence: str) -> bool:
     )
 
 
+@lru_cache(maxsize=2)  # admission, `lifetime` and the queues each ask of the text in hand
 def _rules_in(text: str) -> str:
     return " ".join(filter(is_rule, SENTENCE_END.split(text)))
 
@@ -1595,11 +1596,8 @@ class _Reading:
 def cues_of(memory: _Memory, history: _Corpus) -> dict[str, float]:
     """The named inputs of the utility model."""
     it = _Reading(_text_of(memory))
-    is_telling, is_noise, is_brief = (
-        it.stands or it.is_personal,
-        it.is_noise(),
-        it.is_brief_and_sober(),
-    )
+    is_telling = it.stands or it.is_personal
+    is_noise, is_brief = it.is_noise(), it.is_brief_and_sober()
     is_plain = is_brief and it.is_about_something()
     facts = _fact_cues(it.text, it.words, it.told, it.own, history)
     terms = tuple(word for word in it.words if word not in _FILLER)
@@ -1827,9 +1825,8 @@ class TypePriorExtractor:
         lower = text.lower()
         if _LOG_OPENING.match(text):
             return 0.2
-        if any(kind.search(lower) for kind in (_OBLIGATION, _PREFERENCE, _IDENTITY)) or _rules_in(
-            text
-        ):
+        kinds = (_OBLIGATION, _PREFERENCE, _IDENTITY)
+        if any(kind.search(lower) for kind in kinds) or _rules_in(text):
             return 0.9
         if _DECISION.search(lower):
             return 0.7
