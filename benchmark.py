@@ -437,14 +437,7 @@ def _turns(engine: MemoryEngine, warm_up: int) -> Callable[[], None]:
 
 def _decision_ms(held: int) -> float:
     config = SessionConfig(session_length=held + 700, noise_per_turn=1)
-    texts = iter(
-        [
-            e.content
-            for turn in generate_session(config, alike=True).turns
-            for e in turn
-            if e.content
-        ]
-    )
+    texts = iter(generate_session(config, alike=True).texts().values())
     engine = WeightedAdmissionEngine()
     for i in range(held):
         engine.register(str(i), next(texts), 0, pinned=True)

@@ -28,6 +28,15 @@ def needs(package):
     return unittest.skipUnless(is_there or os.environ.get("FADING_MEMORY_SDKS"), f"needs {package}")
 
 
+def damage(holder, rng, descent):
+    """Put a wrong value somewhere in a JSON list, a level deeper with the chance `descent`."""
+    key = rng.randrange(len(holder))
+    while isinstance(holder[key], (dict, list)) and holder[key] and rng.random() < descent:
+        holder = holder[key]
+        key = rng.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
+    holder[key] = rng.choice([None, 7, "", "x", [], {}, [None], [{}], True, {"type": []}])
+
+
 class Thrifty(MemoryEngine):
     """A user's policy, with a setting, a state of its own, and ranks that depend on that state."""
 

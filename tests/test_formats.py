@@ -30,7 +30,7 @@ from tests.histories import (
     step,
     user,
 )
-from tests.support import needs
+from tests.support import damage, needs
 
 
 def size(messages):
@@ -152,11 +152,7 @@ class DictContract(Contract):
         rng, refused = random.Random(0), 0
         for _ in range(60):
             messages = copy.deepcopy(self.there(random_history(self.form, 3, turns=3)[0]))
-            holder, key = messages, rng.randrange(len(messages))
-            while isinstance(holder[key], (dict, list)) and holder[key] and rng.random() < 0.8:
-                holder = holder[key]
-                key = rng.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
-            holder[key] = rng.choice([None, 7, "", "x", [], {}, [None], [{}], True, {"type": []}])
+            damage(messages, rng, 0.8)
             try:
                 self.assertLessEqual(size(MemoryContext(300).fit(messages)), 300)
             except ValueError as error:

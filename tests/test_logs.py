@@ -12,7 +12,7 @@ from data_loader import load_log
 from log_replay import model_calls
 from tests import formats
 from tests.histories import TASK, assistant, chatter, passages, shown, user
-from tests.support import FIXTURES
+from tests.support import FIXTURES, damage
 
 LOGS = FIXTURES / "logs"
 
@@ -168,12 +168,7 @@ class TestLayouts(unittest.TestCase):
     def test_damage_is_never_a_crash(self):
         rng, refused = random.Random(0), 0
         for name in sorted(path.name for path in LOGS.iterdir()) * 60:
-            holder = lines = records(name)
-            key = rng.randrange(len(lines))
-            while isinstance(holder[key], (dict, list)) and holder[key] and rng.random() < 0.85:
-                holder = holder[key]
-                key = rng.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
-            holder[key] = rng.choice([None, 7, "", "x", [], {}, [None], [{}], True, {"type": []}])
+            damage(lines := records(name), rng, 0.85)
             try:
                 self.assertTrue(load(lines))
             except ValueError as error:
