@@ -21,7 +21,10 @@ from typing import Any, NamedTuple
 
 from memory_context import MemoryContext
 from memory_engine import ConversationTurn
-from memory_formats import MessageError, dump, from_langchain, read
+from memory_messages import MessageError
+from memory_messages_copies import dump
+from memory_messages_formats import read
+from memory_messages_langchain import from_langchain
 from session_generator import Event, Session
 
 __all__ = [

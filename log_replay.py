@@ -29,8 +29,12 @@ from typing import Any
 
 from memory_context import MemoryContext
 from memory_excerpts import Digest, Ghost, Settings, parsed
-from memory_formats import Group, Message, Meter, edited, read, regroup
-from memory_formats import size as tokens_in
+from memory_messages import Message
+from memory_messages import size as tokens_in
+from memory_messages_copies import edited
+from memory_messages_formats import read
+from memory_messages_groups import Group, regroup
+from memory_messages_meter import Meter
 from memory_planner import common_length
 from simulate import count_once
 

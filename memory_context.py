@@ -9,8 +9,8 @@
     >>> sent[0] == history[0] and sent[-1] == history[-1] and len(sent) < 15
     True
 
-`fit` has four stages: `memory_formats` reads the messages, `memory_excerpts` finds shorter ways to
-say each, `memory_planner` chooses among those, and `memory_formats` writes the plan back. This
+`fit` has four stages: `memory_messages` reads the messages, `memory_excerpts` finds shorter ways to
+say each, `memory_planner` chooses among those, and `memory_messages` writes the plan back. This
 file holds the public class, and what it remembers from one call to the next.
 """
 
@@ -41,27 +41,20 @@ from memory_excerpts import (
     masked,
     water_level,
 )
-from memory_formats import (
+from memory_messages import (
     MESSAGE_TOKENS,
     Entry,
-    Group,
     Message,
     MessageError,
-    Meter,
     Part,
-    Place,
     arguments_parts,
-    declared,
-    dump,
-    plain,
-    read,
-    regroup,
     size,
-    snapshot,
-    system_text,
-    tools_text,
-    write,
 )
+from memory_messages_copies import dump, plain
+from memory_messages_formats import read, snapshot, write
+from memory_messages_groups import Group, Place, regroup
+from memory_messages_meter import Meter
+from memory_messages_tools import declared, system_text, tools_text
 from memory_planner import NoRoom, Plan, Planner, common_length, matching_spans
 from memory_search import SearchIndex
 

@@ -21,20 +21,11 @@ from operator import itemgetter
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from memory_formats import (
-    MAX_DEPTH,
-    MESSAGE_TOKENS,
-    Entry,
-    Group,
-    Meter,
-    Part,
-    Path,
-    Place,
-    arguments_parts,
-    dump,
-    repaired,
-    size,
-)
+from memory_messages import MESSAGE_TOKENS, Entry, Part, Path, arguments_parts, size
+from memory_messages_copies import MAX_DEPTH, dump
+from memory_messages_groups import Group, Place
+from memory_messages_meter import Meter
+from memory_messages_order import repaired
 
 __all__: list[str] = []  # for the library's own use
 

@@ -46,7 +46,10 @@ from memory_excerpts import (
     note,
     stored_count,
 )
-from memory_formats import MESSAGE_TOKENS, Entry, Group, Meter, last_spoken, reseated, size
+from memory_messages import MESSAGE_TOKENS, Entry, last_spoken, size
+from memory_messages_groups import Group
+from memory_messages_meter import Meter
+from memory_messages_order import reseated
 from memory_search import SearchIndex, coverage, terms_of
 
 __all__: list[str] = []  # for the library's own use

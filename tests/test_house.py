@@ -7,16 +7,22 @@ from graphlib import TopologicalSorter
 from tests.support import ROOT
 
 MODULES = {path.stem: ast.parse(path.read_text(encoding="utf-8")) for path in ROOT.glob("*.py")}
-MAY_IMPORT = {
+LIBRARY = [name for name in MODULES if name.startswith("memory_")]
+MAY_IMPORT = {  # by family
     "engine": "",
     "search": "",
-    "formats": "",
+    "text": "",
+    "secrets": "",
     "store": "engine",
-    "excerpts": "formats",
-    "planner": "engine search formats excerpts",
-    "context": "engine search formats excerpts planner",
+    "messages": "messages",
+    "fit": "engine search text secrets messages fit",
+    "context": "engine messages fit",
     "frameworks": "context",
 }
+
+
+def family(module):
+    return module.split("_")[1] if module in LIBRARY else "lab"
 
 
 def imports(tree):
@@ -31,12 +37,16 @@ def imports(tree):
 class TestHouse(unittest.TestCase):
     def test_who_imports_whom(self):
         graph = {name: {other for other, _ in imports(tree)} for name, tree in MODULES.items()}
-        self.assertLessEqual(len(list(TopologicalSorter(graph).static_order())), 20)
-        for name in (name for name in graph if name.startswith("memory_")):
-            allowed = MAY_IMPORT[name.removeprefix("memory_")].split()
-            self.assertLessEqual(graph[name], {f"memory_{other}" for other in allowed}, name)
+        TopologicalSorter(graph).prepare()  # raises on a cycle
+        for name in LIBRARY:
+            allowed = set(MAY_IMPORT[family(name)].split())
+            self.assertLessEqual(set(map(family, graph[name])), allowed, name)
 
     def test_no_private_name_is_imported(self):
         taken = [pair for tree in MODULES.values() for pair in imports(tree)]
         self.assertGreater(len(taken), 100)
         self.assertEqual([pair for pair in taken if pair[1].startswith("_")], [])
+
+    def test_every_library_module_is_installed(self):
+        project = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
+        self.assertEqual([name for name in LIBRARY if f'"{name}",' not in project], [])

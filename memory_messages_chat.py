@@ -1,0 +1,380 @@
+"""The formats of a role and its content: OpenAI Chat, Ollama, Anthropic, Bedrock and Responses.
+
+They are read together, since a message of one may hold the blocks of another.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from memory_messages import Call, Edits, Format, Message, Part, Path, Result
+from memory_messages_copies import edited, plain
+from memory_messages_parts import (
+    FREE_TEXT,
+    NO_RESULT,
+    add_call,
+    add_lasting,
+    add_result,
+    add_thinking,
+    data_part,
+    failure_flag,
+    media_part,
+    need,
+    opaque_parts,
+    signature_parts,
+    unknown_format,
+    whole_part,
+)
+
+__all__: list[str] = []  # for the library's own use
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "model"}
+_MEDIA = ("image", "audio", "file", "document", "video", "screenshot")
+_THINKING = ("thinking", "redacted_thinking")
+_REASONING_FIELDS = ("thinking", "reasoning", "reasoning_content")
+_REASONING_LISTS = {"thinking_blocks": "thinking", "reasoning_details": "sealed"}
+_OLLAMA_FIELDS = {
+    "role",
+    "content",
+    "thinking",
+    "images",
+    "tool_calls",
+    "tool_name",
+    "tool_call_id",
+}
+
+
+def _read_content(
+    message: Message, holder: dict[str, Any], path: Path, kind: str, link: int = -1
+) -> None:
+    content = need(holder, path[-1], (str, list))
+    if isinstance(content, str):
+        message.parts.append(Part(kind, content, path, link))
+        return
+    for i, block in enumerate(content):
+        if isinstance(block, str):
+            message.parts.append(Part(kind, block, (*path, i), link))
+        elif isinstance(block, dict) and block and "type" not in block:
+            BEDROCK.read_block(message, block, (*path, i), kind, link)
+        elif (name := need(block, "type", str)) in ("text", "input_text", "output_text"):
+            text, cites = need(block, "text", str), bool(block.get("citations"))
+            message.parts.append(Part(kind, text, (*path, i, "text"), link, is_signed=cites))
+            if name != "text":
+                message.format = RESPONSES
+        elif not (name in ("tool_use", "tool_call", "function_call") and holder.get("tool_calls")):
+            ANTHROPIC.read_block(message, block, (*path, i), link)  # LangChain lists calls twice
+
+
+class Chat(Format):
+    """OpenAI Chat and Ollama. The other formats say where they differ."""
+
+    def read(self, raw: dict[str, Any]) -> Message:
+        label = need(raw, "role", str)
+        message = Message(self, label, has_blocks=isinstance(raw.get("content"), list))
+        if label in ("tool", "function"):
+            name = need(raw, "tool_name", str, "") or None
+            message.results.append(Result(raw.get("tool_call_id"), failure_flag(raw), name=name))
+        elif label in _ROLES:
+            message.role, message.speaker = _ROLES[label], need(raw, "name", str, "") or None
+        else:
+            raise unknown_format(f"it has the unknown role {label!r:.40}")
+        if raw.get("content") is not None:
+            kind = "result" if message.results else "said"
+            _read_content(message, raw, ("content",), kind, len(message.results) - 1)
+        elif not self._may_be_empty(raw):
+            raise unknown_format("'content' is missing")
+        if len(raw) > 2 or "content" not in raw:
+            self._read_fields(message, raw)
+            self._read_calls(message, raw)
+        return message
+
+    def _may_be_empty(self, raw: dict[str, Any]) -> bool:
+        if raw["role"] == "function" or raw.get("output_config"):
+            return True
+        if raw["role"] == "assistant":
+            return "content" in raw or not any(
+                isinstance(raw.get(k), str) for k in ("text", "message")
+            )
+        return raw.keys() <= _OLLAMA_FIELDS and raw.keys() != {"role", "content"}
+
+    def _read_fields(self, message: Message, raw: dict[str, Any]) -> None:
+        if text := need(raw, "refusal", str, ""):
+            message.parts.append(Part("said", text, ("refusal",)))
+        message.has_reasoning_content = isinstance(raw.get("reasoning_content"), str)
+        for key in filter(raw.get, _REASONING_FIELDS):
+            kind = "reasoning" if isinstance(raw[key], str) else "sealed"
+            message.parts.append(whole_part(kind, raw[key], (key,)))
+        for key in filter(raw.get, _REASONING_LISTS):
+            blocks = [whole_part("", block, (key,)) for block in need(raw, key, list)]
+            text, hidden = "".join(b.text for b in blocks), sum(b.hidden_tokens for b in blocks)
+            message.parts.append(Part(_REASONING_LISTS[key], text, (key,), hidden_tokens=hidden))
+        for i, _ in enumerate(need(raw, "images", list, [])):
+            message.parts.append(media_part(None, ("images", i)))
+        if raw.get("audio"):
+            message.parts.append(media_part(None))
+        is_all_text = all(part.kind == "said" for part in message.parts)
+        if raw.get("clear_at") == "next_user_message" and message.role == "system" and is_all_text:
+            message.passing, message.parts, message.is_aside = message.text("said"), [], True
+
+    def _read_calls(self, message: Message, raw: dict[str, Any]) -> None:
+        for i, entry in enumerate(need(raw, "tool_calls", list, [])):
+            key = "custom" if need(entry, "type", str, "") == "custom" else "function"
+            call = Call(entry.get("id"), need(need(entry, key, dict), "name", str))
+            self._read_call(message, call, entry[key], ("tool_calls", i, key))
+        if legacy := raw.get("function_call"):
+            call = Call(None, need(legacy, "name", str), "function")
+            self._read_call(message, call, legacy, ("function_call",))
+
+    def _read_call(self, message: Message, call: Call, holder: Any, path: Path) -> None:
+        key, empty = ("input", "") if "input" in holder else ("arguments", "{}")
+        add_call(message, call, need(holder, key, (str, dict), ""), (*path, key), empty)
+
+    def may_lack_call(self, result: Result) -> bool:
+        return result.id is None
+
+    # Writing.
+
+    def edited(self, raw: Any, edits: Edits) -> Any:
+        return edited(plain(raw), edits)
+
+    def text_block(self, text: str) -> Any:
+        return {"type": "text", "text": text}
+
+    def say(self, role: str, text: str, speaker: str | None = None) -> Any:
+        raw = {"role": "user" if role == "user" else "assistant", "content": text}
+        return raw | {"name": speaker} if speaker else raw
+
+    def no_results(self, calls: list[Call]) -> list[Any]:
+        return [result for result in map(self._no_result, calls) if result]
+
+    def _no_result(self, call: Call) -> Any:
+        if call.type == "function":
+            return {"role": "function", "name": call.name, "content": NO_RESULT}
+        pairing = {"tool_name": call.name} if call.id is None else {"tool_call_id": call.id}
+        return {"role": "tool", **pairing, "content": NO_RESULT}
+
+
+class BlockFormat(Chat):
+    """Calls and results are blocks, and the results open the user's turn."""
+
+    has_result_blocks = True
+
+    def may_lack_call(self, result: Result) -> bool:
+        return False
+
+    def say(self, role: str, text: str, speaker: str | None = None) -> Any:
+        return self._turn(role, [self.text_block(text)])
+
+    def _turn(self, role: str, blocks: list[Any]) -> Any:
+        return {"role": "user" if role == "user" else "assistant", "content": blocks}
+
+    def no_results(self, calls: list[Call]) -> list[Any]:
+        return [self._turn("user", [self._no_result(call) for call in calls])]
+
+
+class Anthropic(BlockFormat):
+    """Blocks tagged by `type`. Chat, Responses and LangChain have their media in such blocks."""
+
+    def read_block(self, message: Message, block: dict[str, Any], path: Path, link: int) -> None:
+        name = block["type"]
+        if self._is_thinking(block):
+            add_thinking(message, block, path)
+        elif name == "reasoning" and isinstance(block.get(name), str) and not block.get("id"):
+            message.parts.append(Part("reasoning", block[name], (*path, name)))
+        elif name in ("tool_use", "server_tool_use", "mcp_tool_use", "server_tool_call"):
+            self._read_use(message, block, path)
+        elif name.endswith("tool_result"):
+            self._read_result(message, block, path)
+        elif name == "compaction":  # it stands for all that the server took out
+            add_lasting(message, block, path)
+        elif name == "document" and need(block, "source", dict, {}).get("type") in FREE_TEXT:
+            key = "data" if "data" in block["source"] else "content"
+            _read_content(message, block["source"], (*path, "source", key), "result", link)
+            message.parts += opaque_parts([block.get("title"), block.get("context")], path)
+        elif any(word in name for word in _MEDIA):
+            is_responses = message.format is RESPONSES or name in ("input_image", "input_file")
+            stand_in = {"type": "input_text" if is_responses else "text", "text": ""}
+            message.parts.append(media_part(block, path, stand_in))
+        else:
+            message.parts += opaque_parts(block, path, link)
+
+    def _is_thinking(self, block: dict[str, Any]) -> bool:
+        """Whether it is Claude's, as it came or as LangChain wraps it."""
+        inner = block.get("value") or block.get("reasoning_content") or block.get("extras")
+        inner = inner if isinstance(inner, dict) else {}
+        if block["type"] in ("reasoning", "reasoning_content"):
+            return bool(inner.get("signature"))
+        return (inner if block["type"] == "non_standard" else block).get("type") in _THINKING
+
+    def _read_use(self, message: Message, block: dict[str, Any], path: Path) -> None:
+        is_hosted = block["type"] != "tool_use"
+        call = Call(need(block, "id", str), need(block, "name", str), is_hosted=is_hosted)
+        key = "args" if "args" in block else "input"
+        add_call(message, call, block.get(key), (*path, key), "")
+        if not is_hosted:
+            message.format = self
+
+    def _read_result(self, message: Message, block: dict[str, Any], path: Path) -> None:
+        if block["type"] == "tool_result":
+            if message.role == "model":
+                raise ValueError(f"holds a tool result, but its role is {message.label!r}")
+            running = block.get("status") == "running"
+            result = Result(need(block, "tool_use_id", str), failure_flag(block), running)
+            link = add_result(message, result)
+            if block.get("content") is not None:
+                _read_content(message, block, (*path, "content"), "result", link)
+            return
+        outcome = block["content"] if isinstance(block.get("content"), dict) else {}
+        has_failed = str(outcome.get("type")).endswith("_error") or outcome.get("return_code")
+        call_id = block.get("tool_use_id") or block.get("tool_call_id")
+        result = Result(call_id, True if has_failed else failure_flag(block), is_hosted=True)
+        message.parts += opaque_parts(block, path, add_result(message, result))
+
+    def _no_result(self, call: Call) -> Any:
+        block = {"type": "tool_result", "tool_use_id": call.id, "content": NO_RESULT}
+        return block | {"is_error": True}
+
+
+class Bedrock(BlockFormat):
+    """Bedrock Converse and Strands: a block has no type, and its one key says what it is."""
+
+    def read_block(
+        self, message: Message, block: dict[str, Any], path: Path, kind: str, link: int
+    ) -> None:
+        name = "text" if "text" in block else next(iter(block))
+        inner, at = block[name], (*path, name)
+        if name == "text":
+            message.parts.append(Part(kind, need(block, name, str), at, link))
+        elif name == "json":
+            message.parts.append(data_part(inner, path, link, {"text": ""}))
+        elif name in ("toolUse", "toolResult", "reasoningContent"):
+            self._read_step(message, name, need(block, name, dict), at)
+        elif name in ("guardContent", "citationsContent"):  # somebody's words, with a wrapper
+            quoted = {key: v for key, v in need(block, name, dict).items() if key != "citations"}
+            for part in opaque_parts(quoted, at):
+                is_words = part.kind == "result"
+                message.parts.append(part._replace(kind=kind, is_signed=True) if is_words else part)
+        elif name in ("summary", "toolAddition", "toolRemoval"):
+            add_lasting(message, inner, path)
+        elif name in _MEDIA and not self._is_text(inner):
+            message.parts.append(media_part(inner, path, {"text": ""}))
+        elif name != "cachePoint":
+            message.parts += opaque_parts(inner, at, link)
+
+    def _is_text(self, document: Any) -> bool:
+        return not need(document, "source", dict, {}).keys().isdisjoint(FREE_TEXT)
+
+    def _read_step(self, message: Message, name: str, inner: dict[str, Any], path: Path) -> None:
+        if name == "toolUse":
+            is_hosted = inner.get("type") == "server_tool_use"
+            call_id, tool = need(inner, "toolUseId", str), need(inner, "name", str)
+            call = Call(call_id, tool, is_hosted=is_hosted)
+            add_call(message, call, inner.get("input"), (*path, "input"))
+            message.parts += signature_parts(inner.get("reasoningSignature"))
+        elif name == "toolResult":
+            link = add_result(message, Result(need(inner, "toolUseId", str), failure_flag(inner)))
+            _read_content(message, inner, (*path, "content"), "result", link)
+        elif inner.keys() == {"reasoningText"} and not need(
+            inner["reasoningText"], "signature", str, ""
+        ):
+            text = need(inner["reasoningText"], "text", str, "")
+            message.parts.append(Part("reasoning", text, (*path, "reasoningText", "text")))
+        else:
+            add_thinking(message, inner, path[:-1])
+
+    def text_block(self, text: str) -> Any:
+        return {"text": text}
+
+    def _no_result(self, call: Call) -> Any:
+        result = {"toolUseId": call.id, "content": [{"text": NO_RESULT}], "status": "error"}
+        return {"toolResult": result}
+
+
+LASTING_ITEMS = ("configuration_update", "additional_tools")
+_REMINDER_ITEMS = ("current_time_reminder", "reasoning_deadline")
+_MODEL_ITEMS = ("reasoning", "item_reference", "mcp_list_tools")
+
+
+class Responses(Chat):
+    """A flat list of items, which the server may know by their ids."""
+
+    holds_notes = False
+
+    def read(self, raw: dict[str, Any]) -> Message:
+        name = need(raw, "type", str, "item_reference")
+        if name == "message":
+            return super().read(raw)
+        message = Message(self, name, "model")
+        is_hosted = raw.get("execution") == "server"  # its result is part of the model's step
+        if name in LASTING_ITEMS or "compaction" in name:
+            message.role = "system"
+            add_lasting(message, raw, ())
+        elif name.endswith("_output") or name == "mcp_approval_response":
+            message.role = "model" if is_hosted else "tool"
+            self._read_output(message, raw)
+        elif name in ("function_call", "custom_tool_call"):
+            call_id, tool = need(raw, "call_id", str), need(raw, "name", str)
+            self._read_call(message, Call(call_id, tool, name, not raw.get("async")), raw, ())
+        elif name.endswith("_call") or raw.get("call_id") or name == "mcp_approval_request":
+            self._read_other_call(message, raw, is_hosted)
+        elif name == "reasoning":
+            message.reasons = True
+            message.parts.append(whole_part("fixed", raw, ()))
+        else:
+            message.is_aside = name in _REMINDER_ITEMS
+            message.is_unknown = not message.is_aside and name not in _MODEL_ITEMS
+            message.parts += opaque_parts(raw, ())
+        return message
+
+    def _read_other_call(self, message: Message, item: dict[str, Any], is_hosted: bool) -> None:
+        name = item["type"]
+        is_whole = not (is_hosted or item.get("call_id") or name == "mcp_approval_request")
+        tool = need(item, "name", str, name.removesuffix("_call"))
+        call_id = item.get("call_id") or (None if is_hosted else item.get("id"))
+        message.calls.append(Call(call_id, tool, name, is_hosted=is_hosted or is_whole))
+        given = {key: value for key, value in item.items() if key not in ("name", "server_label")}
+        if is_whole:  # a search, say, which holds its own result
+            failed = True if item.get("error") else failure_flag(item)
+            link = add_result(message, Result(call_id, failed))
+            for key in [k for k in given if k.startswith(("output", "result", "error"))]:
+                found = given.pop(key)
+                is_image = name == "image_generation_call" and key == "result"
+                message.parts += (
+                    [media_part(None)] if is_image else opaque_parts(found, (key,), link)
+                )
+        message.parts += [
+            Part("fixed", need(item, "name", str, "")),
+            *opaque_parts(given, (), call=0),
+        ]
+
+    def _read_output(self, message: Message, item: dict[str, Any]) -> None:
+        output, is_refusal = item.get("output"), item.get("approve") is False
+        failed = is_refusal or failure_flag(item)
+        for run in output if isinstance(output, list) else ():
+            if isinstance(run, dict) and isinstance(outcome := run.get("outcome"), dict):
+                failed = failed or outcome.get("exit_code") != 0
+        call_id = item.get("call_id") or item.get("approval_request_id")
+        link = add_result(message, Result(call_id, failed, is_refusal=is_refusal))
+        if isinstance(output, list) and item["type"].startswith(("function", "custom")):
+            _read_content(message, item, ("output",), "result", link)
+        elif isinstance(item.get("reason"), str):
+            message.parts.append(Part("result", item["reason"], ("reason",), link))
+        else:
+            message.parts += opaque_parts({k: v for k, v in item.items() if k != "name"}, (), link)
+
+    def _no_result(self, call: Call) -> Any:
+        item = {"type": f"{call.type}_output", "call_id": call.id}
+        run = {"stdout": "", "stderr": NO_RESULT, "outcome": {"type": "timeout"}}
+        refusal = {"approval_request_id": call.id, "approve": False}
+        return {  # any other, such as a computer's screenshot, is more than we can make up
+            "function_call": item | {"output": NO_RESULT},
+            "custom_tool_call": item | {"output": NO_RESULT},
+            "local_shell_call": item | {"id": call.id, "output": NO_RESULT},
+            "apply_patch_call": item | {"output": NO_RESULT, "status": "failed"},
+            "shell_call": item | {"output": [run]},
+            "tool_search_call": item | {"type": "tool_search_output", "tools": []},
+            "mcp_approval_request": {"type": "mcp_approval_response", **refusal},
+        }.get(call.type)
+
+
+CHAT, ANTHROPIC, BEDROCK, RESPONSES = Chat(), Anthropic(), Bedrock(), Responses()
