@@ -28,14 +28,15 @@ from itertools import accumulate, islice, takewhile
 from typing import Any
 
 from memory_context import MemoryContext
-from memory_excerpts import Digest, Ghost, Settings, parsed
-from memory_messages import Message
+from memory_fit_digest import Digest, Settings
+from memory_fit_ghosts import Ghost
+from memory_fit_json import parsed
+from memory_messages import Message, common_length
 from memory_messages import size as tokens_in
 from memory_messages_copies import edited
 from memory_messages_formats import read
 from memory_messages_groups import Group, regroup
 from memory_messages_meter import Meter
-from memory_planner import common_length
 from simulate import count_once
 
 __all__ = [

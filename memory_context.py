@@ -9,54 +9,42 @@
     >>> sent[0] == history[0] and sent[-1] == history[-1] and len(sent) < 15
     True
 
-`fit` has four stages: `memory_messages` reads the messages, `memory_excerpts` finds shorter ways to
-say each, `memory_planner` chooses among those, and `memory_messages` writes the plan back. This
-file holds the public class, and what it remembers from one call to the next.
+`fit` reads the messages (`memory_messages*`), chooses what to show of each (`memory_fit_*`), and
+writes the plan back. This file holds the public class, and what it remembers between calls.
 """
 
 from __future__ import annotations
 
-import hashlib
 import logging
-import re
 import threading
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import accumulate, compress, count, takewhile
+from itertools import compress, count, takewhile
 from operator import attrgetter, ne
 from typing import Any, NamedTuple
 
 from memory_engine import check_function, check_integer, estimate_tokens
-from memory_excerpts import (
-    RECALL_TOOL,
-    RECALLED,
-    SUMMARY,
-    TOOL_KINDS,
-    Digest,
-    Settings,
-    Span,
-    clip,
-    end_before,
-    masked,
-    water_level,
-)
+from memory_fit_calls import TOOL_KINDS
+from memory_fit_digest import Settings
+from memory_fit_ghosts import RECALL_TOOL
+from memory_fit_layout import NoRoom, Plan
+from memory_fit_planner import Planner
+from memory_fit_recall import MOST_RECALL_TOKENS, RECALL_ARGUMENTS, RECALL_DESCRIPTION, Archive
+from memory_fit_summaries import Summarizer
 from memory_messages import (
     MESSAGE_TOKENS,
     Entry,
     Message,
     MessageError,
-    Part,
-    arguments_parts,
+    common_length,
     size,
 )
-from memory_messages_copies import dump, plain
+from memory_messages_copies import plain
 from memory_messages_formats import read, snapshot, write
-from memory_messages_groups import Group, Place, regroup
+from memory_messages_groups import Group, regroup
 from memory_messages_meter import Meter
 from memory_messages_tools import declared, system_text, tools_text
-from memory_planner import NoRoom, Plan, Planner, common_length, matching_spans
-from memory_search import SearchIndex
 
 __all__ = ["MemoryContext"]
 
@@ -147,7 +135,7 @@ class MemoryContext:
         self._summaries = summaries
         self._meter = Meter(partial(_checked_count, self._count_tokens), self._media_tokens)
         self._count_apart = lru_cache(2)(self._meter.count)  # the system prompt and the tools
-        self._summarizer = _Summarizer(summarize, summaries) if summarize else None
+        self._summarizer = Summarizer(summarize, summaries) if summarize else None
         self._lock = threading.RLock()
         self._reset()
 
@@ -157,7 +145,7 @@ class MemoryContext:
         self._sizes: list[int] = []
         self._groups: list[Group] = []
         self._planner = Planner(self._settings(can_recall=False), self._summarizer)
-        self._archive = _Archive(self._meter)
+        self._archive = Archive(self._meter)
         self._last = _Fit(Plan([], {}), [], ("", ""), {})
 
     def _settings(self, can_recall: bool) -> Settings:
@@ -235,15 +223,15 @@ class MemoryContext:
             self._catch_up(messages)
             self._archive.update(self._groups)
             room = self._last.room or self._max_tokens  # an answer that `fit` cut would skip text
-            tokens = min(self._max_tokens // 5, room // 2, _MOST_RECALL_TOKENS)
+            tokens = min(self._max_tokens // 5, room // 2, MOST_RECALL_TOKENS)
             if unknown and not query and ref is None:
                 return self._archive.refusal("The arguments are query, ref and offset.", tokens)
             return self._archive.answer(query, ref, offset, tokens)
 
     def recall_tool(self, format: str) -> dict[str, Any]:
         """Return the recall tool's declaration, for a provider's list of tools."""
-        schema = {"type": "object", "properties": plain(_RECALL_ARGUMENTS), "required": []}
-        return declared(format, RECALL_TOOL, _RECALL_DESCRIPTION, schema)
+        schema = {"type": "object", "properties": plain(RECALL_ARGUMENTS), "required": []}
+        return declared(format, RECALL_TOOL, RECALL_DESCRIPTION, schema)
 
     def explain(self) -> list[dict[str, Any]]:
         """Say of each message in the last `fit` whether it was kept, shortened, ghosted or dropped.
@@ -412,281 +400,3 @@ def _fate(index: int, entry: Entry | None, plan: Plan) -> tuple[str, str]:
 
 class _Meter:
     """Only so that a context pickled by release 0.1 can be loaded."""
-
-
-# ---- Recall ------------------------------------------------------------------------------------
-
-_RECALL_DESCRIPTION = (
-    "Fetch earlier parts of this conversation that were omitted or shortened to save room. Notes "
-    "such as [#12-30 omitted] stand for them, and #12 is a message's number. Use this when you "
-    "need an earlier detail that you cannot see, before you guess, ask again or repeat a call. "
-    "Give ref to read one message exactly, or query to search them all. It shows what was said "
-    "at the time, which may since have changed."
-)
-_RECALL_ARGUMENTS = {
-    "query": {"type": "string", "description": "Words, names or ids that the text contains."},
-    "ref": {"type": "integer", "description": "A message's number: 12 for #12."},
-    "offset": {"type": "integer", "description": "With ref, the character to go on from."},
-}
-_MOST_RECALL_TOKENS = 4000
-_PASSAGE_CHARS = 1500  # a longer message is searched in passages
-_GAP = re.compile(r"\[#(\d+)(?:-(\d+))?").match
-
-
-class _Record(NamedTuple):
-    """A message, as recall gives it."""
-
-    message: Message
-    title: str
-    text: str  # its own, then that of its calls
-    searched: list[Span]  # the parts of it that a query may match
-
-
-def _number(value: Any) -> int | None:
-    """Read 12, 12.0, "12", "#12" or "#12-30" as 12."""
-    found = re.fullmatch(r"\s*#?(\d{1,12})(?:\.0|-#?\d+)?\s*", str(value))
-    return int(found[1]) if found else None
-
-
-def _piece(message: Message, part: Part) -> str:
-    is_beside_results = part.kind == "said" and message.is_output
-    return f"[user] {part.text}" if is_beside_results else part.text or "[media]"
-
-
-def _records(group: Group) -> Iterator[_Record]:
-    calls: dict[Place, str] = {}
-    for index, entry in enumerate(group.given, group.start):
-        for link, call in enumerate(entry.message.calls):
-            given = "".join(part.text for part in arguments_parts(entry, link))
-            calls[index, link] = f"{call.name} {given}"
-    answered = {
-        result: calls[call] for call, result in group.answers.items() if call[0] < result[0]
-    }
-    for index, entry in enumerate(group.given, group.start):
-        made = [call for (at, _), call in calls.items() if at == index]
-        answers = [call for (at, _), call in answered.items() if at == index]
-        yield _record(index, entry.message, made, answers)
-
-
-def _record(index: int, message: Message, made: list[str], answers: list[str]) -> _Record:
-    """A message's text, then the calls that it makes, then those that it answers."""
-    tools = dict.fromkeys(call.partition(" ")[0] for call in answers)
-    title = " ".join(filter(None, [f"#{index}", message.who, message.speaker, *tools]))
-    pieces = [
-        (_piece(message, part), message.role != "system" and not part.text.startswith(RECALLED))
-        for part in message.parts
-        if part.kind == "media" or (part.text and part.kind in ("said", "result", "standing"))
-    ]
-    pieces += [(f"[call] {call}", not call.startswith(RECALL_TOOL)) for call in made]
-    pieces += [(f"[call] {call}", False) for call in answers]
-    starts = accumulate((len(text) + 1 for text, _ in pieces), initial=0)
-    searched = [(at, at + len(text)) for at, (text, found) in zip(starts, pieces) if found]
-    return _Record(message, title, "\n".join(text for text, _ in pieces), searched)
-
-
-def _is_stored_by_caller(group: Group) -> bool:
-    """Whether it is a note of ours, and not a model's copy of one about earlier messages."""
-    gap = _GAP(group.stored)
-    return int(gap[2] or gap[1]) >= group.start if gap else bool(group.stored)
-
-
-class _Archive:
-    """The messages of one history, by number and by their words."""
-
-    def __init__(self, meter: Meter) -> None:
-        self._meter = meter
-        self._groups: list[Group] = []
-        self._records: list[_Record] = []
-        self._index, self._passages = SearchIndex(), list[list[str]]()  # ids, for each message
-
-    def update(self, groups: list[Group]) -> None:
-        """Hold exactly this history: nothing of another may stay, in the index or out of it."""
-        same = common_length(self._groups, groups)
-        del self._records[sum([len(group.given) for group in groups[:same]]) :]
-        while len(self._passages) > len(self._records):
-            for key in self._passages.pop():
-                self._index.remove(key)
-        self._groups = list(groups)
-        for k, group in enumerate(groups):
-            if k >= same:
-                self._records += _records(group)
-            elif group.role == "system":  # it may have been changed in place
-                self._records[group.start] = next(_records(group))
-
-    def answer(self, query: Any, ref: Any, offset: Any, tokens: int) -> str:
-        query = " ".join(map(str, query)) if isinstance(query, list) else str(query or "").strip()
-        if ref is None or ref == "":
-            ref = query if re.fullmatch(r"#\d+", query) else None
-        if ref is not None:
-            return self._fetch(ref, offset, tokens)
-        if not query:
-            return self.refusal("Give a query, or a ref such as 12 for #12.", tokens)
-        return self._search(query[:2000], tokens)
-
-    def refusal(self, text: str, tokens: int) -> str:
-        return self._fitted(
-            lambda chars: f"{RECALLED} nothing] {clip(text, chars)}", len(text), tokens
-        )
-
-    def _fitted(self, answer: Callable[[int], str], chars: int, tokens: int) -> str:
-        """The longest answer that fits, of those with up to `chars` characters of content."""
-        chars = min(chars, 12 * tokens)
-        while (used := self._meter.count(text := answer(chars))) > tokens and chars > 1:
-            chars = max(1, min(chars - 1, chars * tokens // used))
-        return text
-
-    def _fetch(self, ref: Any, offset: Any, tokens: int) -> str:
-        number, start, last = _number(ref), _number(offset or 0), len(self._records) - 1
-        if number is not None and self._may_have_moved(number):
-            return self.refusal(
-                f"#{number} is gone: this history was stored trimmed. Try a query.", tokens
-            )
-        if number is None or number > last:
-            return self.refusal(f"ref is a number from 0 to {last}, not {ref!r:.30}.", tokens)
-        record = self._records[number]
-        if start is None or start > len(record.text):
-            return self.refusal(
-                f"offset is from 0 to {len(record.text)}, not {offset!r:.30}.", tokens
-            )
-
-        def page(chars: int) -> str:
-            stop = start + chars
-            if stop >= len(record.text):
-                return f"{RECALLED} {record.title}]\n{record.text[start:]}"
-            stop = record.text.rfind("\n", start + chars // 2, stop) + 1 or stop
-            more = f"[{len(record.text) - stop} more characters: ref={number}, offset={stop}]"
-            return f"{RECALLED} {record.title}]\n{record.text[start:stop]}\n{more}"
-
-        return self._fitted(page, len(record.text) - start, tokens)
-
-    def _may_have_moved(self, number: int) -> bool:
-        """Whether the caller stored what `fit` returned, and this number may be an old one."""
-        if first := next((group for group in self._groups if _is_stored_by_caller(group)), None):
-            gap = _GAP(first.stored)
-            is_first_gap = gap and 0 <= int(gap[1]) - first.start <= 1
-            return number >= first.start or not is_first_gap
-        mark = f" #{number} omitted …]"  # in an earlier message, it shows that one has moved up
-        return any(mark in record.text for record in self._records[:number] if record.searched)
-
-    def _search(self, query: str, tokens: int) -> str:
-        for index in range(len(self._passages), len(self._records)):
-            self._passages.append(list(self._add(index)))
-        footer = "[Best first. Give ref to read one whole, or other words for more.]"
-        found, left = list[str](), tokens - self._meter.count(f"{RECALLED} matches]\n{footer}\n")
-        hits = [tuple(map(int, key.split())) for key, _ in self._index.search(query, 150)]
-        for index, start, stop in hits:
-            for passage in self._passages_of(self._records[index], start, stop, query, not found):
-                if (cost := self._meter.count(f"{passage}\n")) <= left:
-                    found.append(passage)
-                    left -= cost
-                    break
-            if not found:  # the best match must not give way to lesser ones
-                return self.refusal(f"Too long to show. Try ref={index}, offset={start}.", tokens)
-        if not found:
-            return self.refusal("No earlier message matches. Try other words, or a ref.", tokens)
-        return "\n".join([f"{RECALLED} matches]", *found, footer])
-
-    def _add(self, index: int) -> Iterator[str]:
-        record = self._records[index]
-        for start, end in record.searched:
-            while start < end:
-                stop = min(end, start + _PASSAGE_CHARS)
-                stop = stop if stop == end else max(start + 1, end_before(record.text, start, stop))
-                key = f"{index} {start} {stop}"
-                self._index.add(key, record.text[start:stop], record.message.speaker)
-                yield key
-                start = stop
-
-    def _passages_of(
-        self, record: _Record, start: int, stop: int, query: str, is_best: bool
-    ) -> Iterator[str]:
-        """Ways to show a hit, longest first: a short message whole, or its matching lines."""
-        text = record.text[start:stop]
-        if len(text) <= 600 and (start, stop) in record.searched:
-            yield f"[{record.title}] {text}"
-            if not is_best:
-                return
-        spans: list[Span] = []
-        opening = [(0, min(200, len(text)))] if is_best else []
-        for low, high in matching_spans(query, text) or opening:
-            if len(spans) < (8 if is_best else 3) and all(b <= low or high <= a for a, b in spans):
-                spans.append((low, high))
-        while spans:
-            lines = "\n".join(text[slice(*span)] for span in sorted(spans))
-            yield f"[{record.title}, lines from offset={start + min(spans)[0]}] {lines}"
-            del spans[len(spans) // 2 :]
-
-
-# ---- Summaries ---------------------------------------------------------------------------------
-
-_MOST_LOOKUPS = 2000  # for an earlier summary
-_LEAST_SUMMARIZED_TOKENS = 4000
-
-
-class _Summarizer:
-    """Keeps a running summary of what has left, under a hash of the messages that it covers."""
-
-    def __init__(
-        self, summarize: Callable[[str, str], str], shared: MutableMapping[str, str] | None
-    ) -> None:
-        self._summarize, self._is_shared = summarize, shared is not None
-        self._summaries = {} if shared is None else shared
-
-    def __call__(self, digests: Sequence[Digest], left: int, tokens: int) -> tuple[str, str]:
-        keys, summary = [*accumulate(digests, _chained, initial="")], ""
-        try:
-            covered, summary = self._newest(keys, left, digests)
-            if covered >= left:
-                return _tidy(summary), "reused"
-            text = _transcript(digests[covered:left], max(_LEAST_SUMMARIZED_TOKENS, 8 * tokens))
-            answer = self._summarize(text, summary)
-            if not isinstance(answer, str) or not answer.strip():
-                raise ValueError(f"summarize returned {answer!r:.40}, not a summary")
-            summary = answer
-            if not self._is_shared and len(self._summaries) > 8:
-                del self._summaries[next(iter(self._summaries))]
-            self._summaries[keys[left]] = summary
-        except Exception:
-            _LOG.warning("a summary could not be made or stored", exc_info=True)
-            return _tidy(summary), "failed"
-        return _tidy(summary), "new"
-
-    def _newest(self, keys: list[str], left: int, digests: Sequence[Digest]) -> tuple[int, str]:
-        """The summary of just what has left, or else the latest, and how many groups it covers."""
-        for covered in (left, *range(len(keys) - 1, max(0, len(keys) - _MOST_LOOKUPS), -1)):
-            if (summary := self._summaries.get(keys[covered])) is not None:
-                return covered, summary
-        stored = (re.search(rf"{SUMMARY}((?:\n .*)+)", d.group.stored) for d in reversed(digests))
-        return 0, next((_tidy(found[1]) for found in stored if found), "")
-
-
-def _chained(key: str, digest: Digest) -> str:
-    """A system prompt is left out, since it may hold the time."""
-    entries = digest.group.given if digest.group.role != "system" else []
-    content = dump([[e.message.label, *(part.text for part in e.parts)] for e in entries])
-    return hashlib.sha256(f"{key}{content}".encode("utf-8", "surrogatepass")).hexdigest()
-
-
-def _tidy(summary: str) -> str:
-    return "\n".join(line.strip() for line in masked(summary).splitlines() if line.strip())
-
-
-def _transcript(digests: Sequence[Digest], tokens: int) -> str:
-    """Messages as text for a model, the longest of them cut so that they take about `tokens`."""
-    spoken = [digest for digest in digests if digest.group.role != "system"]
-    most = max(100, water_level([digest.tokens for digest in spoken], tokens))
-    spent = accumulate(min(most, digest.tokens) for digest in reversed(spoken[1:]))
-    newest = spoken[len(spoken) - sum(total <= tokens for total in spent) :]
-    skipped = len(spoken) - len(newest) - 1  # after the first, which is usually the task
-    lines = [_as_text(digest, most) for digest in spoken[:1] + newest]
-    if skipped > 0:
-        lines.insert(1, f"[{skipped} steps omitted]")
-    return "\n".join(lines)
-
-
-def _as_text(digest: Digest, tokens: int) -> str:
-    lines = [digest.group.stored.partition(SUMMARY)[0]] if digest.group.stored else []
-    for entry in digest.within(tokens):
-        parts = (p for p in entry.parts if p.kind in ("said", "result", "fixed", "arguments"))
-        lines.append(f"{entry.message.who}: {' '.join(part.text for part in parts)}")
-    return "\n".join(lines)

@@ -1063,6 +1063,582 @@ class PalimpsestMemoryEngine(MemoryEngine):
             return layers
 
 
+# ---- Weighted admission: keep what scores at least the threshold ---------------------------------
+
+
+class WeightedAdmissionEngine(MemoryEngine):
+    """Admit by the scorer and let nothing expire. Over budget, drop the least value per token.
+
+    The scorer's history is what is held. Of a rejected text the engine keeps only whether it
+    asked a question, since the answer to one is more often needed later.
+    """
+
+    _DERIVED = (*MemoryEngine._DERIVED, "_corpus")
+    _corpus: _Corpus | None
+
+    def __init__(self, scorer: MemoryAdmissionScorer | None = None, **shared: Any) -> None:
+        super().__init__(**shared)
+        if scorer is not None and not isinstance(scorer, MemoryAdmissionScorer):
+            raise TypeError(f"scorer must be a MemoryAdmissionScorer, not {type(scorer).__name__}")
+        self.scorer = scorer or MemoryAdmissionScorer()
+
+    def admit(self, item: MemoryItem) -> bool:
+        held = self._held()
+        held.asked = self.state.get("asked", 0)
+        item.score = self.scorer.score(MemoryCandidate(_as_turn(item), held, held))
+        self.state.pop("asked", None)
+        if asked := asks(item):
+            self.state["asked"] = asked
+        return item.score >= self.scorer.threshold
+
+    def strength(self, item: MemoryItem, turn: int) -> float:
+        return item.score
+
+    def priority(self, item: MemoryItem) -> float:
+        return item.score / max(1, self.tokens(item))
+
+    def _repeats(self, item: MemoryItem) -> bool:
+        return self._held().repeats(item, _terms(_text_of(item)))
+
+    def _held(self) -> _Corpus:
+        if self._corpus is None:
+            items = sorted(self._items.values(), key=_by_touch)
+            self._corpus = _Corpus((item.mem_id, _as_turn(item)) for item in items)
+        return self._corpus
+
+    def _settings(self) -> dict[str, Any]:
+        # The fitted defaults are stored by name, so that states still load after a refit.
+        chosen = {"weights": self.scorer.weights, "threshold": self.scorer.threshold}
+        return super()._settings() | {"scorer": "default" if chosen == _DEFAULTS[-1] else chosen}
+
+    def _is_same_setting(self, name: str, saved: Any, mine: Any) -> bool:
+        """A scorer that left one of its two settings to the default follows that default."""
+        if name != "scorer" or not (saved == "default" or isinstance(saved, dict)):
+            return super()._is_same_setting(name, saved, mine)
+        saved, mine = (_DEFAULTS[-1] if given == "default" else given for given in (saved, mine))
+        defaults = {key: [release[key] for release in _DEFAULTS] for key in mine}
+        return all(
+            saved.get(key) == mine[key] or (saved.get(key) in known and mine[key] in known)
+            for key, known in defaults.items()
+        )
+
+    def _clear(self) -> None:
+        super()._clear()
+        self._tracking = True
+        self._corpus = None  # built at the first decision, so loading is quick
+
+    def _track(self, old: MemoryItem | None, new: MemoryItem | None) -> None:
+        super()._track(old, new)
+        if self._corpus is not None and not (old and new and old._touch == new._touch):
+            if old is not None:
+                self._corpus.remove(old.mem_id)
+            if new is not None:
+                self._corpus.add(new.mem_id, _as_turn(new))
+
+
+def _as_turn(item: MemoryItem) -> ConversationTurn:
+    return ConversationTurn("", item.content)
+
+
+# ---- Admission, decay and the budget together --------------------------------------------------
+
+
+_MOST_REVISION_CHARS, _SHORT_REVISION_CHARS = 300, 100
+_JUST_STATED = 6  # so many writes after a rule, "Scratch that" may mean it
+
+
+class _Rule(NamedTuple):
+    """What a text that stands is about, and how surely it is a rule."""
+
+    topic: frozenset[str]
+    weight: float  # the share of the text that is the rule
+    is_exclusive: bool  # it says "only", so that another on its topic contradicts it
+
+    @staticmethod
+    def of(text: str, rules: str) -> _Rule:
+        """Words are cut short, and all numbers are alike: a revision may change their endings."""
+        spaced = re.sub(f"[{_UNSPACED}]", " ", rules)
+        words = (word for word in _terms(spaced) if word not in _RULE_WORDS)
+        topic = {"0" if word[0].isdigit() else word.removesuffix("s")[:5] for word in words}
+        topic.update(re.findall(f"(?=([{_UNSPACED}]{{2}}))", rules))
+        weight = round(len(rules) / max(1, len(text)), 1)
+        if " must " in rules and not _rules_in(rules.replace(" must ", " ")):
+            weight -= 0.05  # a program's complaint is worded so, too
+        return _Rule(frozenset(topic), weight, "only" in _words(rules))
+
+    def is_about(self, other: _Rule) -> bool:
+        """Whether it has most of the other's words, and not by chance among many of its own."""
+        least = max(min(2, len(other.topic)), len(other.topic) / 2, len(self.topic) / 3, 1)
+        return len(self.topic & other.topic) >= least
+
+
+class _RecommendedEngine(WeightedAdmissionEngine):
+    """See `recommended_engine`. An item waits in one of four queues: faded, new, used or rules.
+
+    Its flag says that it has faded. Whether it is a rule follows from its words, unless a later
+    text has changed that; `state["stands"]` lists those.
+    """
+
+    _DERIVED = (*WeightedAdmissionEngine._DERIVED, "_rules")
+    _THRESHOLD, _STABILITY, _MAX_STABILITY = 0.20, 8.0, 16.0
+    _WORTH_KEEPING = 0.5  # of the scorer's threshold; a weaker item leaves when it fades
+    _LIVE_SHARE = 0.85  # of the budget, at most, for new and used items together
+    _USED_SHARE = 0.3  # of the budget, that newcomers cannot take from used items
+    _RULES_SHARE = 0.3  # of the budget, that nothing can take from rules
+    _HALF_LIFE = 2000  # turns after which an idle item's value has halved
+
+    def admit(self, item: MemoryItem) -> bool:
+        admitted = super().admit(item)
+        item.stability = self._STABILITY * min(1.0, max(0.4, self._merit(item)))
+        return admitted or not self._repeats(item) or self._restores(item)
+
+    def reinforce(self, item: MemoryItem) -> None:
+        grown = reinforced(max(item.stability, self._STABILITY), item.recalls)
+        item.stability = min(grown, self._MAX_STABILITY)
+
+    def strength(self, item: MemoryItem, turn: int) -> float:
+        return _retention(turn - item.last_turn, item.stability)
+
+    def lifetime(self, item: MemoryItem) -> int | None:
+        if self._merit(item) >= self._WORTH_KEEPING or self._rule_of(item):
+            return None
+        return decay_lifetime(item.stability, self._THRESHOLD)
+
+    def priority(self, item: MemoryItem) -> float:
+        """log2 of the value per token, plus a term that rises with time in place of decay."""
+        value = (self._merit(item) + 1e-9) ** 1.75 * (1 + item.recalls) ** 2
+        return math.log2(value / (self.tokens(item) + 10)) + item.last_turn / self._HALF_LIFE
+
+    def _merit(self, item: MemoryItem) -> float:
+        """The score over the threshold. A recall or a correction shows that it is at least 1."""
+        merit = item.score / self.scorer.threshold if self.scorer.threshold else 1.0
+        return max(merit, 1.0) if item.recalls or item._written > item._born else merit
+
+    # Rules, and what revises them.
+
+    def _rule_of(self, item: MemoryItem) -> _Rule | None:
+        text, stands = _text_of(item), self.state.get("stands", {}).get(item.mem_id)
+        if stands is False:
+            return None
+        if rules := _rules_in(text):
+            return _Rule.of(text, rules)
+        return _Rule.of(text, text)._replace(weight=0.5) if stands else None
+
+    def _offer(self, new: MemoryItem, pinned: bool, metadata: dict[str, Any] | None) -> bool:
+        was_rule = new.mem_id in self._rules or new.mem_id in self.state.get("stands", ())
+        if not super()._offer(new, pinned, metadata):
+            return False
+        if was_rule:
+            self._set_standing(new.mem_id, True)
+        if self._rules and len(new.content) <= _MOST_REVISION_CHARS:
+            self._revise(self._items[new.mem_id])
+        return True
+
+    def _revise(self, item: MemoryItem) -> None:
+        """What may revise a rule stands beside it. A rule that is plainly overruled does not."""
+        text, is_worded_so = _text_of(item), item.mem_id in self._rules
+        takes_back = _TAKES_BACK(text.lower())
+        may_revise = takes_back or is_worded_so or CORRECTS(text) or _CHANGES.search(text.lower())
+        if not may_revise or asks(text) or _LOG_OPENING.match(text):
+            return
+        new = _Rule.of(text, text)
+        revised = {k: r for k, r in self._rules.items() if new.is_about(r) and k != item.mem_id}
+        if revised or (takes_back and self._may_mean_a_rule(item, new)):
+            self._set_standing(item.mem_id, True)
+        for mem_id, old in sorted(revised.items()):
+            if old.topic == new.topic and (takes_back or (old.is_exclusive and new.is_exclusive)):
+                self._set_standing(mem_id, False)
+
+    def _may_mean_a_rule(self, item: MemoryItem, new: _Rule) -> bool:
+        """Whether a short text follows a plain rule closely, or shares a word with one."""
+        plain = ((self._items[k], rule) for k, rule in self._rules.items() if rule.weight > 0.7)
+        return len(item.content) <= _SHORT_REVISION_CHARS and any(
+            0 < item._written - other._born <= _JUST_STATED or (new.topic & rule.topic) - {"0"}
+            for other, rule in plain
+        )
+
+    def _restores(self, item: MemoryItem) -> bool:
+        """Whether a rule is said again after something that revised it."""
+        if not (rule := self._rule_of(item)):
+            return False
+        versions = [self._items[k] for k, other in self._rules.items() if other.is_about(rule)]
+        newest = max(versions, key=_by_touch, default=None)
+        return newest is not None and _wording(newest) != _wording(item)
+
+    def _set_standing(self, mem_id: str, stands: bool) -> None:
+        if stands != (mem_id in self._rules) and not self._items[mem_id].pinned:
+            self.state.setdefault("stands", {})[mem_id] = stands
+            self._place_untouched(_copy_of(self._items[mem_id]), self._items[mem_id])
+
+    def _track(self, old: MemoryItem | None, new: MemoryItem | None) -> None:
+        super()._track(old, new)
+        if old is not None and new is None:
+            self.state.get("stands", {}).pop(old.mem_id, None)
+        if old is not None and (new is None or new.pinned):
+            self._rules.pop(old.mem_id, None)
+
+    # The queues.
+
+    def _clear(self) -> None:
+        super()._clear()
+        self._queues += [_Queue(), _Queue(), _Queue()]
+        self._rules: dict[str, _Rule] = {}
+
+    def _place(self, item: MemoryItem, old: MemoryItem | None) -> None:
+        if old is not None and item._touch != old._touch:
+            item._flag = False
+        super()._place(item, old)
+
+    def _enqueue(self, item: MemoryItem) -> None:
+        if rule := self._rule_of(item):
+            self._rules[item.mem_id] = rule
+        else:
+            self._rules.pop(item.mem_id, None)
+        self._join_queue(item)
+
+    def _join_queue(self, item: MemoryItem) -> None:
+        key = item._priority or 0.0
+        if not item._flag:
+            key = item.last_turn + decay_lifetime(item.stability, self._THRESHOLD)
+        elif item.mem_id in self._rules:
+            key = self._rules[item.mem_id].weight
+        self._queue_of(item).add(item, key)
+
+    def _dequeue(self, item: MemoryItem) -> None:
+        self._queue_of(item).remove(item)
+
+    def _queue_of(self, item: MemoryItem) -> _Queue:
+        faded, new, used, rules = self._queues
+        if item._flag:
+            return rules if item.mem_id in self._rules else faded
+        return used if item.recalls else new
+
+    def _victim(self) -> str:
+        faded, _, _, rules = self._queues
+        room = (self._budget or 0) - self._pinned_tokens
+        self._fade_what_is_due(room)
+        weakest, rival = rules.first(), faded.first()
+        if weakest and rules.tokens > self._RULES_SHARE * room:
+            rule = self._items[weakest[1]]
+            if rival is None or (rule._priority or 0.0) < rival[0]:
+                return self._oldest_version(rule).mem_id
+        return super()._victim()
+
+    def _oldest_version(self, item: MemoryItem) -> MemoryItem:
+        """A rule never outlasts one that may revise it."""
+        topic = self._rules[item.mem_id]
+        versions = [self._items[k] for k, rule in self._rules.items() if topic.is_about(rule)]
+        return min([item, *(v for v in versions if v._flag)], key=_by_touch)
+
+    def _fade_what_is_due(self, room: int) -> None:
+        _, new, used, rules = self._queues
+        for queue in (new, used):
+            while (first := queue.first()) and first[0] < self._turn:
+                self._fade(first[1])
+        while new.tokens + used.tokens > min(
+            self._LIVE_SHARE * room, room - min(rules.tokens, self._RULES_SHARE * room)
+        ):
+            if first := (used if used.tokens > self._USED_SHARE * room else new).first():
+                self._fade(first[1])
+
+    def _fade(self, mem_id: str) -> None:
+        item = self._items[mem_id]
+        self._dequeue(item)
+        item._flag = True
+        self._join_queue(item)
+        if self._journal:
+            self._journal.changed(item._born, item)
+
+    def __setstate__(self, pickled: tuple[dict[str, Any], list[MemoryItem]]) -> None:
+        for item in pickled[1]:  # release 0.1 had another name for the flag
+            item._flag = vars(item).pop("_faded", item._flag)
+        super().__setstate__(pickled)
+
+
+def recommended_engine(token_budget: int, **shared: Any) -> MemoryEngine:
+    """Return the engine to start with: one setting that holds up across workloads.
+
+    A lenient gate turns away only repeats. What gets in is live while its Ebbinghaus retention
+    lasts, longer for a higher score, which gives a newcomer time to earn a recall. Once it fades, a
+    weak item that was never used leaves, and any other stays for as long as there is room: over
+    budget, the faded item with the least value per token goes first. Live items may fill only
+    part of the budget, so a flood of them cannot push out a fact that was said once. A standing
+    rule, a ban or a safety fact stays for as long as such rules fit in 30% of what pins leave.
+    """
+    return _RecommendedEngine(token_budget=check_integer("token_budget", token_budget, 1), **shared)
+
+
+# ---- Weighted admission: five features ---------------------------------------------------------
+
+_PROMPT = """An assistant can remember only part of a long conversation. Standing rules, decisions,
+preferences and facts about people or systems are worth remembering. Greetings, small talk, logs
+and progress reports are not.
+
+Earlier:
+{history}
+
+Message:
+{text}
+
+How useful is the message to remember, from 0 to 10? Answer with the number only."""
+_NUMBER = r"(?<![\w.])(-?\d+(?:\.\d+)?)"
+
+
+def _read_rating(reply: Any) -> float:
+    """Read "7", "7/10", "Score: 7" or '{"score": 7}', after any reasoning. Never guess."""
+    text = reply.rpartition("</think>")[2].lower() if isinstance(reply, str) else ""
+    text = re.sub(r"\b[01] ?(?:to|-|–) ?10\b", "", "" if "<think>" in text else text)
+    ratios = re.findall(rf"{_NUMBER}\s*(?:/|out of)\s*(5|10|100)\b", text)
+    labelled = re.findall(
+        rf"(?:score|rating|utility|answer)(?:\W{{1,6}}?| is | of ){_NUMBER}", text
+    )
+    plain = set(labelled or re.findall(_NUMBER, text))
+    found = {float(n) / int(scale) for n, scale in ratios} or {float(n) / 10 for n in plain}
+    fraction = not ratios and 0 < min(found, default=0) < 0.1  # 0.8 may mean 8 out of 10
+    if len(found) != 1 or fraction or not 0 <= min(found) <= 1:
+        raise ScoringError(f"the llm's reply holds no single rating from 0 to 10: {reply!r:.200}")
+    return found.pop()
+
+
+def _call_hook(name: str, hook: Callable[[Any], Any], argument: Any) -> Any:
+    try:
+        return hook(argument)
+    except Exception as error:
+        raise ScoringError(f"the {name} hook failed: {error!r}") from error
+
+
+class _Cache:
+    """The newest `size` results, under digests so that no forgotten text lingers."""
+
+    def __init__(self, size: int) -> None:
+        self._size = check_integer("cache_size", size, 0)
+        self._values: dict[bytes, Any] = {}
+
+    def fetch(self, texts: list[str], compute: Callable[[list[str]], list[Any]]) -> list[Any]:
+        keys = [hashlib.sha256(text.encode("utf-8", "surrogatepass")).digest() for text in texts]
+        found = {key: self._values.get(key) for key in keys}
+        if missing := {key: text for key, text in zip(keys, texts) if found[key] is None}:
+            found.update(zip(missing, compute(list(missing.values()))))
+        # Replaced whole, so that engines on several threads can share a scorer without a lock.
+        merged = {key: value for key, value in self._values.items() if key not in found} | found
+        self._values = dict(islice(merged.items(), max(0, len(merged) - self._size), None))
+        return [found[key] for key in keys]
+
+
+class UtilityExtractor:
+    """How likely a turn is to be needed later: a logistic model over cues, or an LLM's rating."""
+
+    def __init__(self, llm: Callable[[str], str] | None = None, *, cache_size: int = 1024) -> None:
+        self._llm = check_function("llm", llm)
+        self._cache = _Cache(cache_size)
+
+    def score(self, memory: _Memory, conversation_history: Sequence[_Memory] = ()) -> float:
+        history = _Corpus.of("conversation_history", conversation_history)
+        if self._llm is None:
+            return utility_of(cues_of(memory, history), CUE_WEIGHTS)
+        text = _text_of(memory)
+        earlier = "\n".join(_text_of(turn)[:300] for turn in history.newest(2)) or "(nothing)"
+        prompt = _PROMPT.format(history=earlier, text=text)
+        return float(self._cache.fetch([prompt], self._rate)[0])
+
+    def _rate(self, prompts: list[str]) -> list[float]:
+        return [_read_rating(_call_hook("llm", self._llm, prompt)) for prompt in prompts]
+
+
+def utility_of(cues: Mapping[str, float], weights: Mapping[str, float]) -> float:
+    return logistic(sum(weight * cues[cue] for cue, weight in weights.items()))
+
+
+def logistic(x: float) -> float:
+    return 0.5 + 0.5 * math.tanh(x / 2)
+
+
+class ConfidenceExtractor:
+    """How well earlier turns support this one: the best ROUGE-L F1."""
+
+    def score(self, memory: _Memory, conversation_history: Sequence[_Memory] = ()) -> float:
+        text, earlier = _text_of(memory), conversation_history
+        if isinstance(earlier, _Corpus):  # an engine's, of any size: try the likeliest matches
+            earlier = [other for _, other, _ in earlier.near(_terms(text))]
+        words, best = _words(text), 0.0
+        for other in earlier if words else ():
+            theirs = _words(_text_of(other))
+            best = max(best, 2 * _common_subsequence(words, theirs) / (len(words) + len(theirs)))
+        return best
+
+
+class NoveltyExtractor:
+    """1 minus the greatest cosine similarity to what is held, by words or by embeddings."""
+
+    def __init__(
+        self, embed: Callable[[list[str]], Any] | None = None, *, cache_size: int = 4096
+    ) -> None:
+        self._embed = check_function("embed", embed)
+        self._cache = _Cache(cache_size)
+
+    def score(self, memory: _Memory, existing_memories: Sequence[_Memory] = ()) -> float:
+        text, held = _text_of(memory), _Corpus.of("existing_memories", existing_memories)
+        if self._embed is not None and held:
+            new, *old = self._cache.fetch([text, *map(_text_of, held)], self._unit_vectors)
+            if any(len(vector) != len(new) for vector in old):
+                raise ScoringError("the embed hook gave vectors of different lengths")
+            nearest = max(sum(map(operator.mul, new, vector)) for vector in old)
+        else:
+            nearest = max((match[0] for match in held.near(_terms(text))), default=0)
+        return min(1.0, max(0.0, 1.0 - nearest))
+
+    def _unit_vectors(self, texts: list[str]) -> list[list[float]]:
+        rows = _call_hook("embed", lambda t: [[*map(float, v)] for v in self._embed(t)], texts)
+        norms = [math.hypot(*row) for row in rows]
+        if len(rows) != len(texts) or not all(0 < norm < math.inf for norm in norms):
+            raise ScoringError("the embed hook must give one finite, non-zero vector for each text")
+        return [[x / norm for x in row] for row, norm in zip(rows, norms)]
+
+
+class RecencyExtractor:
+    """exp(-decay_rate * hours) from the turn's timestamp to `current_time`; 1 without both."""
+
+    def __init__(self, decay_rate: float = 0.01) -> None:
+        self.decay_rate = check_number("decay_rate", decay_rate, "[0, inf)")
+
+    def score(self, memory: _Memory, current_time: str | datetime | None = None) -> float:
+        then = _moment("timestamp", getattr(memory, "timestamp", None))
+        now = _moment("current_time", current_time)
+        if then is None or now is None:
+            return 1.0
+        return math.exp(-self.decay_rate * max(0.0, (now - then).total_seconds() / 3600))
+
+
+class TypePriorExtractor:
+    """Preference, identity or standing rule 0.9; fact 0.7; plan 0.5; temporary or none 0.2."""
+
+    def score(self, memory: _Memory) -> float:
+        text = _text_of(memory)
+        lower = text.lower()
+        if _LOG_OPENING.match(text):
+            return 0.2
+        kinds = (_OBLIGATION, _PREFERENCE, _IDENTITY)
+        if any(kind.search(lower) for kind in kinds) or _rules_in(text):
+            return 0.9
+        if _DECISION.search(lower):
+            return 0.7
+        if _MACHINE.search(text) or _PROGRESS.search(lower) or _TEMPORARY.search(lower):
+            return 0.2
+        return 0.5 if _PLAN.search(lower) else 0.7 if _FACT.search(lower) else 0.2
+
+
+FEATURES = ("utility", "confidence", "novelty", "recency", "type_prior")
+
+
+class MemoryAdmissionScorer:
+    """A weighted sum of utility, confidence, novelty, recency and type prior, in that order.
+
+    With no arguments it uses our fitted weights. Pass any object with a `score` method under a
+    feature's name to replace that feature.
+
+    >>> scorer = MemoryAdmissionScorer()
+    >>> scorer.should_admit("My birthday is on March 15th."), scorer.should_admit("Thanks!")
+    (True, False)
+    """
+
+    def __init__(
+        self,
+        weights: Sequence[float] | None = None,
+        threshold: float | None = None,
+        *,
+        llm: Callable[[str], str] | None = None,
+        embed: Callable[[list[str]], Any] | None = None,
+        utility: Any = None,
+        confidence: Any = None,
+        novelty: Any = None,
+        recency: Any = None,
+        type_prior: Any = None,
+    ) -> None:
+        weights = _WEIGHTS if weights is None else weights
+        if not isinstance(weights, Iterable):
+            raise TypeError(f"weights must be a list of five numbers, not {weights!r}")
+        self.weights = [check_number("each of weights", weight, "[0, 1]") for weight in weights]
+        if len(self.weights) != len(FEATURES) or abs(sum(self.weights) - 1) > 0.001:
+            raise ValueError(f"weights must be five numbers that sum to 1, not {self.weights}")
+        threshold = _THRESHOLD if threshold is None else threshold
+        self.threshold = check_number("threshold", threshold, "[0, 1]")
+        if (llm and utility) or (embed and novelty):
+            raise ValueError("llm and embed set up the default utility and novelty: give only one")
+        self._extractors: list[Any] = [
+            utility or UtilityExtractor(llm),
+            confidence or ConfidenceExtractor(),
+            novelty or NoveltyExtractor(embed),
+            recency or RecencyExtractor(),
+            type_prior or TypePriorExtractor(),
+        ]
+        for name, extractor in zip(FEATURES, self._extractors):
+            if not callable(getattr(extractor, "score", None)):
+                raise TypeError(f"{name} must have a score method")
+        for name, hook, weight in (
+            ("llm", llm, self.weights[0]),
+            ("embed", embed, self.weights[2]),
+        ):
+            if hook and not weight:
+                raise ValueError(f"{name} would never be called: its feature has weight 0")
+
+    @classmethod
+    def paper(cls, **options: Any) -> MemoryAdmissionScorer:
+        """The weights and threshold of A-MAC (Zhang et al., arXiv 2603.04549)."""
+        return cls([0.1, 0.1, 0.1, 0.1, 0.6], 0.55, **options)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], **options: Any) -> MemoryAdmissionScorer:
+        """Read the weights and threshold that `weight_optimizer.py --output` saved."""
+        with open(path, "rb") as file:
+            try:
+                saved = json.load(file)
+                version, weights, threshold = saved["version"], saved["weights"], saved["threshold"]
+            except (ValueError, KeyError, TypeError) as error:
+                raise ValueError(f"{path} is not a file of saved weights: {error!r}") from None
+        if version != _FORMAT_VERSION:
+            raise ValueError(f"{path} has format version {version!r}, not {_FORMAT_VERSION}")
+        return cls(weights, threshold, **options)
+
+    def score(self, candidate: MemoryCandidate | _Memory) -> float:
+        return self._total(self._features(candidate, self.weights))
+
+    def should_admit(self, candidate: MemoryCandidate | _Memory) -> bool:
+        return self.score(candidate) >= self.threshold
+
+    def explain(self, candidate: MemoryCandidate | _Memory) -> dict[str, Any]:
+        """Return the score, the decision, and each feature's value and weight."""
+        features = self._features(candidate, [1] * len(FEATURES))
+        score = self._total(features)
+        return {
+            "score": score,
+            "threshold": self.threshold,
+            "admitted": score >= self.threshold,
+            "features": dict(zip(FEATURES, features)),
+            "weights": dict(zip(FEATURES, self.weights)),
+        }
+
+    def _total(self, features: Sequence[float]) -> float:
+        # Rounded so that a sum which equals the threshold on paper also does so here.
+        return min(1.0, round(sum(map(operator.mul, self.weights, features)), 12))
+
+    def _features(self, given: MemoryCandidate | _Memory, wanted: Sequence[float]) -> list[float]:
+        candidate = given if isinstance(given, MemoryCandidate) else MemoryCandidate(given)
+        turn = candidate.turn
+        if not isinstance(turn, ConversationTurn):
+            turn = ConversationTurn("", _whole_text(turn))
+        history: Any = candidate.conversation_history
+        held: Any = candidate.existing_memories
+        indexed = _Corpus.of("conversation_history", history)
+        indexed.held = _Corpus.of("existing_memories", held)
+        given_to = [(indexed,), (history,), (indexed.held,), (candidate.current_time,), ()]
+        return [
+            check_number(f"the {name} score", extractor.score(turn, *extra), "[0, 1]")
+            if weight
+            else 0.0
+            for name, extractor, extra, weight in zip(FEATURES, self._extractors, given_to, wanted)
+        ]
+
+
 # ---- Weighted admission: reading a text --------------------------------------------------------
 
 
@@ -1402,6 +1978,19 @@ def _rules_in(text: str) -> str:
     return " ".join(filter(is_rule, SENTENCE_END.split(text)))
 
 
+_RULE_WORDS = _set("""always never only must not no don't use now from on actually instead should
+    longer anymore fine ok okay allowed scratch""")
+_CHANGES = _phrases(
+    """now|(?:switch|mov|chang|upgrad|migrat)(?:ed|ing)|(?:you|we) (?:can|may)|ahora|agora|jetzt
+    |теперь"""
+)
+_TAKES_BACK = re.compile(
+    r"\b(?:actually|instead|no longer|any ?more|(?:fine|ok|okay|allowed) now|scratch that|i meant"
+    r"|never ?mind|make that|forget (?:that|the)|switch to|correction|second thought|stattdessen"
+    r"|ya no|nicht mehr|больше не)\b|不对|改成|改为|算了"
+).search
+
+
 # ---- Weighted admission: the cues --------------------------------------------------------------
 
 
@@ -1675,586 +2264,3 @@ _DEFAULTS = (  # of each release, oldest first
     {"weights": [0.8, 0.1, 0.1, 0.0, 0.0], "threshold": 0.36},
     {"weights": list(_WEIGHTS), "threshold": _THRESHOLD},
 )
-
-# ---- Weighted admission: five features ---------------------------------------------------------
-
-_PROMPT = """An assistant can remember only part of a long conversation. Standing rules, decisions,
-preferences and facts about people or systems are worth remembering. Greetings, small talk, logs
-and progress reports are not.
-
-Earlier:
-{history}
-
-Message:
-{text}
-
-How useful is the message to remember, from 0 to 10? Answer with the number only."""
-_NUMBER = r"(?<![\w.])(-?\d+(?:\.\d+)?)"
-
-
-def _read_rating(reply: Any) -> float:
-    """Read "7", "7/10", "Score: 7" or '{"score": 7}', after any reasoning. Never guess."""
-    text = reply.rpartition("</think>")[2].lower() if isinstance(reply, str) else ""
-    text = re.sub(r"\b[01] ?(?:to|-|–) ?10\b", "", "" if "<think>" in text else text)
-    ratios = re.findall(rf"{_NUMBER}\s*(?:/|out of)\s*(5|10|100)\b", text)
-    labelled = re.findall(
-        rf"(?:score|rating|utility|answer)(?:\W{{1,6}}?| is | of ){_NUMBER}", text
-    )
-    plain = set(labelled or re.findall(_NUMBER, text))
-    found = {float(n) / int(scale) for n, scale in ratios} or {float(n) / 10 for n in plain}
-    fraction = not ratios and 0 < min(found, default=0) < 0.1  # 0.8 may mean 8 out of 10
-    if len(found) != 1 or fraction or not 0 <= min(found) <= 1:
-        raise ScoringError(f"the llm's reply holds no single rating from 0 to 10: {reply!r:.200}")
-    return found.pop()
-
-
-def _call_hook(name: str, hook: Callable[[Any], Any], argument: Any) -> Any:
-    try:
-        return hook(argument)
-    except Exception as error:
-        raise ScoringError(f"the {name} hook failed: {error!r}") from error
-
-
-class _Cache:
-    """The newest `size` results, under digests so that no forgotten text lingers."""
-
-    def __init__(self, size: int) -> None:
-        self._size = check_integer("cache_size", size, 0)
-        self._values: dict[bytes, Any] = {}
-
-    def fetch(self, texts: list[str], compute: Callable[[list[str]], list[Any]]) -> list[Any]:
-        keys = [hashlib.sha256(text.encode("utf-8", "surrogatepass")).digest() for text in texts]
-        found = {key: self._values.get(key) for key in keys}
-        if missing := {key: text for key, text in zip(keys, texts) if found[key] is None}:
-            found.update(zip(missing, compute(list(missing.values()))))
-        # Replaced whole, so that engines on several threads can share a scorer without a lock.
-        merged = {key: value for key, value in self._values.items() if key not in found} | found
-        self._values = dict(islice(merged.items(), max(0, len(merged) - self._size), None))
-        return [found[key] for key in keys]
-
-
-class UtilityExtractor:
-    """How likely a turn is to be needed later: a logistic model over cues, or an LLM's rating."""
-
-    def __init__(self, llm: Callable[[str], str] | None = None, *, cache_size: int = 1024) -> None:
-        self._llm = check_function("llm", llm)
-        self._cache = _Cache(cache_size)
-
-    def score(self, memory: _Memory, conversation_history: Sequence[_Memory] = ()) -> float:
-        history = _Corpus.of("conversation_history", conversation_history)
-        if self._llm is None:
-            return utility_of(cues_of(memory, history), CUE_WEIGHTS)
-        text = _text_of(memory)
-        earlier = "\n".join(_text_of(turn)[:300] for turn in history.newest(2)) or "(nothing)"
-        prompt = _PROMPT.format(history=earlier, text=text)
-        return float(self._cache.fetch([prompt], self._rate)[0])
-
-    def _rate(self, prompts: list[str]) -> list[float]:
-        return [_read_rating(_call_hook("llm", self._llm, prompt)) for prompt in prompts]
-
-
-def utility_of(cues: Mapping[str, float], weights: Mapping[str, float]) -> float:
-    return logistic(sum(weight * cues[cue] for cue, weight in weights.items()))
-
-
-def logistic(x: float) -> float:
-    return 0.5 + 0.5 * math.tanh(x / 2)
-
-
-class ConfidenceExtractor:
-    """How well earlier turns support this one: the best ROUGE-L F1."""
-
-    def score(self, memory: _Memory, conversation_history: Sequence[_Memory] = ()) -> float:
-        text, earlier = _text_of(memory), conversation_history
-        if isinstance(earlier, _Corpus):  # an engine's, of any size: try the likeliest matches
-            earlier = [other for _, other, _ in earlier.near(_terms(text))]
-        words, best = _words(text), 0.0
-        for other in earlier if words else ():
-            theirs = _words(_text_of(other))
-            best = max(best, 2 * _common_subsequence(words, theirs) / (len(words) + len(theirs)))
-        return best
-
-
-class NoveltyExtractor:
-    """1 minus the greatest cosine similarity to what is held, by words or by embeddings."""
-
-    def __init__(
-        self, embed: Callable[[list[str]], Any] | None = None, *, cache_size: int = 4096
-    ) -> None:
-        self._embed = check_function("embed", embed)
-        self._cache = _Cache(cache_size)
-
-    def score(self, memory: _Memory, existing_memories: Sequence[_Memory] = ()) -> float:
-        text, held = _text_of(memory), _Corpus.of("existing_memories", existing_memories)
-        if self._embed is not None and held:
-            new, *old = self._cache.fetch([text, *map(_text_of, held)], self._unit_vectors)
-            if any(len(vector) != len(new) for vector in old):
-                raise ScoringError("the embed hook gave vectors of different lengths")
-            nearest = max(sum(map(operator.mul, new, vector)) for vector in old)
-        else:
-            nearest = max((match[0] for match in held.near(_terms(text))), default=0)
-        return min(1.0, max(0.0, 1.0 - nearest))
-
-    def _unit_vectors(self, texts: list[str]) -> list[list[float]]:
-        rows = _call_hook("embed", lambda t: [[*map(float, v)] for v in self._embed(t)], texts)
-        norms = [math.hypot(*row) for row in rows]
-        if len(rows) != len(texts) or not all(0 < norm < math.inf for norm in norms):
-            raise ScoringError("the embed hook must give one finite, non-zero vector for each text")
-        return [[x / norm for x in row] for row, norm in zip(rows, norms)]
-
-
-class RecencyExtractor:
-    """exp(-decay_rate * hours) from the turn's timestamp to `current_time`; 1 without both."""
-
-    def __init__(self, decay_rate: float = 0.01) -> None:
-        self.decay_rate = check_number("decay_rate", decay_rate, "[0, inf)")
-
-    def score(self, memory: _Memory, current_time: str | datetime | None = None) -> float:
-        then = _moment("timestamp", getattr(memory, "timestamp", None))
-        now = _moment("current_time", current_time)
-        if then is None or now is None:
-            return 1.0
-        return math.exp(-self.decay_rate * max(0.0, (now - then).total_seconds() / 3600))
-
-
-class TypePriorExtractor:
-    """Preference, identity or standing rule 0.9; fact 0.7; plan 0.5; temporary or none 0.2."""
-
-    def score(self, memory: _Memory) -> float:
-        text = _text_of(memory)
-        lower = text.lower()
-        if _LOG_OPENING.match(text):
-            return 0.2
-        kinds = (_OBLIGATION, _PREFERENCE, _IDENTITY)
-        if any(kind.search(lower) for kind in kinds) or _rules_in(text):
-            return 0.9
-        if _DECISION.search(lower):
-            return 0.7
-        if _MACHINE.search(text) or _PROGRESS.search(lower) or _TEMPORARY.search(lower):
-            return 0.2
-        return 0.5 if _PLAN.search(lower) else 0.7 if _FACT.search(lower) else 0.2
-
-
-FEATURES = ("utility", "confidence", "novelty", "recency", "type_prior")
-
-
-class MemoryAdmissionScorer:
-    """A weighted sum of utility, confidence, novelty, recency and type prior, in that order.
-
-    With no arguments it uses our fitted weights. Pass any object with a `score` method under a
-    feature's name to replace that feature.
-
-    >>> scorer = MemoryAdmissionScorer()
-    >>> scorer.should_admit("My birthday is on March 15th."), scorer.should_admit("Thanks!")
-    (True, False)
-    """
-
-    def __init__(
-        self,
-        weights: Sequence[float] | None = None,
-        threshold: float | None = None,
-        *,
-        llm: Callable[[str], str] | None = None,
-        embed: Callable[[list[str]], Any] | None = None,
-        utility: Any = None,
-        confidence: Any = None,
-        novelty: Any = None,
-        recency: Any = None,
-        type_prior: Any = None,
-    ) -> None:
-        weights = _WEIGHTS if weights is None else weights
-        if not isinstance(weights, Iterable):
-            raise TypeError(f"weights must be a list of five numbers, not {weights!r}")
-        self.weights = [check_number("each of weights", weight, "[0, 1]") for weight in weights]
-        if len(self.weights) != len(FEATURES) or abs(sum(self.weights) - 1) > 0.001:
-            raise ValueError(f"weights must be five numbers that sum to 1, not {self.weights}")
-        threshold = _THRESHOLD if threshold is None else threshold
-        self.threshold = check_number("threshold", threshold, "[0, 1]")
-        if (llm and utility) or (embed and novelty):
-            raise ValueError("llm and embed set up the default utility and novelty: give only one")
-        self._extractors: list[Any] = [
-            utility or UtilityExtractor(llm),
-            confidence or ConfidenceExtractor(),
-            novelty or NoveltyExtractor(embed),
-            recency or RecencyExtractor(),
-            type_prior or TypePriorExtractor(),
-        ]
-        for name, extractor in zip(FEATURES, self._extractors):
-            if not callable(getattr(extractor, "score", None)):
-                raise TypeError(f"{name} must have a score method")
-        for name, hook, weight in (
-            ("llm", llm, self.weights[0]),
-            ("embed", embed, self.weights[2]),
-        ):
-            if hook and not weight:
-                raise ValueError(f"{name} would never be called: its feature has weight 0")
-
-    @classmethod
-    def paper(cls, **options: Any) -> MemoryAdmissionScorer:
-        """The weights and threshold of A-MAC (Zhang et al., arXiv 2603.04549)."""
-        return cls([0.1, 0.1, 0.1, 0.1, 0.6], 0.55, **options)
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str], **options: Any) -> MemoryAdmissionScorer:
-        """Read the weights and threshold that `weight_optimizer.py --output` saved."""
-        with open(path, "rb") as file:
-            try:
-                saved = json.load(file)
-                version, weights, threshold = saved["version"], saved["weights"], saved["threshold"]
-            except (ValueError, KeyError, TypeError) as error:
-                raise ValueError(f"{path} is not a file of saved weights: {error!r}") from None
-        if version != _FORMAT_VERSION:
-            raise ValueError(f"{path} has format version {version!r}, not {_FORMAT_VERSION}")
-        return cls(weights, threshold, **options)
-
-    def score(self, candidate: MemoryCandidate | _Memory) -> float:
-        return self._total(self._features(candidate, self.weights))
-
-    def should_admit(self, candidate: MemoryCandidate | _Memory) -> bool:
-        return self.score(candidate) >= self.threshold
-
-    def explain(self, candidate: MemoryCandidate | _Memory) -> dict[str, Any]:
-        """Return the score, the decision, and each feature's value and weight."""
-        features = self._features(candidate, [1] * len(FEATURES))
-        score = self._total(features)
-        return {
-            "score": score,
-            "threshold": self.threshold,
-            "admitted": score >= self.threshold,
-            "features": dict(zip(FEATURES, features)),
-            "weights": dict(zip(FEATURES, self.weights)),
-        }
-
-    def _total(self, features: Sequence[float]) -> float:
-        # Rounded so that a sum which equals the threshold on paper also does so here.
-        return min(1.0, round(sum(map(operator.mul, self.weights, features)), 12))
-
-    def _features(self, given: MemoryCandidate | _Memory, wanted: Sequence[float]) -> list[float]:
-        candidate = given if isinstance(given, MemoryCandidate) else MemoryCandidate(given)
-        turn = candidate.turn
-        if not isinstance(turn, ConversationTurn):
-            turn = ConversationTurn("", _whole_text(turn))
-        history: Any = candidate.conversation_history
-        held: Any = candidate.existing_memories
-        indexed = _Corpus.of("conversation_history", history)
-        indexed.held = _Corpus.of("existing_memories", held)
-        given_to = [(indexed,), (history,), (indexed.held,), (candidate.current_time,), ()]
-        return [
-            check_number(f"the {name} score", extractor.score(turn, *extra), "[0, 1]")
-            if weight
-            else 0.0
-            for name, extractor, extra, weight in zip(FEATURES, self._extractors, given_to, wanted)
-        ]
-
-
-class WeightedAdmissionEngine(MemoryEngine):
-    """Admit by the scorer and let nothing expire. Over budget, drop the least value per token.
-
-    The scorer's history is what is held. Of a rejected text the engine keeps only whether it
-    asked a question, since the answer to one is more often needed later.
-    """
-
-    _DERIVED = (*MemoryEngine._DERIVED, "_corpus")
-    _corpus: _Corpus | None
-
-    def __init__(self, scorer: MemoryAdmissionScorer | None = None, **shared: Any) -> None:
-        super().__init__(**shared)
-        if scorer is not None and not isinstance(scorer, MemoryAdmissionScorer):
-            raise TypeError(f"scorer must be a MemoryAdmissionScorer, not {type(scorer).__name__}")
-        self.scorer = scorer or MemoryAdmissionScorer()
-
-    def admit(self, item: MemoryItem) -> bool:
-        held = self._held()
-        held.asked = self.state.get("asked", 0)
-        item.score = self.scorer.score(MemoryCandidate(_as_turn(item), held, held))
-        self.state.pop("asked", None)
-        if asked := asks(item):
-            self.state["asked"] = asked
-        return item.score >= self.scorer.threshold
-
-    def strength(self, item: MemoryItem, turn: int) -> float:
-        return item.score
-
-    def priority(self, item: MemoryItem) -> float:
-        return item.score / max(1, self.tokens(item))
-
-    def _repeats(self, item: MemoryItem) -> bool:
-        return self._held().repeats(item, _terms(_text_of(item)))
-
-    def _held(self) -> _Corpus:
-        if self._corpus is None:
-            items = sorted(self._items.values(), key=_by_touch)
-            self._corpus = _Corpus((item.mem_id, _as_turn(item)) for item in items)
-        return self._corpus
-
-    def _settings(self) -> dict[str, Any]:
-        # The fitted defaults are stored by name, so that states still load after a refit.
-        chosen = {"weights": self.scorer.weights, "threshold": self.scorer.threshold}
-        return super()._settings() | {"scorer": "default" if chosen == _DEFAULTS[-1] else chosen}
-
-    def _is_same_setting(self, name: str, saved: Any, mine: Any) -> bool:
-        """A scorer that left one of its two settings to the default follows that default."""
-        if name != "scorer" or not (saved == "default" or isinstance(saved, dict)):
-            return super()._is_same_setting(name, saved, mine)
-        saved, mine = (_DEFAULTS[-1] if given == "default" else given for given in (saved, mine))
-        defaults = {key: [release[key] for release in _DEFAULTS] for key in mine}
-        return all(
-            saved.get(key) == mine[key] or (saved.get(key) in known and mine[key] in known)
-            for key, known in defaults.items()
-        )
-
-    def _clear(self) -> None:
-        super()._clear()
-        self._tracking = True
-        self._corpus = None  # built at the first decision, so loading is quick
-
-    def _track(self, old: MemoryItem | None, new: MemoryItem | None) -> None:
-        super()._track(old, new)
-        if self._corpus is not None and not (old and new and old._touch == new._touch):
-            if old is not None:
-                self._corpus.remove(old.mem_id)
-            if new is not None:
-                self._corpus.add(new.mem_id, _as_turn(new))
-
-
-def _as_turn(item: MemoryItem) -> ConversationTurn:
-    return ConversationTurn("", item.content)
-
-
-# ---- Admission, decay and the budget together --------------------------------------------------
-
-
-_RULE_WORDS = _set("""always never only must not no don't use now from on actually instead should
-    longer anymore fine ok okay allowed scratch""")
-_CHANGES = _phrases(
-    """now|(?:switch|mov|chang|upgrad|migrat)(?:ed|ing)|(?:you|we) (?:can|may)|ahora|agora|jetzt
-    |теперь"""
-)
-_TAKES_BACK = re.compile(
-    r"\b(?:actually|instead|no longer|any ?more|(?:fine|ok|okay|allowed) now|scratch that|i meant"
-    r"|never ?mind|make that|forget (?:that|the)|switch to|correction|second thought|stattdessen"
-    r"|ya no|nicht mehr|больше не)\b|不对|改成|改为|算了"
-).search
-_MOST_REVISION_CHARS, _SHORT_REVISION_CHARS = 300, 100
-_JUST_STATED = 6  # so many writes after a rule, "Scratch that" may mean it
-
-
-class _Rule(NamedTuple):
-    """What a text that stands is about, and how surely it is a rule."""
-
-    topic: frozenset[str]
-    weight: float  # the share of the text that is the rule
-    is_exclusive: bool  # it says "only", so that another on its topic contradicts it
-
-    @staticmethod
-    def of(text: str, rules: str) -> _Rule:
-        """Words are cut short, and all numbers are alike: a revision may change their endings."""
-        spaced = re.sub(f"[{_UNSPACED}]", " ", rules)
-        words = (word for word in _terms(spaced) if word not in _RULE_WORDS)
-        topic = {"0" if word[0].isdigit() else word.removesuffix("s")[:5] for word in words}
-        topic.update(re.findall(f"(?=([{_UNSPACED}]{{2}}))", rules))
-        weight = round(len(rules) / max(1, len(text)), 1)
-        if " must " in rules and not _rules_in(rules.replace(" must ", " ")):
-            weight -= 0.05  # a program's complaint is worded so, too
-        return _Rule(frozenset(topic), weight, "only" in _words(rules))
-
-    def is_about(self, other: _Rule) -> bool:
-        """Whether it has most of the other's words, and not by chance among many of its own."""
-        least = max(min(2, len(other.topic)), len(other.topic) / 2, len(self.topic) / 3, 1)
-        return len(self.topic & other.topic) >= least
-
-
-class _RecommendedEngine(WeightedAdmissionEngine):
-    """See `recommended_engine`. An item waits in one of four queues: faded, new, used or rules.
-
-    Its flag says that it has faded. Whether it is a rule follows from its words, unless a later
-    text has changed that; `state["stands"]` lists those.
-    """
-
-    _DERIVED = (*WeightedAdmissionEngine._DERIVED, "_rules")
-    _THRESHOLD, _STABILITY, _MAX_STABILITY = 0.20, 8.0, 16.0
-    _WORTH_KEEPING = 0.5  # of the scorer's threshold; a weaker item leaves when it fades
-    _LIVE_SHARE = 0.85  # of the budget, at most, for new and used items together
-    _USED_SHARE = 0.3  # of the budget, that newcomers cannot take from used items
-    _RULES_SHARE = 0.3  # of the budget, that nothing can take from rules
-    _HALF_LIFE = 2000  # turns after which an idle item's value has halved
-
-    def admit(self, item: MemoryItem) -> bool:
-        admitted = super().admit(item)
-        item.stability = self._STABILITY * min(1.0, max(0.4, self._merit(item)))
-        return admitted or not self._repeats(item) or self._restores(item)
-
-    def reinforce(self, item: MemoryItem) -> None:
-        grown = reinforced(max(item.stability, self._STABILITY), item.recalls)
-        item.stability = min(grown, self._MAX_STABILITY)
-
-    def strength(self, item: MemoryItem, turn: int) -> float:
-        return _retention(turn - item.last_turn, item.stability)
-
-    def lifetime(self, item: MemoryItem) -> int | None:
-        if self._merit(item) >= self._WORTH_KEEPING or self._rule_of(item):
-            return None
-        return decay_lifetime(item.stability, self._THRESHOLD)
-
-    def priority(self, item: MemoryItem) -> float:
-        """log2 of the value per token, plus a term that rises with time in place of decay."""
-        value = (self._merit(item) + 1e-9) ** 1.75 * (1 + item.recalls) ** 2
-        return math.log2(value / (self.tokens(item) + 10)) + item.last_turn / self._HALF_LIFE
-
-    def _merit(self, item: MemoryItem) -> float:
-        """The score over the threshold. A recall or a correction shows that it is at least 1."""
-        merit = item.score / self.scorer.threshold if self.scorer.threshold else 1.0
-        return max(merit, 1.0) if item.recalls or item._written > item._born else merit
-
-    # Rules, and what revises them.
-
-    def _rule_of(self, item: MemoryItem) -> _Rule | None:
-        text, stands = _text_of(item), self.state.get("stands", {}).get(item.mem_id)
-        if stands is False:
-            return None
-        if rules := _rules_in(text):
-            return _Rule.of(text, rules)
-        return _Rule.of(text, text)._replace(weight=0.5) if stands else None
-
-    def _offer(self, new: MemoryItem, pinned: bool, metadata: dict[str, Any] | None) -> bool:
-        was_rule = new.mem_id in self._rules or new.mem_id in self.state.get("stands", ())
-        if not super()._offer(new, pinned, metadata):
-            return False
-        if was_rule:
-            self._set_standing(new.mem_id, True)
-        if self._rules and len(new.content) <= _MOST_REVISION_CHARS:
-            self._revise(self._items[new.mem_id])
-        return True
-
-    def _revise(self, item: MemoryItem) -> None:
-        """What may revise a rule stands beside it. A rule that is plainly overruled does not."""
-        text, is_worded_so = _text_of(item), item.mem_id in self._rules
-        takes_back = _TAKES_BACK(text.lower())
-        may_revise = takes_back or is_worded_so or CORRECTS(text) or _CHANGES.search(text.lower())
-        if not may_revise or asks(text) or _LOG_OPENING.match(text):
-            return
-        new = _Rule.of(text, text)
-        revised = {k: r for k, r in self._rules.items() if new.is_about(r) and k != item.mem_id}
-        if revised or (takes_back and self._may_mean_a_rule(item, new)):
-            self._set_standing(item.mem_id, True)
-        for mem_id, old in sorted(revised.items()):
-            if old.topic == new.topic and (takes_back or (old.is_exclusive and new.is_exclusive)):
-                self._set_standing(mem_id, False)
-
-    def _may_mean_a_rule(self, item: MemoryItem, new: _Rule) -> bool:
-        """Whether a short text follows a plain rule closely, or shares a word with one."""
-        plain = ((self._items[k], rule) for k, rule in self._rules.items() if rule.weight > 0.7)
-        return len(item.content) <= _SHORT_REVISION_CHARS and any(
-            0 < item._written - other._born <= _JUST_STATED or (new.topic & rule.topic) - {"0"}
-            for other, rule in plain
-        )
-
-    def _restores(self, item: MemoryItem) -> bool:
-        """Whether a rule is said again after something that revised it."""
-        if not (rule := self._rule_of(item)):
-            return False
-        versions = [self._items[k] for k, other in self._rules.items() if other.is_about(rule)]
-        newest = max(versions, key=_by_touch, default=None)
-        return newest is not None and _wording(newest) != _wording(item)
-
-    def _set_standing(self, mem_id: str, stands: bool) -> None:
-        if stands != (mem_id in self._rules) and not self._items[mem_id].pinned:
-            self.state.setdefault("stands", {})[mem_id] = stands
-            self._place_untouched(_copy_of(self._items[mem_id]), self._items[mem_id])
-
-    def _track(self, old: MemoryItem | None, new: MemoryItem | None) -> None:
-        super()._track(old, new)
-        if old is not None and new is None:
-            self.state.get("stands", {}).pop(old.mem_id, None)
-        if old is not None and (new is None or new.pinned):
-            self._rules.pop(old.mem_id, None)
-
-    # The queues.
-
-    def _clear(self) -> None:
-        super()._clear()
-        self._queues += [_Queue(), _Queue(), _Queue()]
-        self._rules: dict[str, _Rule] = {}
-
-    def _place(self, item: MemoryItem, old: MemoryItem | None) -> None:
-        if old is not None and item._touch != old._touch:
-            item._flag = False
-        super()._place(item, old)
-
-    def _enqueue(self, item: MemoryItem) -> None:
-        if rule := self._rule_of(item):
-            self._rules[item.mem_id] = rule
-        else:
-            self._rules.pop(item.mem_id, None)
-        self._join_queue(item)
-
-    def _join_queue(self, item: MemoryItem) -> None:
-        key = item._priority or 0.0
-        if not item._flag:
-            key = item.last_turn + decay_lifetime(item.stability, self._THRESHOLD)
-        elif item.mem_id in self._rules:
-            key = self._rules[item.mem_id].weight
-        self._queue_of(item).add(item, key)
-
-    def _dequeue(self, item: MemoryItem) -> None:
-        self._queue_of(item).remove(item)
-
-    def _queue_of(self, item: MemoryItem) -> _Queue:
-        faded, new, used, rules = self._queues
-        if item._flag:
-            return rules if item.mem_id in self._rules else faded
-        return used if item.recalls else new
-
-    def _victim(self) -> str:
-        faded, _, _, rules = self._queues
-        room = (self._budget or 0) - self._pinned_tokens
-        self._fade_what_is_due(room)
-        weakest, rival = rules.first(), faded.first()
-        if weakest and rules.tokens > self._RULES_SHARE * room:
-            rule = self._items[weakest[1]]
-            if rival is None or (rule._priority or 0.0) < rival[0]:
-                return self._oldest_version(rule).mem_id
-        return super()._victim()
-
-    def _oldest_version(self, item: MemoryItem) -> MemoryItem:
-        """A rule never outlasts one that may revise it."""
-        topic = self._rules[item.mem_id]
-        versions = [self._items[k] for k, rule in self._rules.items() if topic.is_about(rule)]
-        return min([item, *(v for v in versions if v._flag)], key=_by_touch)
-
-    def _fade_what_is_due(self, room: int) -> None:
-        _, new, used, rules = self._queues
-        for queue in (new, used):
-            while (first := queue.first()) and first[0] < self._turn:
-                self._fade(first[1])
-        while new.tokens + used.tokens > min(
-            self._LIVE_SHARE * room, room - min(rules.tokens, self._RULES_SHARE * room)
-        ):
-            if first := (used if used.tokens > self._USED_SHARE * room else new).first():
-                self._fade(first[1])
-
-    def _fade(self, mem_id: str) -> None:
-        item = self._items[mem_id]
-        self._dequeue(item)
-        item._flag = True
-        self._join_queue(item)
-        if self._journal:
-            self._journal.changed(item._born, item)
-
-    def __setstate__(self, pickled: tuple[dict[str, Any], list[MemoryItem]]) -> None:
-        for item in pickled[1]:  # release 0.1 had another name for the flag
-            item._flag = vars(item).pop("_faded", item._flag)
-        super().__setstate__(pickled)
-
-
-def recommended_engine(token_budget: int, **shared: Any) -> MemoryEngine:
-    """Return the engine to start with: one setting that holds up across workloads.
-
-    A lenient gate turns away only repeats. What gets in is live while its Ebbinghaus retention
-    lasts, longer for a higher score, which gives a newcomer time to earn a recall. Once it fades, a
-    weak item that was never used leaves, and any other stays for as long as there is room: over
-    budget, the faded item with the least value per token goes first. Live items may fill only
-    part of the budget, so a flood of them cannot push out a fact that was said once. A standing
-    rule, a ban or a safety fact stays for as long as such rules fit in 30% of what pins leave.
-    """
-    return _RecommendedEngine(token_budget=check_integer("token_budget", token_budget, 1), **shared)

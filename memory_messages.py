@@ -6,9 +6,11 @@ a message of the history with edits by path, or one of ours.
 
 from __future__ import annotations
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress, count
 from operator import attrgetter
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -196,3 +198,9 @@ class Format(ABC):
     def like(self, sample: Any, raw: Any) -> Any:
         """A message of ours as an SDK's object, if the format wants that and the sample is one."""
         return raw
+
+
+def common_length(old: Sequence[object], new: Sequence[object]) -> int:
+    """How many of their first items are the same objects."""
+    differences = compress(count(), map(operator.is_not, old, new))
+    return next(differences, min(len(old), len(new)))

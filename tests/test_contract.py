@@ -254,7 +254,10 @@ for _name, _make in POLICIES.items():
 
 class TestCopiedFiles(unittest.TestCase):
     def test_each_library_file_works_with_only_what_it_says_it_needs(self):
-        context = ["context", "planner", "excerpts", "formats", "engine", "search"]
+        context = [
+            "context",
+            *(path.stem.removeprefix("memory_") for path in ROOT.glob("memory_*.py")),
+        ]
         for names in (["engine"], ["search"], ["store", "engine"], context):
             with self.subTest(names[0]), tempfile.TemporaryDirectory() as folder:
                 for name in names:

@@ -10,22 +10,24 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # not needed once installed
 
-import memory_planner
+import memory_fit_tuning
 from benchmark import log_table
 from data_loader import load_histories
 from log_replay import TRIMMERS, Fit, Trimmer
 from report import as_text, make_parser, positive, run
 
 NUMBERS = {
-    name[1:]: value
-    for name, value in vars(memory_planner).items()
+    name: value
+    for name, value in vars(memory_fit_tuning).items()
     if name.isupper() and isinstance(value, (int, float, tuple))
 }
 
 
 def fit_with(changes: dict[str, object], max_tokens: int) -> Fit:
     for name, value in (NUMBERS | changes).items():
-        setattr(memory_planner, f"_{name}", value)
+        for module in (m for key, m in sys.modules.items() if key.startswith("memory_fit_")):
+            if name in vars(module):
+                setattr(module, name, value)
     return TRIMMERS["fit"](max_tokens)
 
 

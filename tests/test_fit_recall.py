@@ -1,13 +1,10 @@
-"""Recall, the whole request's size, `stats`, and summaries."""
+"""The recall tool."""
 
-import json
-import pickle
 import re
 import unittest
 from dataclasses import dataclass
 from unittest import mock
 
-from log_replay import size
 from memory_context import MemoryContext
 from memory_engine import estimate_tokens
 from tests.histories import (
@@ -15,10 +12,8 @@ from tests.histories import (
     LONG,
     TASK,
     assistant,
-    broken_rules,
     chatter,
     exchange,
-    kept_order,
     passages,
     random_history,
     said,
@@ -173,119 +168,3 @@ class TestRecall(unittest.TestCase):
                 self.assertEqual(shown(view).count("recall_history"), 1, name)
             self.assertNotIn("recall", shown(context.fit(history, tools=[{"name": "other"}])))
         self.assertRaisesRegex(ValueError, "gemini.*'cohere'", context.recall_tool, "cohere")
-
-
-class TestTheWholeRequest(unittest.TestCase):
-    HISTORY = (TASK, *chatter(80))
-
-    def test_system_and_tools_are_counted_and_not_returned(self):
-        def look(name: str):
-            """Look at one thing."""
-
-        tools, context = [{"name": "look", "description": LONG[:1500]}], MemoryContext(1500)
-        apart = estimate_tokens(LONG[:2000]) + estimate_tokens(json.dumps(tools))
-        for system in (LONG[:2000], [{"type": "text", "text": LONG[:2000]}]):
-            view = context.fit(self.HISTORY, system=system, tools=tools)
-            self.assertTrue(1100 < size(view) + apart <= context.stats["tokens_sent"] <= 1500)
-            self.assertEqual(view[0], TASK)
-        context.fit([TASK], tools=[look])
-        self.assertGreater(context.stats["tokens_in"], size([TASK]) + 20)
-        with self.assertRaisesRegex(ValueError, r"system and tools take \d+ of the 1500"):
-            context.fit(self.HISTORY, system=LONG)
-        self.assertRaisesRegex(TypeError, "system", context.fit, [TASK], system=5)
-        self.assertRaisesRegex(TypeError, "tools", context.fit, [TASK], tools="look")
-
-    def test_the_budget_of_one_call_and_of_all_later_ones(self):
-        context, expected = MemoryContext(1500), MemoryContext(500).fit(self.HISTORY)
-        self.assertEqual(context.fit(self.HISTORY, max_tokens=500), expected)
-        self.assertGreater(size(context.fit(self.HISTORY)), 1000)
-        context.max_tokens = 500
-        self.assertEqual(pickle.loads(pickle.dumps(context)).fit(self.HISTORY), expected)
-        self.assertRaisesRegex(ValueError, "max_tokens", setattr, context, "max_tokens", 0)
-        self.assertRaisesRegex(TypeError, "max_tokens", context.fit, [TASK], max_tokens="9")
-
-    def test_stats_and_the_log(self):
-        context, previous, compactions = MemoryContext(1500), [], 0
-        self.assertEqual(context.stats, {})
-        with self.assertLogs("memory_context", "INFO") as logs:
-            for stop in range(1, len(self.HISTORY), 2):
-                view, stats = context.fit(self.HISTORY[:stop]), context.stats
-                same = next((i for i, m in enumerate(previous) if m != view[i]), len(previous))
-                figures = [stats[f"tokens_{name}"] for name in ("in", "sent", "cached")]
-                self.assertEqual(
-                    figures, [size(self.HISTORY[:stop]), size(view), size(view[:same])]
-                )
-                self.assertEqual(stats["compacted"], same < len(previous))
-                previous, compactions = view, compactions + stats["compacted"]
-        self.assertEqual(len(logs.output), compactions)
-
-    def test_a_changed_system_prompt_is_not_cached(self):
-        context = MemoryContext(1500)
-        for minute, cached in ((1, False), (1, True), (2, False)):
-            context.fit([{"role": "system", "content": f"It is 09:0{minute}."}, *self.HISTORY])
-            self.assertEqual(context.stats["tokens_cached"] > 0, cached)
-
-
-class TestSummaries(unittest.TestCase):
-    HISTORY = (TASK, *step("cancel", {"id": "B-7"}, "Error: too late"), *chatter(120))
-
-    def hook(self):
-        hook = mock.Mock()
-        hook.side_effect = lambda text, previous: f"Digest {hook.call_count}.\nAll is calm."
-        return hook
-
-    def test_one_call_a_compaction_with_what_has_newly_left(self):
-        hook, compactions = self.hook(), 0
-        context = MemoryContext(1500, summarize=hook)
-        for stop in range(3, len(self.HISTORY) + 1, 2):
-            view = context.fit(self.HISTORY[:stop])
-            compactions += context.stats["compacted"]
-            self.assertEqual(hook.call_count, compactions)
-            self.assertLessEqual(size(view), 1500)
-        self.assertRegex(
-            said(view, "assistant"), rf"(?s)too late.*Digest {compactions}\.\n +All is"
-        )
-        berths = [
-            int(n) for c in hook.call_args_list for n in re.findall(r"Berth (\d+)", c.args[0])
-        ]
-        self.assertEqual(berths, list(range(len(berths))))
-        self.assertIn(f"Berth {len(berths)} ", shown(view))
-        self.assertEqual([c.args[1][:9] for c in hook.call_args_list[:2]], ["", "Digest 1."])
-
-    def test_a_cold_worker_makes_at_most_one_call_and_workers_share(self):
-        hook, shared = self.hook(), {}
-        views = [
-            MemoryContext(1500, summarize=hook, summaries=shared).fit(self.HISTORY) for _ in "ab"
-        ]
-        self.assertEqual((views[0], hook.call_count), (views[1], 1))
-        MemoryContext(1500, summarize=hook, summaries=shared).fit(
-            [*self.HISTORY, *chatter(50, 120)]
-        )
-        self.assertEqual((hook.call_count, hook.call_args.args[1][:9]), (2, "Digest 1."))
-        self.assertNotIn("Berth 5 ", hook.call_args.args[0])
-        other = [user("Count the gulls."), *self.HISTORY[1:]]
-        MemoryContext(1500, summarize=hook, summaries=shared).fit(other)
-        self.assertEqual(hook.call_args.args[1], "")
-
-    def test_a_hook_that_fails_or_runs_long(self):
-        for outcome, status in ((OSError("down"), "failed"), ([None], "failed"), ([LONG], "cut")):
-            context = MemoryContext(1500, summarize=mock.Mock(side_effect=outcome))
-            with self.assertLogs("memory_context", "WARNING"):
-                view = context.fit(self.HISTORY)
-            self.assertEqual((context.stats["summary"], broken_rules("chat", view)), (status, []))
-            self.assertLessEqual(size(view), 1500)
-            self.assertLessEqual(kept_order(self.HISTORY), kept_order(view))
-
-    def test_the_previous_summary_outlasts_a_failure(self):
-        context = MemoryContext(1500, summarize=mock.Mock(side_effect=["So far so good.", OSError]))
-        context.fit(self.HISTORY)
-        with self.assertLogs("memory_context", "WARNING"):
-            self.assertIn("So far so good.", shown(context.fit([*self.HISTORY, *chatter(30)])))
-
-    def test_a_stored_summary_is_the_next_ones_previous(self):
-        hook = self.hook()
-        context, view = MemoryContext(1500, summarize=hook), [TASK]
-        for n in range(90):
-            view = context.fit(view + chatter(1, n))
-        self.assertEqual(shown(view).count("Digest"), 1)
-        self.assertEqual(hook.call_args.args[1], f"Digest {hook.call_count - 1}.\nAll is calm.")

@@ -1,4 +1,4 @@
-"""What single providers and frameworks ask for, beyond the contract in `test_formats.py`."""
+"""What single providers and frameworks ask for, beyond what every format must do."""
 
 import base64
 import copy

@@ -1,0 +1,172 @@
+"""The line for a call: its kind, its target and its outcome."""
+
+import re
+import unittest
+
+from memory_context import MemoryContext
+from tests.fading import PADDING, WORDS, faded, notes
+from tests.histories import (
+    FORMATS,
+    LONG,
+    TASK,
+    assistant,
+    chatter,
+    shown,
+    step,
+    user,
+)
+
+
+class TestWhatWasDone(unittest.TestCase):
+    def test_an_old_request_shows_what_was_done_and_the_closing_words(self):
+        reply = assistant(f"{LONG[:860]}The file is gone for good.")
+        turn = [
+            assistant("Yes."),
+            user("delete the file"),
+            *step("remove", {"id": "b7"}, f"ok{PADDING}"),
+        ]
+        self.assertRegex(
+            shown(faded(turn, [reply, user("Go on.")])),
+            r"delete the file\n.*\n#4 remove\(b7\) -> ok\n#5 I said .*gone for good\.\"",
+        )
+
+    def test_outcomes(self):
+        for output, outcome in (
+            ("Error: not enough seats", "error: not enough seats"),
+            ("ERROR:\nNo such order", "error: No such order"),
+            ("Could not reach the bank.", "error: Could not reach the bank."),
+            ("The payment was not made.", "error: The payment was not made."),
+            ({"error": {"message": "card expired"}}, "error: card expired"),
+            ({"success": False}, "error"),
+            ({"status": "declined", "reason": "limit"}, "error: limit"),
+            ({"error": None, "receipt": "R-77"}, "ok"),
+            ("Successfully paid, with 0 errors.", "ok"),
+            ("No changes made to the order.", "no change"),
+            ({"statusCode": 402, "body": "Payment Required"}, "error: Payment Required"),
+            ({"Error": {"Code": "AccessDenied"}}, "error: AccessDenied"),
+            ({"detail": "Not authenticated"}, "error: Not authenticated"),
+            ([{"type": "text", "text": "Error: declined"}], "error: declined"),
+            ("{'success': False}", "error"),
+            ({"error": "none", "status": "paid"}, "ok"),
+            ("Email sent with subject 'Payment failed'", "ok"),
+            ("Imported 500 rows, errors: 0", "ok"),
+            ("Claim saved. It is not approved yet.", "returned"),
+            ("Deleted 3 invalid addresses of the customer.", "returned"),
+            ("The room is already booked by someone else.", "returned"),
+            ("The clerk will have a look at it some day soon.", "returned"),
+        ):
+            told = notes(step("pay", {"order_id": "O-1"}, output))
+            self.assertRegex(told, rf"\n#2 pay\(O-1\) -> {re.escape(outcome)}[\n;:]")
+
+    def test_the_flag_decides_where_there_is_one(self):
+        for flag, output, outcome in (
+            (True, "All saved.", "error"),
+            (False, "Error: 3 fixed", "ok"),
+        ):
+            call, result = step("save", {"id": "a1"}, output, "anthropic")
+            result["content"][0]["is_error"] = flag
+            self.assertIn(f"save(a1) -> {outcome}", notes([call, result]))
+
+    def test_a_file_with_errors_in_it_was_still_read(self):
+        told = notes(step("read_file", {"path": "app.log"}, "ERROR: disk full\n" * 300))
+        self.assertRegex(told, r"#2 read_file\(app.log\)\n")
+
+    def test_commands(self):
+        for command, output, ending in (
+            ("pytest -q", "FAILED test_a\nexit code: 1", " -> error, exit 1: FAILED test_a"),
+            ("grep anchor x.py", "Command exited with code 1", " -> exit 1"),
+            ("rm -r build", "", " -> ran"),
+            ("tsc | head", "a.ts: error TS1: bad", ' -> ran, printed "a.ts: error TS1: bad"'),
+        ):
+            told = notes(step("bash", {"command": command}, output))
+            self.assertIn(f"#2 bash({command}){ending}\n", told)
+
+    def test_every_change_has_a_line_in_order_or_is_counted(self):
+        changes = [step("refund", {"order_id": f"O-{n}"}, {"note": LONG[:900]}) for n in range(40)]
+        listed = re.findall(r"refund\(O-(\d+)\) -> ok", notes(*changes, budget=2500))
+        self.assertEqual(listed, [str(n) for n in range(40)])
+        told = notes(*changes, budget=500)
+        unlisted = sum(map(int, re.findall(r"(\d+) unlisted change", told)))
+        self.assertEqual(unlisted + told.count("refund("), 40)
+        self.assertIn("refund(O-39)", told)
+
+    def test_a_command_in_the_models_text_gets_its_line(self):
+        reply = assistant("It is\n```python\nx = 1\n```\nSo:\n```bash\nrm  -r old\n```")
+        told = notes(
+            [reply, user(f"<returncode>1</returncode>\n<output>Error: busy{PADDING}</output>")]
+        )
+        self.assertIn("#2 shell(rm  -r old) -> error, exit 1: busy", told)
+
+    def test_in_doubt_it_is_a_change(self):
+        reads = [step("get_item", {"id": f"I{n}"}, LONG[:300]) for n in range(60)]
+        for tool, arguments in (
+            ("bash", {"command": "kubectl delete namespace test"}),
+            ("bash", {"command": "python -m app flush"}),
+            ("query", {"sql": "-- tidy\nDELETE FROM users"}),
+            ("pay_check", {"id": "C1"}),
+            ("get_or_create_user", {"id": "C1"}),
+        ):
+            for_later = [step("set", {"id": f"S{n}"}, "ok") for n in range(4)]
+            told = notes(*for_later, step(tool, arguments, ""), *reads, budget=800)
+            self.assertRegex(told, rf"#10 {tool}\(.*\) -> ")
+
+    def test_changes_to_one_account_stay_apart(self):
+        sent = [step("send", {"account_id": "A1", "payee": name}, "ok") for name in ("Ann", "Bo")]
+        self.assertRegex(notes(*sent), r"send\(A1, payee=Ann\) -> ok\n#4 send\(A1, payee=Bo\)")
+
+    def test_a_stored_note_is_written_again_as_it_was(self):
+        lines = [
+            "get_user(U7): name.first=Mia, cards[C44]{brand=visa, last=7447}, trips=[T11, T22]",
+            "get_seat(S1): row=14A (may have changed since)",
+            "book(U7, cabin=economy) -> error: no seats: try later; code=E42",
+            "pay(U7) -> ok: receipt=R77\n  mentions lib/pay.py, retryLater",
+            "bash(f(); rm -r old) -> ran",
+            "the user mentioned zip=78750, X9Y9",
+        ]
+        note = (
+            "[#1-9 omitted:" + "".join(f"\n#{n} {line}" for n, line in enumerate(lines, 1)) + "\n]"
+        )
+        told = notes([assistant(note), user("Go on.")])
+        self.assertIn("".join(f"\n#1 {line}" for line in lines), told)
+
+    def test_the_counts_carry_over_when_the_output_is_fed_back(self):
+        view = []
+        for n in range(30):
+            view += [
+                user(f"Pay invoice {n}."),
+                *step("pay", {"id": f"INV-{n}"}, f"ok{PADDING[:300]}"),
+            ]
+            view = [*MemoryContext(800).fit(view), assistant("Paid.")]
+        for what, visible in (("unlisted change", "INV-"), ("user message", "Pay invoice")):
+            missing = sum(map(int, re.findall(rf"(\d+) {what}", shown(view))))
+            self.assertEqual(missing + shown(view).count(visible), 30, what)
+
+    def test_a_quote_does_not_start_inside_a_sentence(self):
+        for closing in ("I could not reach Dr. Lee to book it.", "Never add e.g. Aspirin to it."):
+            self.assertIn(closing, notes([assistant(LONG[:860] + closing), user("Go on.")]))
+
+    def test_a_refusal_keeps_its_result(self):
+        refusal = "The user rejected this call. They said: the auditors still need it."
+        self.assertIn(refusal, shown(faded(step("purge", {"path": "old"}, refusal)), "result"))
+
+    def test_tool_kinds(self):
+        steps = [
+            step("consult", {"topic": t}, f"Advice on the {t}. {LONG[:90]}") for t in WORDS[:2]
+        ]
+        for kind, results, changes in (
+            ("keep", 2, 0),
+            ("latest", 1, 0),
+            ("change", 0, 2),
+            ("read", 0, 0),
+        ):
+            text = shown(faded(*steps, tool_kinds={"consult": kind}))
+            self.assertEqual(
+                (text.count("Advice on"), text.count(") -> ")), (results, changes), kind
+            )
+
+    def test_lines_carry_over_when_the_output_is_fed_back(self):
+        for form in FORMATS:
+            view = [TASK, *step("book", {"flight_id": "HAT139"}, "Error: not enough seats", form)]
+            for n in range(40):
+                view = MemoryContext(500).fit(view + chatter(1, n))
+            self.assertEqual(shown(view).count("book(HAT139) -> error: not enough seats"), 1)
