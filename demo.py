@@ -42,7 +42,7 @@ from log_replay import (
 )
 from memory_context import MemoryContext
 from memory_engine import recommended_engine
-from memory_messages_harness import NOTE
+from memory_messages_notes import NOTE
 from metrics import evidence_held, frr
 from report import (
     Beside,

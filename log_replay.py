@@ -3,7 +3,9 @@
 Only calls whose history exceeds the budget count.
 
 said     the user's newest messages, as many as fit in 15% of the room, shown word for word
-acted    the newest 30 changes (tool and target, as `fit` tells them), shown with their outcome
+told     the model's paragraphs of over 100 characters, from all the history, shown word for word
+acted    the newest 30 changes (tool and target), shown with their outcome. Any call that names a
+         file or an id counts, unless it is named as a read: `fit` has no say in that
 quoted   text that the next edit replaces, shown word for word, if it stood earlier
 kept     arguments of the next call that stood earlier, and not in the system prompt, and are shown
 intact   the same, but only in an unaltered message
@@ -25,11 +27,12 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, islice, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from memory_context import MemoryContext
-from memory_fit_digest import Digest, Settings
-from memory_fit_ghosts import Ghost
+from memory_fit_cutter import Settings
+from memory_fit_digest import Digest
+from memory_fit_ghosts import Action
 from memory_fit_json import parsed
 from memory_messages import Message, common_length
 from memory_messages import size as tokens_in
@@ -107,7 +110,7 @@ def system_size(history: History) -> int:
 def _system_tokens(message: Message) -> int:
     if message.role == "system":
         return _METER.weigh(message)
-    return _METER.price(message.standing) if message.standing else 0
+    return _METER.price(message.lasting) if message.lasting else 0
 
 
 def _leaves(value: Any) -> Iterator[str]:
@@ -154,9 +157,9 @@ def prompt_text(raw: dict[str, Any]) -> tuple[str, str]:
     return message.who, "\n".join(filter(None, [*lines, message.passing]))
 
 
-def _used(calls: Iterable[Ghost]) -> Iterator[str]:
+def _used(calls: Iterable[Action]) -> Iterator[str]:
     """Short arguments whole; from commands and code, the identifiers."""
-    for argument in _leaves([call.arguments for call in calls]):
+    for argument in _leaves([call.intent.arguments for call in calls]):
         words = argument.split()
         if len(words) == 1 or (len(argument) <= 40 and re.fullmatch(r"[\w ',-]+", argument)):
             yield argument
@@ -298,6 +301,36 @@ TRIMMERS: dict[str, Trimmer] = {
 # ---- Measuring ---------------------------------------------------------------------------------
 
 
+_IS_READ = re.compile(
+    r"get|list|read|search|find|view|show|look|fetch|grep|glob|query|check|calculate|recall|todo"
+    r"|task",
+    re.IGNORECASE,
+).match
+_IS_TARGET = re.compile(r"(?:path|file|id)$", re.IGNORECASE).search
+_SAYS_FAILED = re.compile(r"error|fail|could not|not found|refused", re.IGNORECASE).search
+_LEAST_PARAGRAPH = 100  # characters
+
+
+class Change(NamedTuple):
+    tool: str
+    target: tuple[str, ...]  # its ids, or its file without the directory
+    failed: bool
+    ref: int  # the index of its result
+
+
+def _changes(call: Action, answer: Message) -> Iterator[Change]:
+    """What a call changed, by rules that share nothing with those of `fit`."""
+    tool, given = call.intent.tool, call.intent.arguments
+    if _IS_READ(tool.rpartition("__")[2]) or _IS_READ(str(given.get("command"))):
+        return
+    patched = re.findall(r"\*\*\* \w+ File: ([^\s\\]+)", "\n".join(_leaves(dict(given))))
+    named = [value for key, value in given.items() if _IS_TARGET(key) and isinstance(value, str)]
+    is_flagged = len(answer.results) == 1 and answer.results[0].failed
+    failed = bool(is_flagged or _SAYS_FAILED(call.source[:25]))
+    for names in filter(None, [[path] for path in patched] or [named]):
+        yield Change(tool, tuple(name.rpartition("/")[2] for name in names), failed, call.ref)
+
+
 @dataclass(frozen=True)
 class Call:
     """A model call, and what it would want to be shown."""
@@ -307,7 +340,8 @@ class Call:
     needed: list[str] = field(default_factory=list)
     quoted: list[str] = field(default_factory=list)  # without layout
     requests: list[str] = field(default_factory=list)  # newest first
-    changes: list[Ghost] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    paragraphs: list[str] = field(default_factory=list)  # the model's, without layout
 
 
 def _without_layout(text: str) -> str:
@@ -315,11 +349,13 @@ def _without_layout(text: str) -> str:
     return "".join(re.sub(r"(?m)^ *\d+[\t→]", "", text).split())
 
 
-def _replaced(call: Ghost) -> list[str]:
+def _replaced(call: Action) -> list[str]:
     """The texts that an edit must quote: its arguments for those, or each hunk of its patch."""
-    patches = (text for text in _leaves(dict(call.arguments)) if "*** Update File:" in text)
+    patches = (text for text in _leaves(dict(call.intent.arguments)) if "*** Update File:" in text)
     hunks = (hunk for patch in patches for hunk in re.split(r"(?m)^(?:@@|\*\*\*).*", patch)[1:])
-    return call.old_texts + ["\n".join(re.findall(r"(?m)^[- ](.*)", hunk)) for hunk in hunks]
+    return call.detail.edit.old_texts + [
+        "\n".join(re.findall(r"(?m)^[- ](.*)", hunk)) for hunk in hunks
+    ]
 
 
 class Replay:
@@ -337,7 +373,8 @@ class Replay:
     def calls(self, only: Container[int]) -> Iterator[Call]:
         """The calls at these points, with what each would want to be shown."""
         requests: dict[str, None] = {}
-        changes: dict[str, Ghost] = {}
+        changes: dict[tuple[str, tuple[str, ...]], Change] = {}
+        told: list[str] = []
         for k, group in enumerate([*self._groups, None]):
             made = self._made[k] if group else []
             if k and (at := self._groups[k - 1].stop) in self.points and at in only:
@@ -345,18 +382,22 @@ class Replay:
                 changed = list(islice(reversed(changes.values()), 30))
                 if k not in self._wants:
                     self._wants[k] = self._wanted(k)
-                yield Call(at, self.points[at], *self._wants[k], newest, changed)
+                yield Call(at, self.points[at], *self._wants[k], newest, changed, list(told))
             if group and len(words := group.words.strip()) >= 20:
                 requests.pop(words, None)
                 requests[words] = None
-            for ghost in (ghost for ghost in made if ghost.kind == "change" and not ghost.is_shell):
-                changes.pop(ghost.head, None)
-                changes[ghost.head] = ghost
+            for change in (c for call in made for c in _changes(call, self._result(call))):
+                changes.pop(change[:2], None)
+                changes[change[:2]] = change
+            said = group.text("said", role="model").split("\n\n") if group else []
+            told += [_without_layout(text) for text in said if len(text) > _LEAST_PARAGRAPH]
+
+    def _result(self, call: Action) -> Message:
+        return self._seen(self.log[call.ref])
 
     @cached_property
-    def _made(self) -> list[list[Ghost]]:
-        digests = (Digest(group, Settings(_METER)) for group in self._groups)
-        return [[ghost for ghost in digest.ghosts if ghost.is_call] for digest in digests]
+    def _made(self) -> list[list[Action]]:
+        return [Digest(group, Settings(_METER)).actions for group in self._groups]
 
     @cached_property
     def _texts(self) -> list[tuple[str, list[int]]]:
@@ -373,7 +414,7 @@ class Replay:
 
     def _wanted(self, k: int) -> tuple[list[str], list[str]]:
         """Of what the response at group `k` uses and replaces, all that stood before it."""
-        made: list[Ghost] = []
+        made: list[Action] = []
         for j in range(k, len(self._groups)):  # its words and its calls may be separate messages
             if self._groups[j].role != "model":
                 break
@@ -471,14 +512,27 @@ def _said(call: Call, shown: str, room: float) -> Iterator[bool]:
             yield words in shown
 
 
-def _acted(change: Ghost, shown: str, history: History, sent: set[int]) -> bool:
-    """Whether its result is there, whole or as an excerpt, or a line gives its outcome."""
-    if id(history[change.ref]) in sent or f"#{change.ref} omitted …]" in shown:
-        return True
-    if f"argument of #{change.ref - 1} " in shown:
-        return True
-    lines = (rest.partition("\n")[0] for rest in shown.split(change.head[:-1])[1:])
-    return any(f") -> {change.outcome[:12]}" in line for line in lines)
+def _acted(change: Change, lines: Sequence[str], results: Container[object]) -> bool:
+    """Whether its result is there, whole or not, or a line gives its outcome."""
+    about = (
+        x for x in lines if f"{change.tool}(" in x and all(name in x for name in change.target)
+    )
+    outcomes = (line.rpartition(") -> ")[2] for line in about)
+    return change.ref in results or any(
+        bool(_SAYS_FAILED(outcome[:10])) == change.failed for outcome in outcomes
+    )
+
+
+def _results_in(seen: _Reader, history: History, view: History) -> set[int]:
+    """The indexes of the results that are sent. An edited one is known by its ids."""
+    places = {id(raw): index for index, raw in enumerate(history)}
+    found, at = set[int](), len(history)
+    for raw in reversed(view):
+        ids = [result.id for result in seen(raw).results]
+        same = (k for k in range(at - 1, -1, -1) if [r.id for r in seen(history[k]).results] == ids)
+        at = places.get(id(raw), next(same, at) if ids else at)
+        found.add(at)
+    return found
 
 
 def _judge(
@@ -489,10 +543,12 @@ def _judge(
     room = max_tokens - seen.size(view) + seen.size(sent)
     shown, given = "\n".join(map(seen.text, sent)), set(map(id, history))
     intact = "\n".join(seen.text(raw) for raw in sent if id(raw) in given)
-    dense, whole = _without_layout(shown) if call.quoted else "", set(map(id, sent))
+    dense, results = _without_layout(shown), _results_in(seen, history, sent)
+    lines = [line for line in shown.splitlines() if ") -> " in line]
     found = {
         "said": list(_said(call, shown, 0.15 * room)),
-        "acted": [_acted(change, shown, history, whole) for change in call.changes],
+        "acted": [_acted(change, lines, results) for change in call.changes],
+        "told": [text in dense for text in call.paragraphs],
         "quoted": [text in dense for text in call.quoted],
         "kept": [_contains(shown, value) for value in call.needed],
         "intact": [_contains(intact, value) for value in call.needed],
@@ -531,7 +587,7 @@ def measure(runs: Iterable[tuple[History, int]], trimmer: Trimmer) -> dict[str, 
     for log, max_tokens in runs:
         replay = Replay(log)
         n.update(replay.counts(max_tokens, trimmer(max_tokens), replay.points))
-    names = ("said", "acted", "quoted", "kept", "intact", "bill", "prefix", "saved")
+    names = ("said", "told", "acted", "quoted", "kept", "intact", "bill", "prefix", "saved")
     found = {name: n[name] / n[f"all {name}"] if n[f"all {name}"] else None for name in names}
     counts = {"needed": n["all kept"], "faults": n["faults"], "calls": n["calls"]}
     return {**found, **counts, "ms": n["ns"] / n["calls"] / 1e6 if n["calls"] else None}

@@ -22,15 +22,14 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import compress, count, takewhile
 from operator import attrgetter, ne
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from memory_engine import check_function, check_integer, estimate_tokens
-from memory_fit_calls import TOOL_KINDS
-from memory_fit_digest import Settings
-from memory_fit_ghosts import RECALL_TOOL
-from memory_fit_layout import NoRoom, Plan
-from memory_fit_planner import Planner
-from memory_fit_recall import MOST_RECALL_TOKENS, RECALL_ARGUMENTS, RECALL_DESCRIPTION, Archive
+from memory_fit_calls import TOOL_KINDS, Kind
+from memory_fit_cutter import Settings
+from memory_fit_essentials import NoRoom
+from memory_fit_planner import Plan, Planner
+from memory_fit_recall import RECALL_ARGUMENTS, RECALL_DESCRIPTION, RECALL_TOOL, Archive
 from memory_fit_summaries import Summarizer
 from memory_messages import (
     MESSAGE_TOKENS,
@@ -58,7 +57,7 @@ def _checked_count(count_tokens: Callable[[str], int], text: str) -> int:
     return check_integer("count_tokens' result", tokens, 0)
 
 
-def _checked_kinds(tool_kinds: Mapping[str, str] | None) -> dict[str, str]:
+def _checked_kinds(tool_kinds: Mapping[str, str] | None) -> dict[str, Kind]:
     if tool_kinds is not None and not isinstance(tool_kinds, Mapping):
         raise TypeError(f"tool_kinds must be a dict, not {type(tool_kinds).__name__}")
     for name, kind in (tool_kinds or {}).items():
@@ -66,7 +65,7 @@ def _checked_kinds(tool_kinds: Mapping[str, str] | None) -> dict[str, str]:
             raise TypeError(f"tool_kinds must have tool names as its keys, not {name!r}")
         if kind not in TOOL_KINDS:
             raise ValueError(f"tool_kinds[{name!r}] must be one of {TOOL_KINDS}, not {kind!r}")
-    return dict(tool_kinds or {})
+    return cast("dict[str, Kind]", dict(tool_kinds or {}))
 
 
 def _check_history(messages: Sequence[Any]) -> None:
@@ -84,7 +83,6 @@ class _Fit(NamedTuple):
     apart: tuple[str, str]  # the tools and the system prompt
     stats: dict[str, Any]
     system: Sequence[Any] = ()  # its opening system messages
-    room: int = 0  # what those, the tools and the system prompt left
 
 
 class MemoryContext:
@@ -202,7 +200,7 @@ class MemoryContext:
             apart = (declarations, prompt or self._messages[-1].instructions or "")
             apart_tokens = sum(MESSAGE_TOKENS + self._count_apart(text) for text in apart if text)
             plan = self._plan(budget, apart_tokens, f'"{RECALL_TOOL}"' in declarations)
-            self._record(plan, apart, apart_tokens + self._groups[-1].passing_tokens, budget)
+            self._record(plan, apart, apart_tokens + self._groups[-1].passing_tokens)
         return [write(entry, messages) for entry in plan.entries]
 
     def recall(
@@ -222,8 +220,8 @@ class MemoryContext:
         with self._lock:
             self._catch_up(messages)
             self._archive.update(self._groups)
-            room = self._last.room or self._max_tokens  # an answer that `fit` cut would skip text
-            tokens = min(self._max_tokens // 5, room // 2, MOST_RECALL_TOKENS)
+            room = self._max_tokens - size(m for m in self._messages if m.role == "system")
+            tokens = max(1, min(self._max_tokens // 5, room // 2))
             if unknown and not query and ref is None:
                 return self._archive.refusal("The arguments are query, ref and offset.", tokens)
             return self._archive.answer(query, ref, offset, tokens)
@@ -288,11 +286,10 @@ class MemoryContext:
                 raise ValueError(f"{error}, since {beside}") from None
             raise
 
-    def _record(self, plan: Plan, apart: tuple[str, str], apart_tokens: int, budget: int) -> None:
+    def _record(self, plan: Plan, apart: tuple[str, str], apart_tokens: int) -> None:
         """Compare a plan with the last one, for `stats` and the log."""
         opening = list(takewhile(lambda message: message.role == "system", self._messages))
         last, texts = self._last, self._copies[: len(opening)]
-        room = budget - apart_tokens - size(opening)
         same = common_length(last.plan.entries, plan.entries)
         pairs = zip(last.plan.entries[same:], plan.entries[same:])
         same += sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
@@ -306,7 +303,7 @@ class MemoryContext:
             "compacted": bool(plan.compacted_at) and plan.reasons is not last.plan.reasons,
             "summary": plan.summary,
         }
-        self._last = _Fit(plan, list(self._messages), apart, stats, texts, room)
+        self._last = _Fit(plan, list(self._messages), apart, stats, texts)
         if stats["compacted"]:
             sizes = (
                 len(self._messages),
@@ -366,7 +363,7 @@ class MemoryContext:
         return message
 
     def _judge(self, message: Message, original: Any) -> None:
-        stands = bool(message.parts) and all(part.kind == "standing" for part in message.parts)
+        stands = bool(message.parts) and all(part.kind == "lasting" for part in message.parts)
         message.pinned = stands or bool(self._pin and self._pin(original))
         if self._is_observation and message.role == "user" and not message.results:
             if message.observed and all(part.kind != "said" for part in message.parts):
@@ -384,6 +381,8 @@ def _is_alike(new: Message, old: Message) -> bool:
 
 def _fate(index: int, entry: Entry | None, plan: Plan) -> tuple[str, str]:
     if entry is None:
+        if index in plan.repeated:
+            return "kept", "asked about, and repeated before the request"
         if index in plan.ghosted:
             return "ghosted", "faded; a line in a note stands for it"
         return "dropped", "faded"

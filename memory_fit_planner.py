@@ -1,303 +1,287 @@
-"""When to compact, and what to send between compactions."""
+"""When to compact, and what to send between compactions.
+
+Between compactions the view only grows, so prompt caches hit. The points of compaction follow from
+the sizes of the messages, so a cold call plans only the last one.
+"""
 
 from __future__ import annotations
 
-from bisect import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
-from memory_fit_digest import Digest, Settings
-from memory_fit_ghosts import SUMMARY
-from memory_fit_history import READ_CHARS, Story, Turn
-from memory_fit_layout import Draft, NoRoom, Plan
-from memory_fit_ranking import Value
-from memory_fit_tiers import Ask, Compaction, arrival_tokens, show_asked
-from memory_fit_tuning import (
-    HEADROOM,
-    LEAST_HEADROOM,
-    MENTIONED,
-    MOST_ASKED_TOKENS,
-    MOST_REPEATED,
-    RESERVE_SHARE,
-    REUSE_GROUPS,
-    SPARE_SHARE,
-    TASK_ALLOWANCE,
-    WORDS_ALLOWANCE,
-    WORDS_GROUPS,
-    WORDS_SHARE,
-    asked_tokens,
-    by_scale,
-    summary_tokens,
-)
+import memory_fit_tuning as tuning
+from memory_engine import asks
+from memory_fit_asked import Asked, Finder, Match, quotes_for
+from memory_fit_cutter import Settings
+from memory_fit_digest import Digest
+from memory_fit_draft import Draft
+from memory_fit_essentials import NoRoom, arrival_tokens
+from memory_fit_history import History
+from memory_fit_notes import SUMMARY
+from memory_fit_spine import repeat_matches
+from memory_fit_summaries import SummaryStatus
+from memory_fit_tiers import compact
 from memory_messages import Entry, common_length, size
 from memory_messages_groups import Group
-from memory_search import SearchIndex, coverage, terms_of
 from memory_text import clip
 
-_all__: list[str] = []  # for the library's own use
+__all__: list[str] = []  # for the library's own use
 
 # From the groups before a compaction, how many of them have left, and the tokens to spend,
 # to a summary and a word on how it came about.
-Summarize = Callable[[Sequence[Digest], int, int], tuple[str, str]]
+Summarize = Callable[[Sequence[Digest], int, int], tuple[str, SummaryStatus]]
+
+_MOST_KEPT = 4  # compactions, and searches
 
 
-@dataclass
-class _Compacted:
-    """A compaction, and what later calls have worked out from it."""
+class Plan(NamedTuple):
+    """What to send, and what became of the history's messages."""
 
-    stop: int  # it covers the groups before this one
+    entries: list[Entry]
+    reasons: Mapping[int, str]  # by index, for the messages that a compaction chose to show
+    ghosted: frozenset[int] = frozenset()  # indexes of those that a line stands for
+    compacted_at: int = 0  # the length of the history at its last compaction
+    summary: SummaryStatus = "none"  # what came of summarising then
+    repeated: frozenset[int] = frozenset()  # indexes of those that are repeated for a question
+
+
+@dataclass(eq=False)
+class _Point:
+    """The history up to one group. It is made anew whenever that group or an earlier one changes.
+
+    So whatever is worked out from the history can be cached under a point, and never goes stale.
+    """
+
+    digest: Digest
+    stop: int  # how many groups it covers
+    request: int  # the newest of them that is the user's, or -1
+    fixed_tokens: int  # these three are totals
+    spine_tokens: int
+    guessed_tokens: int  # of what lasts and is encrypted
+
+
+def _next_point(digest: Digest, before: _Point | None) -> _Point:
+    before = before or _Point(digest, 0, -1, 0, 0, 0)
+    group = digest.group
+    guessed = sum(part.hidden_tokens for part in group.lasting) if group.stays else 0
+    return _Point(
+        digest,
+        before.stop + 1,
+        before.stop if group.role == "user" else before.request,
+        before.fixed_tokens + digest.fixed_tokens,
+        before.spine_tokens + digest.spine_tokens,
+        before.guessed_tokens + guessed,
+    )
+
+
+class _Due(NamedTuple):
+    """A compaction that is called for."""
+
+    point: _Point
+    max_tokens: int
+    limit: int  # how large it may be
+
+
+def _due_at(recent: Sequence[_Point], max_tokens: int, asks_about: bool = False) -> _Due:
+    """A compaction leaves headroom, but less of it before it drops something that was said."""
+    point = recent[-1]
+    room, digest = max(1, max_tokens - point.fixed_tokens), point.digest
+    least = max(tuning.LEAST_HEADROOM.of(room), room * tuning.EARLY_HEADROOM / point.stop)
+    beside_said = room - point.spine_tokens - tuning.WORK.of(room)
+    free = min(tuning.HEADROOM.of(room), max(least, beside_said))
+    wanted = tuning.BESIDE_NEWEST.of(room)
+    wanted += 0 if digest.group.is_fixed else arrival_tokens(digest, room)
+    files = (p.digest for p in recent[:-1] if p.digest.tokens > tuning.LARGE_FILE.of(room))
+    wanted = max(wanted, min(room - least, wanted + sum(d.tokens for d in files if d.holds_file)))
+    if asks_about or (digest.group.role == "user" and asks(digest.group.words)):
+        wanted += tuning.ASKED.of(room)
+    limit = point.fixed_tokens + int(max(wanted, room - free))
+    return _Due(point, max_tokens, min(max_tokens, limit))
+
+
+@dataclass(eq=False)
+class _Compaction:
+    due: _Due
     draft: Draft
-    plan: Plan
-    tokens: int
-    for_summary: int  # of those tokens
-    room: int  # what the system and pinned messages left
-    detours: dict[Turn, list[Entry]] = field(default_factory=dict)  # for each later request
+    tokens: int  # with those that are held back for a summary
+    summarize: Summarize | None
+    detours: WeakKeyDictionary[_Point, _Detour] = field(default_factory=WeakKeyDictionary)
+
+    @cached_property
+    def plan(self) -> Plan:
+        """Only a compaction that is sent gets a summary, so a cold call asks for at most one."""
+        draft, groups = self.draft, self.draft.history.groups
+        status = self._add_summary(self.summarize) if self.summarize else "none"
+        reasons = {
+            index: reason
+            for k, reason in draft.reasons.items()
+            for index in range(groups[k].start, groups[k].stop)
+        }
+        ghosted = draft.ghosted() if draft.marks_gaps else frozenset()
+        return Plan(draft.entries, reasons, ghosted, groups[-1].stop, status)
+
+    def _add_summary(self, summarize: Summarize) -> SummaryStatus:
+        draft = self.draft
+        tokens = self.tokens - size(draft.entries) - draft.meter.count(f"#1000 {SUMMARY}\n]")
+        if not (draft.tail and draft.marks_gaps) or tokens < tuning.LEAST_SUMMARY:
+            return "none"
+        text, status = summarize(draft.history.digests, draft.tail, tokens)
+        chars, draft.summary = len(text), text
+        while (excess := draft.measure() - self.tokens) > 0 and draft.summary:
+            chars = max(0, min(chars - 1, chars * tokens // (tokens + excess)))
+            draft.summary = clip(text, chars) if chars > tuning.LEAST_SUMMARY else ""
+            status = "failed" if status == "failed" else "cut"
+        return status
+
+
+class _Detour(NamedTuple):
+    """Earlier exchanges that stand just before a request, for as long as it is the newest."""
+
+    entries: list[Entry]
+    indexes: frozenset[int] = frozenset()
 
 
 class Planner:
     """Plans the view of a history. Whatever it keeps between calls is a cache."""
 
     def __init__(self, settings: Settings, summarize: Summarize | None = None) -> None:
-        self.settings, self._meter, self._summarize = settings, settings.meter, summarize
+        self.settings, self._summarize = settings, summarize
         self._groups: list[Group] = []
-        self._turns: list[Turn] = []
-        self._index, self._indexed = SearchIndex(), list[Turn | None]()
-        self._compactions: dict[tuple[int, int, int], _Compacted] = {}
-        self._settled: dict[int, tuple[int, int, int]] = {}  # budget -> a past compaction's sizes
-        self._unchanged = 0  # how many of the indexed groups are surely as they were
-        self._planned = 0  # how many groups these may depend on
-        self._guesses: dict[int, int] = {}  # by group, the tokens of what stands and is encrypted
+        self._points: list[_Point] = []
+        self._passed: _Due | None = None  # a past compaction, to go on from
+        self._compaction = lru_cache(_MOST_KEPT)(self._compact)
+        self._finder = Finder()
+        self._asked = lru_cache(_MOST_KEPT)(self._find_asked)
 
     def update(self, groups: Sequence[Group]) -> None:
         """Take the history's groups, and keep what was worked out for those that are the same."""
         same, self._groups = common_length(self._groups, groups), list(groups)
-        known = {turn.group.start: turn for turn in self._turns[same:]}
-        del self._turns[same:]
-        self._guesses = {k: tokens for k, tokens in self._guesses.items() if k < same}
+        while same < min(len(groups), len(self._points)):
+            if self._points[same].digest.group != groups[same]:
+                break
+            same += 1
+        known = {point.digest.group.start: point.digest for point in self._points[same:]}
+        del self._points[same:]
         for group in groups[same:]:
-            if group.stays:
-                self._guesses[len(self._turns)] = sum(part.hidden_tokens for part in group.standing)
-            turn = known.get(group.start)
-            if turn is None or turn.group != group:
-                turn = Turn(group, self.settings)
-                self._forget(len(self._turns))
-            turn.group = group
-            self._turns.append(turn)
-        self._forget(len(self._turns))
-
-    def _forget(self, k: int) -> None:
-        """Drop what depends on group `k` or a later one."""
-        self._unchanged = min(self._unchanged, k)
-        if k < self._planned:
-            self._compactions = {key: c for key, c in self._compactions.items() if c.stop <= k}
-            self._settled = {key: sizes for key, sizes in self._settled.items() if sizes[0] < k}
-            kept = set(self._turns[:k])
-            for compacted in self._compactions.values():
-                for turn in compacted.detours.keys() - kept:
-                    del compacted.detours[turn]
-            self._planned = k
+            digest = known.get(group.start)
+            if digest is None or digest.group != group:
+                digest = Digest(group, self.settings)
+            self._points.append(_next_point(digest, self._points[-1] if self._points else None))
 
     def plan(self, max_tokens: int) -> Plan:
         """The last compaction, then all that has come since."""
-        turns, self._planned = self._turns, len(self._turns)
-        guessed = sum(self._guesses.values())
-        max_tokens += max(0, guessed - max_tokens // 2)  # a guess is no ground to refuse
-        stop, limit = self._last_compaction(max_tokens)
-        if not stop:
-            return Plan([entry for turn in turns for entry in turn.fresh], {})
+        newest = self._points[-1]
+        max_tokens += max(0, newest.guessed_tokens - max_tokens // 2)  # no ground to refuse
+        if (due := self._last_due(max_tokens)) is None:
+            return Plan([entry for point in self._points for entry in point.digest.fresh], {})
         try:
-            base, appended = self._follow(self._compacted(stop, max_tokens, limit), max_tokens)
+            return self._followed(self._compaction(due))
         except NoRoom:  # what had to stay at an earlier point may not have to now
-            limit = self._limit_at(len(turns) - 1, max_tokens, self._fixed_tokens(len(turns)))
-            base, appended = self._compacted(len(turns), max_tokens, limit), []
-        if self._summarize and base.plan.summary == "none":
-            self._add_summary(base, self._summarize)
-        return base.plan._replace(entries=base.plan.entries + appended)
+            return self._compaction(_due_at(self._recent(newest), max_tokens)).plan
 
-    def _add_summary(self, base: _Compacted, summarize: Summarize) -> None:
-        """Only the compaction that is sent gets one, so a cold call asks for at most one."""
-        draft, tokens = base.draft, base.for_summary - self._meter.count(f"#1000 {SUMMARY}\n]")
-        if not (draft.left and draft.marks_gaps) or tokens < 10:
-            return
-        text, status = summarize(draft.story.turns, draft.left, tokens)
-        chars, draft.summary = len(text), text
-        while (excess := draft.measure() - base.tokens) > 0 and draft.summary:
-            chars = max(0, min(chars - 1, chars * tokens // (tokens + excess)))
-            draft.summary = clip(text, chars) if chars > 10 else ""
-            status = "failed" if status == "failed" else "cut"
-        base.plan = draft.plan()._replace(summary=status)
+    def _recent(self, point: _Point) -> list[_Point]:
+        return self._points[max(0, point.stop - tuning.RECENT_GROUPS) : point.stop]
 
-    def _follow(self, base: _Compacted, max_tokens: int) -> tuple[_Compacted, list[Entry]]:
-        """Append the later groups. Compact again if a detour, or what cannot be cut, overflows."""
-        request, fixed = self._newest_request(len(self._turns)), max_tokens - base.room
-        appended: list[Entry] = []
-        tokens, opener, free, detour_tokens = base.tokens, -1, 0, 0
-        for k, turn in enumerate(self._turns[base.stop :], base.stop):
-            fixed += turn.fixed_tokens
-            arrival = arrival_tokens(turn, max_tokens - fixed)
-            entries = turn.within(arrival, fresh=True)
-            tokens += size(entries) + turn.group.passing_tokens
-            if turn.group.role == "user":
-                opener, free = k, max_tokens - tokens
-            if k == request:
-                detour = self._detour(k, base, free)
-                entries, detour_tokens = detour + entries, size(detour)
-            elif turn.has_thinking and 0 <= opener < request:
-                had_detour = self._detour(opener, base, free)
-                entries = turn.within(arrival) if had_detour else entries  # which has gone again
-            appended += entries
-            if tokens + detour_tokens > max_tokens and self._is_point(k):
-                limit = self._limit_at(k, max_tokens, fixed, wants_room=k == request)
-                base = self._compacted(k + 1, max_tokens, limit)
-                appended, tokens, opener, detour_tokens = [], base.tokens, -1, 0
-        return base, appended
+    def _digests(self, stop: int) -> list[Digest]:
+        return [point.digest for point in self._points[:stop]]
 
-    def _fixed_tokens(self, stop: int) -> int:
-        return sum([turn.fixed_tokens for turn in self._turns[:stop]])
-
-    # When to compact.
-
-    def _is_point(self, k: int) -> bool:
-        """Whether a model call follows group `k`."""
-        if k + 1 == len(self._turns):
+    def _precedes_call(self, point: _Point) -> bool:
+        """Whether a model call follows it."""
+        if point.stop == len(self._points):
             return True
-        group = self._turns[k].group
-        return self._turns[k + 1].group.role == "model" and not (group.is_reply or group.stored)
+        group, following = point.digest.group, self._points[point.stop].digest.group
+        return following.role == "model" and not (group.is_reply or group.stored)
 
-    def _last_compaction(self, max_tokens: int) -> tuple[int, int]:
-        """How many groups it covers, and how large it may be. No search and no plan decides."""
-        stop, limit, fixed = self._settled.get(max_tokens, (0, 0, 0))
-        used, spare, is_due = limit, 0, False
-        for_questions = int(min(by_scale(max_tokens, SPARE_SHARE) * max_tokens, MOST_ASKED_TOKENS))
-        for k, turn in enumerate(self._turns[stop:], stop):
-            group = turn.group
-            fixed += turn.fixed_tokens
+    def _last_due(self, max_tokens: int) -> _Due | None:
+        """The last compaction, by the sizes of the groups. No search and no plan decides."""
+        due = self._passed
+        if due and not (due.max_tokens == max_tokens and self._is_past(due.point)):
+            due = None
+        stop, used = (due.point.stop, due.limit) if due else (0, 0)
+        for_questions, spare, is_stranded = tuning.FOR_QUESTIONS.of(max_tokens), 0.0, False
+        for point in self._points[stop:]:
+            digest, group = point.digest, point.digest.group
             used += group.passing_tokens
-            if not stop:
-                used += turn.tokens
-            else:
-                used += arrival_tokens(turn, max_tokens - fixed)
-                is_due = is_due or (group.needs is not None and group.needs < stop)  # out of view
-                if group.role == "user":  # a question needs room for what it asks about
-                    spare = for_questions if turn.is_question else 0
-            if (used + spare > max_tokens or is_due) and self._is_point(k):
-                stop, limit = k + 1, self._limit_at(k, max_tokens, fixed)
-                used, spare, is_due = limit, 0, False
-                if stop < len(self._turns):
-                    self._settled = {max_tokens: (stop, limit, fixed)}
-        return stop, limit
-
-    def _limit_at(self, k: int, max_tokens: int, fixed: int, wants_room: bool = False) -> int:
-        """How large a compaction after group `k` may be. The user's words earn it more room."""
-        room, turn = max(1, max_tokens - fixed), self._turns[k]
-        requests = (t for t in self._turns[max(0, k - WORDS_GROUPS) : k] if t.group.role == "user")
-        first, *later = {t.group.words: t.tokens - t.fixed_tokens for t in requests}.values() or [0]
-        words = min(WORDS_SHARE * room, TASK_ALLOWANCE * first + sum(later))
-        wanted = RESERVE_SHARE * room + 2 * words
-        wanted += 0 if turn.group.is_fixed else arrival_tokens(turn, room)
-        if turn.group.role == "user" and (wants_room or turn.is_question):
-            wanted += asked_tokens(room)
-        free = room * by_scale(room, HEADROOM) - words * by_scale(room, WORDS_ALLOWANCE)
-        free = max(free, room * by_scale(room, LEAST_HEADROOM))
-        return min(max_tokens, fixed + int(max(wanted, room - free)))
-
-    def _compacted(self, stop: int, max_tokens: int, limit: int) -> _Compacted:
-        key = (stop, max_tokens, limit)
-        if key not in self._compactions:
-            story = Story(self._turns[:stop])
-            ask = self._asked(self._newest_request(stop), stop)
-            hits = [k for k in ask.hits if not story.outdates(story.turns[k])]
-            room = max_tokens - self._fixed_tokens(stop)
-            reserved = summary_tokens(room) if self._summarize else 0
-            most = max_tokens - sum(group.passing_tokens for group in story.groups[story.last :])
-            compaction = Compaction(story, self._meter, most, min(limit, most) - reserved)
-            draft = compaction.choose(ask._replace(hits=hits), self._reused(story))
-            drafted = size(draft.entries)
-            tokens = max(drafted, min(most, drafted + reserved))
-            if len(self._compactions) > 3:
-                del self._compactions[next(iter(self._compactions))]
-            self._compactions[key] = _Compacted(
-                stop, draft, draft.plan(), tokens, tokens - drafted, room
+            used += (
+                arrival_tokens(digest, max_tokens - point.fixed_tokens) if due else digest.tokens
             )
-        return self._compactions[key]
+            if due and group.role == "user":
+                spare = for_questions if asks(group.words) else 0
+            if due and group.needs is not None and group.needs < due.point.stop:
+                is_stranded = True  # its call may be out of view
+            if (used + spare > max_tokens or is_stranded) and self._precedes_call(point):
+                due = _due_at(self._recent(point), max_tokens)
+                used, spare, is_stranded = due.limit, 0, False
+                self._passed = due if self._is_past(point) else self._passed
+        return due
 
-    # What the user asks about.
+    def _is_past(self, point: _Point) -> bool:
+        """Whether this history goes through a point, and on to a message of the model's."""
+        is_here = point.stop < len(self._points) and self._points[point.stop - 1] is point
+        return is_here and self._precedes_call(point)
 
-    def _newest_request(self, stop: int) -> int:
-        return next((k for k in range(stop - 1, -1, -1) if self._turns[k].group.role == "user"), -1)
+    def _compact(self, due: _Due) -> _Compaction:
+        history = History(self._digests(due.point.stop))
+        room = due.max_tokens - due.point.fixed_tokens
+        reserved = int(tuning.SUMMARY_ROOM.of(room)) if self._summarize else 0
+        most = due.max_tokens - sum(g.passing_tokens for g in history.groups[history.last :])
+        asked = self._asked(self._points[max(0, due.point.request)])
+        draft = compact(history, most, min(due.limit, most) - reserved, asked)
+        drafted = size(draft.entries)
+        return _Compaction(due, draft, max(drafted, min(most, drafted + reserved)), self._summarize)
 
-    def _index_to(self, stop: int) -> SearchIndex:
-        """An index of exactly the groups before `stop`, so that no later one sways a score."""
-        if stop == len(self._indexed) <= self._unchanged:
-            return self._index
-        turns = [turn if turn.text else None for turn in self._turns[:stop]]
-        same = common_length(self._indexed, turns)
-        for k in range(len(self._indexed) - 1, same - 1, -1):
-            self._index.remove(str(k))
-        self._indexed, self._unchanged = turns, stop
-        for k, turn in enumerate(turns[same:], same):
-            if turn:
-                self._index.add(str(k), turn.text, turn.group.entries[0].message.speaker)
-        return self._index
+    def _followed(self, base: _Compaction) -> Plan:
+        """Append the later groups. Compact again if a detour, or what cannot be cut, overflows."""
+        max_tokens, request = base.due.max_tokens, self._points[-1].request
+        appended, detour, tokens = list[Entry](), _Detour([]), base.tokens
+        opener: tuple[_Point, int] | None = None  # with the room that was free after it
+        for point in self._points[base.due.point.stop :]:
+            digest = point.digest
+            arrival = arrival_tokens(digest, max_tokens - point.fixed_tokens)
+            entries = digest.within(arrival, fresh=True)
+            tokens += size(entries) + digest.group.passing_tokens
+            if digest.group.role == "user":
+                opener = (point, max_tokens - tokens)
+            if opener and point.stop - 1 == request:
+                detour = self._detour(base, *opener)
+                appended += detour.entries
+            elif opener and digest.has_thinking and point.request < request:
+                had_detour = self._detour(base, *opener).entries  # which has gone again
+                entries = digest.within(arrival) if had_detour else entries
+            appended += entries
+            if tokens + size(detour.entries) > max_tokens and self._precedes_call(point):
+                base = self._compaction(
+                    _due_at(self._recent(point), max_tokens, point.stop - 1 == request)
+                )
+                appended, detour, tokens, opener = [], _Detour([]), base.tokens, None
+        return base.plan._replace(entries=base.plan.entries + appended, repeated=detour.indexes)
 
-    def _asked(self, request: int, stop: int) -> Ask:
-        """What a request asks about, among the groups before `stop`.
+    def _find_asked(self, request: _Point) -> Asked:
+        return self._finder.asked_by(request.digest.words, self._digests(request.stop - 1))
 
-        A long message shares some words with almost anything, and a false alarm can cost a cache
-        miss. So the longer it is, the more of it an earlier message has to match.
-        """
-        if request <= 0 or stop < 2:
-            return Ask()
-        turn = self._turns[request]
-        said, questions = turn.group.words[-2000:], " ".join(turn.questions)
-        if not questions and len(turn.terms) < 2 and not any(map(str.isdigit, said)):
-            return Ask()  # "continue"
-        length = sum(1 if term.isascii() else 0.3 for term in turn.terms)
-        tries = [(said, (0.0 if questions else 0.45) + length / 50)]
-        if len(questions) < len(said) and 1 < len(terms_of(questions)) < 20:
-            tries.append((questions, 0.65))
-        for query, needed in (attempt for attempt in tries if attempt[1] <= 0.9):
-            index = self._index_to(stop - 1)
-            hits = [(int(k), score) for k, score in index.search(query, 40) if int(k) < request]
-            if not questions and any(self._turns[k].group.words == said for k, _ in hits):
-                break  # "run the tests", once more
-            if any(coverage(index, query, str(k)) >= needed for k, _ in hits[:3]):
-                best = [k for k, score in hits if score >= 0.2 * hits[0][1]]
-                return Ask(query, best, 3 if questions else 1)
-        return Ask()
+    def _detour(self, base: _Compaction, request: _Point, free: int) -> _Detour:
+        if request not in base.detours:
+            base.detours[request] = self._find_detour(base, request, free)
+        return base.detours[request]
 
-    def _detour(self, request: int, base: _Compacted, free: int) -> list[Entry]:
-        """Earlier exchanges that a request asks about, to stand just before it.
+    def _find_detour(self, base: _Compaction, request: _Point, free: int) -> _Detour:
+        asked = self._asked(request)
+        digests, draft = self._digests(request.stop - 1), base.draft
 
-        They are there only while it is the newest request, so no later call depends on them.
-        """
-        turn = self._turns[request]
-        if turn not in base.detours:
-            ask = self._asked(request, base.stop)
-            is_met = all(k in base.draft.shown for k in ask.hits[: ask.urgent])
-            base.detours[turn] = [] if is_met else self._repeated(ask, base, request, free)
-        return base.detours[turn]
+        def is_out_of_sight(match: Match) -> bool:
+            if match.group >= base.due.point.stop or match.group in draft.shown:
+                return False
+            quotes = quotes_for(match, digests[match.group])
+            return not quotes or not all(draft.has(*line) for line in quotes)
 
-    def _repeated(self, ask: Ask, base: _Compacted, request: int, free: int) -> list[Entry]:
-        story, since = base.draft.story, Story(self._turns[base.stop : request])
-        hits = [k for k in ask.hits if k not in base.draft.shown and story.can_repeat(k)]
-        hits = [k for k in hits if not any(s.outdates(story.turns[k]) for s in (story, since))]
-        draft = Draft(story, self._meter, base.room)
-        tokens = max(0.7 * free, asked_tokens(base.room) / 2)  # the marks come on top
-        show_asked(draft, ask._replace(hits=hits[:MOST_REPEATED]), base.room, tokens)
-        return draft.layout_again(since.changes_before[-1])
-
-    def _reused(self, story: Story) -> list[int]:
-        """The groups that the model has lately fetched or taken rare words from, by deadline."""
-        stop, starts = len(story.turns), [group.start for group in story.groups]
-        index, recalls = self._index_to(stop - 1), dict[int, list[int]]()
-        for k in range(stop - 1, max(-1, stop - 1 - REUSE_GROUPS), -1):
-            text = story.groups[k].text("said", "arguments", role="model")[:READ_CHARS]
-            used = islice((j for j in map(int, index.used_by(text)) if j < k - 1), 3)
-            refs = (ref for ghost in story.turns[k].ghosts for ref in ghost.fetched()[:3])
-            fetched = [bisect(starts, ref) - 1 for ref in refs if ref < starts[k]]
-            for j in [*fetched, *fetched, *used]:  # a fetch is the surer sign
-                recalls.setdefault(j, []).append(k)
-        values = {j: Value(at[0], MENTIONED, len(at)) for j, at in recalls.items()}
-        return sorted(values, key=lambda j: -values[j].deadline())
+        if not any(map(is_out_of_sight, asked.urgent)):
+            return _Detour([])
+        again = Draft(History(digests), draft.room, asked)
+        wanted = again.tokens(tuning.ASKED)
+        again.ceiling = min(wanted, max(tuning.DETOUR_SHARE * free, wanted / 2))
+        repeat_matches(again, list(filter(is_out_of_sight, asked.matches)))
+        groups = [digests[k].group for k in again.shown]
+        return _Detour(again.repeated(), frozenset(group.start for group in groups))

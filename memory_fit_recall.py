@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from memory_fit_ghosts import RECALL_TOOL, RECALLED
-from memory_fit_history import matching_spans
 from memory_messages import Message, Part, arguments_parts, common_length
 from memory_messages_groups import Group, Place
 from memory_messages_meter import Meter
-from memory_search import SearchIndex
-from memory_text import Span, clip, end_before
+from memory_ranking import Hit, Index, Passage, Ranking, Voice, matching_spans, passages
+from memory_text import Span, clip
 
 __all__: list[str] = []  # for the library's own use
 
+RECALL_TOOL = "recall_history"
+RECALLED = "[recalled"  # how each of its answers opens
 RECALL_DESCRIPTION = (
     "Fetch earlier parts of this conversation that were omitted or shortened to save room. Notes "
     "such as [#12-30 omitted] stand for them, and #12 is a message's number. Use this when you "
@@ -29,9 +31,38 @@ RECALL_ARGUMENTS = {
     "ref": {"type": "integer", "description": "A message's number: 12 for #12."},
     "offset": {"type": "integer", "description": "With ref, the character to go on from."},
 }
-MOST_RECALL_TOKENS = 4000
-_PASSAGE_CHARS = 1500  # a longer message is searched in passages
+_SHORT_CHARS = 600  # a message of no more is given whole
+_MOST_SENTENCES = 8  # of one message, in one answer
 _GAP = re.compile(r"\[#(\d+)(?:-(\d+))?").match
+
+
+_PAGE = re.compile(
+    r"(\[recalled #(\d+) [^\n]*?(?:, from offset=(\d+))?\])\n(.*?)"
+    r"(?:\n\[(\d+) more characters: [^\n]*\])?",
+    re.DOTALL,
+).fullmatch
+
+
+def _page(title: str, number: int, start: int, text: str, chars: int, later: int = 0) -> str:
+    """The opening of a text, and where to go on from. `later` more characters follow that text."""
+    stop = min(chars, len(text))
+    if stop < len(text):
+        stop = text.rfind("\n", chars // 2, stop) + 1 or stop
+    more = len(text) - stop + later
+    footer = f"\n[{more} more characters: ref={number}, offset={start + stop}]" if more else ""
+    return f"{title}\n{text[:stop]}{footer}"
+
+
+def shorter_page(answer: str, chars: int) -> str:
+    """A page of the recall tool's in about so many characters, or nothing if it is none.
+
+    An excerpt would have a gap, which the offset to go on from would skip.
+    """
+    if not (page := _PAGE(answer)):
+        return ""
+    title, number, start, text, later = page.groups("0")
+    chars -= len(title) + len("\n[10000 more characters: ref=100, offset=10000]")
+    return _page(title, int(number), int(start), text, chars, int(later)) if chars > 0 else ""
 
 
 class _Record(NamedTuple):
@@ -41,6 +72,11 @@ class _Record(NamedTuple):
     title: str
     text: str  # its own, then that of its calls
     searched: list[Span]  # the parts of it that a query may match
+
+    def passages(self) -> list[Passage]:
+        voice: Voice = "person"  # the model has said what it wants, so no voice is preferred
+        spans, speaker = self.searched, self.message.speaker
+        return [found for span in spans for found in passages(self.text, voice, speaker, span)]
 
 
 def _number(value: Any) -> int | None:
@@ -76,7 +112,7 @@ def _record(index: int, message: Message, made: list[str], answers: list[str]) -
     pieces = [
         (_piece(message, part), message.role != "system" and not part.text.startswith(RECALLED))
         for part in message.parts
-        if part.kind == "media" or (part.text and part.kind in ("said", "result", "standing"))
+        if part.kind == "media" or (part.text and part.kind in ("said", "result", "lasting"))
     ]
     pieces += [(f"[call] {call}", not call.startswith(RECALL_TOOL)) for call in made]
     pieces += [(f"[call] {call}", False) for call in answers]
@@ -98,15 +134,14 @@ class Archive:
         self._meter = meter
         self._groups: list[Group] = []
         self._records: list[_Record] = []
-        self._index, self._passages = SearchIndex(), list[list[str]]()  # ids, for each message
+        self._index, self._starts = Index(), [0]  # for each record, its first passage's place
 
     def update(self, groups: list[Group]) -> None:
-        """Hold exactly this history: nothing of another may stay, in the index or out of it."""
+        """Hold exactly this history: nothing of another may stay."""
         same = common_length(self._groups, groups)
         del self._records[sum([len(group.given) for group in groups[:same]]) :]
-        while len(self._passages) > len(self._records):
-            for key in self._passages.pop():
-                self._index.remove(key)
+        del self._starts[len(self._records) + 1 :]
+        self._index.truncate(self._starts[-1])
         self._groups = list(groups)
         for k, group in enumerate(groups):
             if k >= same:
@@ -149,15 +184,8 @@ class Archive:
             return self.refusal(
                 f"offset is from 0 to {len(record.text)}, not {offset!r:.30}.", tokens
             )
-
-        def page(chars: int) -> str:
-            stop = start + chars
-            if stop >= len(record.text):
-                return f"{RECALLED} {record.title}]\n{record.text[start:]}"
-            stop = record.text.rfind("\n", start + chars // 2, stop) + 1 or stop
-            more = f"[{len(record.text) - stop} more characters: ref={number}, offset={stop}]"
-            return f"{RECALLED} {record.title}]\n{record.text[start:stop]}\n{more}"
-
+        title = f"{RECALLED} {record.title}{f', from offset={start}' if start else ''}]"
+        page = partial(_page, title, number, start, record.text[start:])
         return self._fitted(page, len(record.text) - start, tokens)
 
     def _may_have_moved(self, number: int) -> bool:
@@ -170,49 +198,47 @@ class Archive:
         return any(mark in record.text for record in self._records[:number] if record.searched)
 
     def _search(self, query: str, tokens: int) -> str:
-        for index in range(len(self._passages), len(self._records)):
-            self._passages.append(list(self._add(index)))
+        for record in self._records[len(self._starts) - 1 :]:
+            for passage in record.passages():
+                self._index.append(passage)
+            self._starts.append(len(self._index.passages))
         footer = "[Best first. Give ref to read one whole, or other words for more.]"
-        found, left = list[str](), tokens - self._meter.count(f"{RECALLED} matches]\n{footer}\n")
-        hits = [tuple(map(int, key.split())) for key, _ in self._index.search(query, 150)]
-        for index, start, stop in hits:
-            for passage in self._passages_of(self._records[index], start, stop, query, not found):
-                if (cost := self._meter.count(f"{passage}\n")) <= left:
-                    found.append(passage)
-                    left -= cost
+        left = tokens - self._meter.count(f"{RECALLED} matches]\n{footer}\n")
+        chosen: dict[int, list[Span]] = {}
+        for hit in Ranking(query, self._index).hits():
+            number, passage = bisect(self._starts, hit.place) - 1, hit.passage
+            record, spans = self._records[number], chosen.get(number, [])
+            if len(spans) >= _MOST_SENTENCES or passage.span in spans:
+                continue
+            before = self._meter.count(_found(record, spans)) if spans else 0
+            for span in _ways_to_show(query, record, hit):
+                if (cost := self._meter.count(_found(record, [*spans, span])) - before) <= left:
+                    chosen[number], left = [*spans, span], left - cost
                     break
-            if not found:  # the best match must not give way to lesser ones
-                return self.refusal(f"Too long to show. Try ref={index}, offset={start}.", tokens)
-        if not found:
+            if not chosen:  # the best match must not give way to lesser ones
+                offset = hit.span[0]
+                return self.refusal(f"Too long to show. Try ref={number}, offset={offset}.", tokens)
+        if not chosen:
             return self.refusal("No earlier message matches. Try other words, or a ref.", tokens)
-        return "\n".join([f"{RECALLED} matches]", *found, footer])
+        found = "".join(_found(self._records[number], spans) for number, spans in chosen.items())
+        return f"{RECALLED} matches]\n{found}{footer}"
 
-    def _add(self, index: int) -> Iterator[str]:
-        record = self._records[index]
-        for start, end in record.searched:
-            while start < end:
-                stop = min(end, start + _PASSAGE_CHARS)
-                stop = stop if stop == end else max(start + 1, end_before(record.text, start, stop))
-                key = f"{index} {start} {stop}"
-                self._index.add(key, record.text[start:stop], record.message.speaker)
-                yield key
-                start = stop
 
-    def _passages_of(
-        self, record: _Record, start: int, stop: int, query: str, is_best: bool
-    ) -> Iterator[str]:
-        """Ways to show a hit, longest first: a short message whole, or its matching lines."""
-        text = record.text[start:stop]
-        if len(text) <= 600 and (start, stop) in record.searched:
-            yield f"[{record.title}] {text}"
-            if not is_best:
-                return
-        spans: list[Span] = []
-        opening = [(0, min(200, len(text)))] if is_best else []
-        for low, high in matching_spans(query, text) or opening:
-            if len(spans) < (8 if is_best else 3) and all(b <= low or high <= a for a, b in spans):
-                spans.append((low, high))
-        while spans:
-            lines = "\n".join(text[slice(*span)] for span in sorted(spans))
-            yield f"[{record.title}, lines from offset={start + min(spans)[0]}] {lines}"
-            del spans[len(spans) // 2 :]
+def _ways_to_show(query: str, record: _Record, hit: Hit) -> Iterator[Span]:
+    """Longest first: a short message whole, the sentence, or the matching part of a long one."""
+    start, end = whole = hit.passage.span
+    if whole in record.searched and end - start <= _SHORT_CHARS:
+        yield whole
+    start, end = hit.span
+    if end - start <= _SHORT_CHARS:
+        yield hit.span
+    for low, high in matching_spans(query, record.text[start:end])[:1]:
+        yield start + low, start + high
+
+
+def _found(record: _Record, spans: list[Span]) -> str:
+    """The entry for one message, in the answer to a query."""
+    is_whole = all(span in record.searched for span in spans)
+    where = "" if is_whole else f", lines from offset={min(spans)[0]}"
+    lines = "\n".join(record.text[slice(*span)] for span in sorted(spans))
+    return f"[{record.title}{where}] {lines}\n"

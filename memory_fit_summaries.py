@@ -7,16 +7,19 @@ import logging
 import re
 from collections.abc import Callable, MutableMapping, Sequence
 from itertools import accumulate
+from typing import Literal
 
+from memory_fit_cutter import water_level
 from memory_fit_digest import Digest
-from memory_fit_excerpts import water_level
-from memory_fit_ghosts import SUMMARY
+from memory_fit_notes import SUMMARY
 from memory_messages_copies import dump
 from memory_secrets import masked
 
 __all__: list[str] = []  # for the library's own use
 
 _LOG = logging.getLogger("memory_context")
+
+SummaryStatus = Literal["none", "new", "reused", "cut", "failed"]
 
 _MOST_LOOKUPS = 2000  # for an earlier summary
 _LEAST_SUMMARIZED_TOKENS = 4000
@@ -31,7 +34,9 @@ class Summarizer:
         self._summarize, self._is_shared = summarize, shared is not None
         self._summaries = {} if shared is None else shared
 
-    def __call__(self, digests: Sequence[Digest], left: int, tokens: int) -> tuple[str, str]:
+    def __call__(
+        self, digests: Sequence[Digest], left: int, tokens: int
+    ) -> tuple[str, SummaryStatus]:
         keys, summary = [*accumulate(digests, _chained, initial="")], ""
         try:
             covered, summary = self._newest(keys, left, digests)

@@ -18,13 +18,22 @@ __all__: list[str] = []  # for the library's own use
 _MAX_FACTS = 500  # from one text
 
 
+class Member(NamedTuple):
+    """A record's place in a list."""
+
+    path: str  # of the list
+    name: str
+    among: int  # how many records the list has
+
+
 class Fact(NamedTuple):
-    """A value, and how to show it: `record{key=text}`, or with no key, as a bare mention."""
+    """A value, and how to show it: `record{key=text}`, or with no key, as a bare name."""
 
     value: str
     key: str = ""
-    text: str = ""  # the value with its unit, or all of a short list; empty if `record` shows it
+    text: str = ""  # the value with its unit, or all of a short list; empty if its line shows it
     record: str = ""
+    lists: tuple[Member, ...] = ()  # those that its record stands in
 
     @property
     def is_bare(self) -> bool:
@@ -81,8 +90,19 @@ _IS_PROSE = re.compile(  # a sentence can be written without spaces, too
     r"|: |^[A-Za-z]+(?:[^A-Za-z\d/][A-Za-z]+){6}"
 ).search
 _IS_KEY = re.compile(r"[\w.$@/#-]{1,60}(?: [\w.-]{1,20}){0,2}").fullmatch
+_ESCAPE = re.compile(r"(\b[A-Z]:\\\S*)|\\{1,4}[nrt]").sub  # but not in a Windows path
 _CARRIERS = frozenset(("value", "Value", "text", "data"))
 _NAMES_A_RECORD = re.compile(r"(?:^|[_-])(?:id|number|name|sku|code|key|path)$|[a-z]I[dD]$").search
+
+
+_IS_NAME = re.compile(
+    r"(?=.{6})(?:[A-Za-z_/~][\w./@-]*|https?://\S+|(?=.*[a-f])[\da-f]{7,40})"
+).fullmatch
+
+
+def names_in(facts: Iterable[Fact]) -> list[Fact]:
+    """Of what code holds, the names, paths, addresses and commits."""
+    return [Fact(f.value, "", f.value) for f in facts if _IS_NAME(f.value)]
 
 
 def is_short(text: str) -> bool:
@@ -102,6 +122,11 @@ def _label(lead: str) -> tuple[str, bool]:
     return (key if len(key) <= 40 and not _IS_PROSE(key) else ""), label[3] != " "
 
 
+def unescaped(text: str) -> str:
+    """Code and JSON spell a line's end as two characters, and the second starts no name."""
+    return _ESCAPE(lambda found: found[1] or "\n", text) if "\\" in text else text
+
+
 class _Scan:
     """Collects the identifiers, paths and quantities in prose or code.
 
@@ -110,7 +135,7 @@ class _Scan:
     """
 
     def __init__(self, text: str, labels: bool) -> None:
-        self._text, self._labels = text[:SCAN_LIMIT], labels
+        self._text, self._labels = unescaped(text[:SCAN_LIMIT]), labels
         self._found: dict[str, Fact | None] = {}
         self._owner = (-1, "")  # the last identifier, and where it stands
         self._is_about_several = False
@@ -248,12 +273,15 @@ class Walk:
             text = f"[{', '.join(items)}]"  # part of a list would pass for all of it
             self.facts += [Fact(item, key or "items", text, record) for item in items]
             return
-        items = items[:_MAX_FACTS]
-        for name, item in zip(_record_names(items), items):
+        path = _joined(record, key)
+        for name, item in zip(_record_names(items[:_MAX_FACTS]), items):
+            known = len(self.facts)
             if isinstance(item, (dict, list)):
-                self._visit(item, f"{_joined(record, key)}[{name}]", "", depth)
+                self._visit(item, f"{path}[{name}]", "", depth)
             else:
                 self._visit(item, record, f"{key}[{name}]", depth)
+            member = Member(path, name, len(items))
+            self.facts[known:] = [Fact(*f[:-1], (*f.lists, member)) for f in self.facts[known:]]
 
 
 def plain_fields(data: Mapping[str, Any]) -> list[tuple[str, Any]]:
@@ -280,8 +308,8 @@ def facts_in(text: str) -> list[Fact]:
     return scan(text) if data is None else Walk(data).facts
 
 
-def fields_text(facts: Iterable[Fact]) -> str:
-    """`total=40, items[BK-2]{copies=8, kind=atlas}`"""
+def fields_text(facts: Sequence[Fact]) -> str:
+    """`total=40, items[BK-2]{copies=8, kind=atlas}, items[+3 more]`"""
     records: dict[str, dict[str, None]] = {}
     for fact in facts:
         fields = records.setdefault(fact.record, {})
@@ -293,9 +321,12 @@ def fields_text(facts: Iterable[Fact]) -> str:
             pieces.append(f"{record}{{{', '.join(fields)}}}")
         else:
             pieces += [_joined(record, text) for text in fields] or [record]
+    members = dict.fromkeys(member for fact in facts for member in fact.lists)
+    shown = Counter((member.path, member.among) for member in members)
+    pieces += [f"{path}[+{among - n} more]" for (path, among), n in shown.items() if n < among]
     return ", ".join(pieces)
 
 
 def values_text(facts: Sequence[Fact]) -> str:
-    listed = fields_text(fact for fact in facts if not fact.is_bare)
+    listed = fields_text([fact for fact in facts if not fact.is_bare])
     return ", ".join(filter(None, [listed, *(fact.text for fact in facts if fact.is_bare)]))

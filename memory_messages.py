@@ -13,12 +13,16 @@ from dataclasses import dataclass, field
 from itertools import compress, count
 from operator import attrgetter
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 __all__: list[str] = []  # for the library's own use
 
 MESSAGE_TOKENS = 4
 
+Role = Literal["system", "user", "model", "tool"]
+PartKind = Literal[
+    "said", "result", "arguments", "reasoning", "sealed", "thinking", "media", "lasting", "fixed"
+]
 Path = tuple[Any, ...]
 Edits = Mapping[Path, Any]  # what to put at each path of a message; None removes what is there
 
@@ -44,11 +48,11 @@ class Part(NamedTuple):
     sealed      reasoning that goes back whole or not at all
     thinking    the same, and valid only while nothing before it changes
     media       an image, a sound or a file
-    standing    what holds for the rest of the conversation, so that its message must stay
+    lasting     what holds for the rest of the conversation, so that its message must stay
     fixed       anything else: it is charged for and never changed
     """
 
-    kind: str
+    kind: PartKind
     text: str
     path: Path = ()
     link: int = -1  # which of the message's calls or results it belongs to
@@ -81,14 +85,14 @@ class Message:
 
     format: Format
     label: str  # its role or type, as the caller wrote it
-    role: str = "tool"  # or system, user or model
+    role: Role = "tool"
     speaker: str | None = None
     parts: list[Part] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
-    reasons: bool = False  # the model's next items depend on this one
+    has_reasoning: bool = False  # the model's next items depend on this one
     has_blocks: bool = False  # its content is a list
-    pinned: bool = False  # all of its parts stand, or the caller says so
+    pinned: bool = False  # all of its parts last, or the caller says so
     observed: bool | None = None  # a user-role message that no person wrote; None if unjudged
     is_aside: bool = False  # a reminder, which goes with the message before it
     is_unknown: bool = False  # an item of a type that we do not know
@@ -97,12 +101,12 @@ class Message:
     instructions: str | None = field(default=None, compare=False)  # only the newest are sent
     tokens: int = field(default=0, compare=False)
 
-    def text(self, *kinds: str) -> str:
+    def text(self, *kinds: PartKind) -> str:
         return "\n".join([part.text for part in self.parts if part.kind in kinds])
 
     @property
-    def standing(self) -> list[Part]:
-        return [part for part in self.parts if part.kind == "standing"]
+    def lasting(self) -> list[Part]:
+        return [part for part in self.parts if part.kind == "lasting"]
 
     @property
     def is_output(self) -> bool:
@@ -169,6 +173,7 @@ class Format(ABC):
     key = "content"  # where a message has its text or its blocks
     has_chunks = False  # whether one reply may be split anywhere, over parts and messages
     has_result_blocks = False  # whether the results of one step are blocks of one message
+    notes_go_in_results = False  # whether a template may hide the text beside a call
     holds_notes = True  # whether our text can be added to a message of the model's
 
     @abstractmethod

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from memory_messages import Call, Edits, Format, Message, Part, Path, Result
+from memory_messages import Call, Edits, Format, Message, Part, PartKind, Path, Result, Role
 from memory_messages_copies import edited, plain
 from memory_messages_parts import (
     FREE_TEXT,
@@ -28,11 +28,19 @@ from memory_messages_parts import (
 
 __all__: list[str] = []  # for the library's own use
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "model"}
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "model",
+}
 _MEDIA = ("image", "audio", "file", "document", "video", "screenshot")
 _THINKING = ("thinking", "redacted_thinking")
 _REASONING_FIELDS = ("thinking", "reasoning", "reasoning_content")
-_REASONING_LISTS = {"thinking_blocks": "thinking", "reasoning_details": "sealed"}
+_REASONING_LISTS: dict[str, PartKind] = {
+    "thinking_blocks": "thinking",
+    "reasoning_details": "sealed",
+}
 _OLLAMA_FIELDS = {
     "role",
     "content",
@@ -45,7 +53,7 @@ _OLLAMA_FIELDS = {
 
 
 def _read_content(
-    message: Message, holder: dict[str, Any], path: Path, kind: str, link: int = -1
+    message: Message, holder: dict[str, Any], path: Path, kind: PartKind, link: int = -1
 ) -> None:
     content = need(holder, path[-1], (str, list))
     if isinstance(content, str):
@@ -68,6 +76,8 @@ def _read_content(
 class Chat(Format):
     """OpenAI Chat and Ollama. The other formats say where they differ."""
 
+    notes_go_in_results = True
+
     def read(self, raw: dict[str, Any]) -> Message:
         label = need(raw, "role", str)
         message = Message(self, label, has_blocks=isinstance(raw.get("content"), list))
@@ -79,7 +89,7 @@ class Chat(Format):
         else:
             raise unknown_format(f"it has the unknown role {label!r:.40}")
         if raw.get("content") is not None:
-            kind = "result" if message.results else "said"
+            kind: PartKind = "result" if message.results else "said"
             _read_content(message, raw, ("content",), kind, len(message.results) - 1)
         elif not self._may_be_empty(raw):
             raise unknown_format("'content' is missing")
@@ -102,10 +112,10 @@ class Chat(Format):
             message.parts.append(Part("said", text, ("refusal",)))
         message.has_reasoning_content = isinstance(raw.get("reasoning_content"), str)
         for key in filter(raw.get, _REASONING_FIELDS):
-            kind = "reasoning" if isinstance(raw[key], str) else "sealed"
+            kind: PartKind = "reasoning" if isinstance(raw[key], str) else "sealed"
             message.parts.append(whole_part(kind, raw[key], (key,)))
         for key in filter(raw.get, _REASONING_LISTS):
-            blocks = [whole_part("", block, (key,)) for block in need(raw, key, list)]
+            blocks = [whole_part("sealed", block, (key,)) for block in need(raw, key, list)]
             text, hidden = "".join(b.text for b in blocks), sum(b.hidden_tokens for b in blocks)
             message.parts.append(Part(_REASONING_LISTS[key], text, (key,), hidden_tokens=hidden))
         for i, _ in enumerate(need(raw, "images", list, [])):
@@ -158,6 +168,7 @@ class BlockFormat(Chat):
     """Calls and results are blocks, and the results open the user's turn."""
 
     has_result_blocks = True
+    notes_go_in_results = False
 
     def may_lack_call(self, result: Result) -> bool:
         return False
@@ -239,7 +250,7 @@ class Bedrock(BlockFormat):
     """Bedrock Converse and Strands: a block has no type, and its one key says what it is."""
 
     def read_block(
-        self, message: Message, block: dict[str, Any], path: Path, kind: str, link: int
+        self, message: Message, block: dict[str, Any], path: Path, kind: PartKind, link: int
     ) -> None:
         name = "text" if "text" in block else next(iter(block))
         inner, at = block[name], (*path, name)
@@ -298,6 +309,7 @@ _MODEL_ITEMS = ("reasoning", "item_reference", "mcp_list_tools")
 class Responses(Chat):
     """A flat list of items, which the server may know by their ids."""
 
+    notes_go_in_results = False
     holds_notes = False
 
     def read(self, raw: dict[str, Any]) -> Message:
@@ -318,7 +330,7 @@ class Responses(Chat):
         elif name.endswith("_call") or raw.get("call_id") or name == "mcp_approval_request":
             self._read_other_call(message, raw, is_hosted)
         elif name == "reasoning":
-            message.reasons = True
+            message.has_reasoning = True
             message.parts.append(whole_part("fixed", raw, ()))
         else:
             message.is_aside = name in _REMINDER_ITEMS

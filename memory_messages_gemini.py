@@ -6,7 +6,7 @@ import re
 import sys
 from typing import Any
 
-from memory_messages import Call, Edits, Message, Part, Path, Result
+from memory_messages import Call, Edits, Message, Part, PartKind, Path, Result, Role
 from memory_messages_chat import BlockFormat
 from memory_messages_copies import dump, edited, is_gemini_object, plain
 from memory_messages_parts import (
@@ -23,7 +23,12 @@ from memory_messages_parts import (
 
 __all__: list[str] = []  # for the library's own use
 
-_GEMINI_ROLES = {"user": "user", "function": "user", "tool": "user", "model": "model"}
+_GEMINI_ROLES: dict[str, Role] = {
+    "user": "user",
+    "function": "user",
+    "tool": "user",
+    "model": "model",
+}
 _GEMINI_KEYS = {  # in either spelling
     spelling: name
     for name in """text function_call function_response inline_data file_data file_uri uri
@@ -77,7 +82,9 @@ class Gemini(BlockFormat):
         key = next((key for key in part if key in _GEMINI_KEYS and part[key] is not None), "")
         name = _GEMINI_KEYS.get(key)
         if name == "text":
-            kind = "said" if not part.get("thought") else "fixed" if signature else "reasoning"
+            kind: PartKind = "said"
+            if part.get("thought"):
+                kind = "fixed" if signature else "reasoning"
             text = need(part, key, str)
             message.parts.append(Part(kind, text, (*path, key), is_signed=bool(signature)))
         elif name in ("function_call", "tool_call", "executable_code"):

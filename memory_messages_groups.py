@@ -14,13 +14,16 @@ from memory_messages import (
     Message,
     MessageError,
     Part,
+    PartKind,
     Path,
     Result,
+    Role,
     last_spoken,
 )
 from memory_messages_chat import BEDROCK, CHAT, RESPONSES
-from memory_messages_harness import judged, split_notes
+from memory_messages_harness import judged
 from memory_messages_meter import Meter
+from memory_messages_notes import stored_in
 from memory_messages_parts import unknown_format
 
 __all__: list[str] = []  # for the library's own use
@@ -37,7 +40,7 @@ class Group:
 
     start: int
     stop: int
-    role: str  # of its first message; "tool" if that is output which follows no step
+    role: Role  # of its first message; "tool" if that is output which follows no step
     given: list[Entry] = field(default_factory=list)  # its messages as they are
     entries: list[Entry] = field(default_factory=list)  # and without any notes stored in them
     answers: dict[Place, Place] = field(default_factory=dict)  # call -> result
@@ -58,8 +61,8 @@ class Group:
         return self.entries[index - self.start]
 
     @property
-    def standing(self) -> list[Part]:
-        return [part for entry in self.entries for part in entry.message.standing]
+    def lasting(self) -> list[Part]:
+        return [part for entry in self.entries for part in entry.message.lasting]
 
     @property
     def last(self) -> Message:
@@ -76,8 +79,8 @@ class Group:
         return self.role == "system" or any(entry.message.pinned for entry in self.entries)
 
     @property
-    def reasons(self) -> bool:
-        return any(entry.message.reasons for entry in self.entries)
+    def has_reasoning(self) -> bool:
+        return any(entry.message.has_reasoning for entry in self.entries)
 
     @cached_property
     def is_reply(self) -> bool:
@@ -85,7 +88,7 @@ class Group:
         ends_with_model = bool(self.entries) and self.last.role == "model"
         return ends_with_model and not self.waiting
 
-    def text(self, *kinds: str, role: str | None = None) -> str:
+    def text(self, *kinds: PartKind, role: Role | None = None) -> str:
         entries = (entry for entry in self.entries if role in (None, entry.message.role))
         return "\n".join([p.text for e in entries for p in e.parts if p.kind in kinds and p.text])
 
@@ -130,7 +133,7 @@ def _leads_on(group: Group, following: Message) -> bool:
         return following.label in ("mcp_call", "assistant")  # a run of approvals is no one step
     if last.role != "model" or last.is_aside or last.label == "mcp_list_tools":
         return False
-    return group.reasons or last.label != "assistant"
+    return group.has_reasoning or last.label != "assistant"
 
 
 class _Grouper:
@@ -141,17 +144,20 @@ class _Grouper:
     def add(self, index: int) -> None:
         message = self._in_context(index)
         given = entry = Entry(index, message, message.parts, message.tokens)
-        group, after = self._open if self._joins(index, message) else None, ""
-        if message.role == "model" and group is None:
-            before, rest, after = split_notes(message)
-            self._store(index, before)
+        group = self._open if self._joins(index, message) else None
+        before, after, rest = "", "", dict[Path, str]()
+        if (message.role == "model" and group is None) or (message.is_output and group):
+            before, after, rest = stored_in(message)
             entry = self._without_notes(entry, rest) if rest else entry
-            if before and not (
-                message.calls or message.standing or any(part.text for part in entry.parts)
-            ):
+        if group is None:
+            self._store(index, before)
+            is_empty = not (message.calls or message.lasting or any(p.text for p in entry.parts))
+            if before and is_empty:
                 self._groups[-1].given.append(given)
                 return
-        group = group or self._begin(index, message)
+            group = self._begin(index, message)
+        elif before:  # it tells of what came before the call
+            self._groups.insert(-1, Group(group.start, group.start + 1, "model", stored=before))
         group.given.append(given)
         self._enter(group, index, entry)
         self._store(index, after)
@@ -239,7 +245,7 @@ class _Grouper:
         group.stop = index + 1
         if message.passing is not None:
             group.passing_tokens += MESSAGE_TOKENS + self._meter.count(message.passing)
-        if message.standing or (message.role == "system" and not message.is_aside):
+        if message.lasting or (message.role == "system" and not message.is_aside):
             group.stays = True
         for link, call in enumerate(message.calls):
             if call.waits:

@@ -65,7 +65,7 @@ class Meter:
         if said:
             text = f"{text}\n\n" if first else f"\n\n{text}"
         if entry.message.has_blocks:
-            after = (p.path[1] for p in own if p.kind not in ("thinking", "reasoning", "standing"))
+            after = (p.path[1] for p in own if p.kind not in ("thinking", "reasoning", "lasting"))
             place = next(after, math.inf) if first else math.inf
             edits = inserted(entry.edits, form.key, place, [form.text_block(text)])
         else:

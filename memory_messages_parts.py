@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from memory_messages import Call, Message, Part, Path, Result
+from memory_messages import Call, Message, Part, PartKind, Path, Result
 from memory_messages_copies import dump
 
 __all__: list[str] = []  # for the library's own use
@@ -116,7 +116,7 @@ def _opaque_text(text: str | bytes, path: Path, result: int, call: int) -> Part:
     return Part("fixed", text, path, call)
 
 
-def whole_part(kind: str, block: Any, path: Path) -> Part:
+def whole_part(kind: PartKind, block: Any, path: Path) -> Part:
     """One part for a block that is never cut, however its text is laid out."""
     if not isinstance(block, dict):
         return Part(kind, block if isinstance(block, str) else "", path)
@@ -129,11 +129,11 @@ def whole_part(kind: str, block: Any, path: Path) -> Part:
 
 
 def add_lasting(message: Message, block: Any, path: Path) -> None:
-    message.parts.append(whole_part("standing", block, path))
+    message.parts.append(whole_part("lasting", block, path))
 
 
 def add_thinking(message: Message, block: Any, path: Path) -> None:
-    message.reasons = True
+    message.has_reasoning = True
     message.parts.append(whole_part("thinking", block, path))
 
 
@@ -143,7 +143,9 @@ def add_call(message: Message, call: Call, given: Any, path: Path, empty: str = 
     message.calls.append(call)
     message.parts.append(Part("fixed", call.name))
     text = given if isinstance(given, str) else "" if given is None else dump(given)
-    kind = "arguments" if isinstance(given, (str, dict)) and not call.is_hosted else "fixed"
+    kind: PartKind = (
+        "arguments" if isinstance(given, (str, dict)) and not call.is_hosted else "fixed"
+    )
     message.parts.append(Part(kind, text, path, link, {} if isinstance(given, dict) else empty))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from memory_messages import Call, Edits, Message, Part, Path, Result
+from memory_messages import Call, Edits, Message, Part, PartKind, Path, Result, Role
 from memory_messages_chat import BlockFormat
 from memory_messages_copies import edited, is_record, plain
 from memory_messages_parts import (
@@ -39,14 +39,14 @@ class PydanticAI(BlockFormat):
     key = "parts"
 
     def read(self, raw: dict[str, Any]) -> Message:
-        role = "model" if raw["kind"] == "response" else "user"
+        role: Role = "model" if raw["kind"] == "response" else "user"
         message = Message(self, raw["kind"], role, has_blocks=True)
         message.instructions = need(raw, "instructions", str, "") or None
         for i, part in enumerate(need(raw, "parts", list)):
             self._read_part(message, part, ("parts", i))
         kinds = {part.kind for part in message.parts}
         if role == "user" and not message.results:
-            if kinds == {"standing"}:
+            if kinds == {"lasting"}:
                 message.role = "system"
             elif kinds.isdisjoint(("said", "media")):
                 message.observed = True
@@ -110,7 +110,7 @@ class PydanticAI(BlockFormat):
                 self._read_items(message, part.get("content"), (*path, "content"), "result", link)
 
     def _read_items(
-        self, message: Message, content: Any, path: Path, kind: str, link: int = -1
+        self, message: Message, content: Any, path: Path, kind: PartKind, link: int = -1
     ) -> None:
         """A user's content, or a tool's, which is one value unless it lists media."""
         items = [(path, content)]

@@ -104,6 +104,11 @@ def terms_of(text: str) -> Counter[str]:
     return Counter(chain.from_iterable(map(split, chunks)))
 
 
+def rarity(holders: int, among: int) -> float:
+    """BM25's weight for a term that so many texts hold."""
+    return math.log(1 + (among - holders + 0.5) / (holders + 0.5))
+
+
 def _without_ghosts(text: str) -> str:
     """Remove what this library writes about faded memories: `[ghost: ...]` and `~...~`."""
     text = re.sub(r"\[ghost:(?:[^\[\]]|\[[^\[\]]*\])*\]?", " ", text)
@@ -230,22 +235,11 @@ class SearchIndex:
             ]
             return [mem_id for *_, mem_id in sorted(used, reverse=True)]
 
-    def _coverage(self, query: str, mem_id: str) -> float:
-        # Most character pairs of an unspaced script are no words, so unknown ones do not count.
-        known = (t for t in terms_of(query) if t in self._postings or not _IS_UNSPACED(t))
-        terms = [term for term in known if term not in self._speakers]
-        found = sum(self._idf(term) for term in terms if mem_id in self._postings.get(term, ()))
-        return found / sum(map(self._idf, terms)) if found else 0.0
-
-    def _idf(self, term: str) -> float:
-        holders = len(self._postings.get(term, ()))
-        return math.log(1 + (len(self._entries) - holders + 0.5) / (holders + 0.5))
-
     def _bm25(self, terms: list[str]) -> dict[str, float]:
         scores: dict[str, float] = {}
         entries, so_far, floor = self._entries, scores.get, _K1 * (1 - _B)
         for term in filter(self._postings.__contains__, terms):
-            weight = self._idf(term) * (_K1 + 1)
+            weight = rarity(len(self._postings[term]), len(entries)) * (_K1 + 1)
             slope = _K1 * _B * len(entries) / self._length
             for mem_id, count in islice(reversed(self._postings[term].items()), _MAX_POSTINGS):
                 damping = floor + slope * entries[mem_id].length
@@ -266,8 +260,3 @@ class SearchIndex:
                 if (at := getattr(self._entries[at], side)) is None:
                     break
                 yield at, share
-
-
-def coverage(index: SearchIndex, query: str, mem_id: str) -> float:
-    """The share of a query's weight, by rarity, that one memory matches. For the library's use."""
-    return index._coverage(query, mem_id)

@@ -1,15 +1,81 @@
-"""Lines, sentences and cuts of a text."""
+"""Paragraphs, sentences, lines and cuts of a text."""
 
 from __future__ import annotations
 
 import re
+from itertools import pairwise
 
 __all__: list[str] = []  # for the library's own use
 
-SCAN_LIMIT = 60_000  # characters of one text that are searched for values, or indexed
 Span = tuple[int, int]
 
+SCAN_LIMIT = 60_000  # characters of one text that are read for its words and values
 LONG_LINE = 300
+LONG_PARAGRAPH, _SHORT_PARAGRAPH = 800, 25
+
+_ABBREVIATIONS = r"\w [A-Z][a-z] Mrs Prof vs etc bzw ca approx incl".split()
+_FULL_STOP = r"\.(?<!^\d\d\.)" + "".join(rf"(?<!\b{word}\.)" for word in _ABBREVIATIONS)
+_SENTENCE_END = re.compile(rf"(?:{_FULL_STOP}|[!?])[*\"')]* |[。！？\n]", re.MULTILINE)
+_BLOCK = re.compile(  # fenced code, or the lines up to a blank one
+    r"^[ \t]*```.*?(?:\n[ \t]*```[^\n]*|\Z)|\S.*?(?=\n[ \t\r]*(?:\n|```)|\Z)",
+    re.DOTALL | re.MULTILINE,
+)
+_IS_HEADING = re.compile(r"#+ [^\n]*|\*\*[^\n*]*\*\*:?").fullmatch
+
+
+def _stripped(text: str, start: int, end: int) -> Span:
+    piece = text[start:end]
+    return end - len(piece.lstrip()), start + len(piece.rstrip())
+
+
+def sentences(text: str, start: int = 0, end: int = SCAN_LIMIT) -> list[Span]:
+    """The sentences in a stretch of text. A line's end is a sentence's end too."""
+    ends = [match.end() for match in _SENTENCE_END.finditer(text, start, end)]
+    bounds = pairwise([start, *ends, min(end, len(text))])
+    spans = (_stripped(text, low, high) for low, high in bounds)
+    return [(low, high) for low, high in spans if low < high]
+
+
+def is_code(text: str, span: Span) -> bool:
+    return text.startswith("```", span[0])
+
+
+def paragraphs(text: str) -> list[Span]:
+    """Passages that can be read alone. A heading or a lead-in stays with what it introduces."""
+    found: list[Span] = []
+    for block in _BLOCK.finditer(text, 0, SCAN_LIMIT):
+        first, *rest = _pieces(text, _stripped(text, *block.span()))
+        if found and _introduces(text, found[-1], first):
+            first = (found.pop()[0], first[1])
+        found += [first, *rest]
+    return found
+
+
+def _introduces(text: str, lead: Span, following: Span) -> bool:
+    if following[1] - lead[0] > 2 * LONG_PARAGRAPH:
+        return False
+    if is_code(text, following) and following[1] - following[0] > LONG_LINE:
+        return False
+    if lead[1] - lead[0] < _SHORT_PARAGRAPH:  # "Done!"
+        return True
+    last_line = text[slice(*lead)].rpartition("\n")[2]
+    return last_line.rstrip("*").endswith((":", "：")) or bool(_IS_HEADING(last_line))
+
+
+def _pieces(text: str, block: Span) -> list[Span]:
+    """A long block in runs of whole lines, or of whole sentences where one line is too long."""
+    start, end = block
+    pieces = []
+    while end - start > LONG_PARAGRAPH and not is_code(text, block):
+        stop = text.rfind("\n", start, start + LONG_PARAGRAPH)
+        if stop < 0:
+            whole = sentences(text, start, start + LONG_PARAGRAPH)[:-1]
+            stop = whole[-1][1] if whole else end
+        if stop == end:
+            break
+        pieces.append(_stripped(text, start, stop))
+        start = _stripped(text, stop, end)[0]
+    return [*pieces, (start, end)]
 
 
 def line_at(text: str, start: int, end: int) -> Span:

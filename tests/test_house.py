@@ -15,7 +15,8 @@ MAY_IMPORT = {  # by family
     "secrets": "",
     "store": "engine",
     "messages": "messages",
-    "fit": "engine search text secrets messages fit",
+    "ranking": "search text",
+    "fit": "engine search text secrets ranking messages fit",
     "context": "engine messages fit",
     "frameworks": "context",
 }

@@ -25,9 +25,7 @@ NUMBERS = {
 
 def fit_with(changes: dict[str, object], max_tokens: int) -> Fit:
     for name, value in (NUMBERS | changes).items():
-        for module in (m for key, m in sys.modules.items() if key.startswith("memory_fit_")):
-            if name in vars(module):
-                setattr(module, name, value)
+        setattr(memory_fit_tuning, name, value)
     return TRIMMERS["fit"](max_tokens)
 
 

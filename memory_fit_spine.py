@@ -1,0 +1,259 @@
+"""The tiers that keep what was said and done. Each adds to a draft until it meets the ceiling."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import chain, islice
+from operator import itemgetter
+
+import memory_fit_tuning as tuning
+from memory_fit_asked import Match, quotes_for
+from memory_fit_draft import Draft
+from memory_fit_excerpts import Focus
+from memory_fit_history import Line
+from memory_fit_prose import has_list, runs_of
+from memory_fit_words import shape_of
+from memory_messages import MESSAGE_TOKENS, Entry, size
+from memory_ranking import matching_spans
+
+__all__: list[str] = []  # for the library's own use
+
+
+def add_each(additions: Iterable[bool]) -> None:
+    """Go through a tier's attempts, and give up once many have not fitted."""
+    misses = (added for added in additions if not added)
+    next(islice(misses, tuning.PATIENCE, None), None)
+
+
+def add_lines(draft: Draft, lines: Iterable[Line]) -> None:
+    """Add lines until one does not fit, so that none outlives a newer one."""
+    all(draft.add_line(k, ghost) for k, ghost in lines)
+
+
+# ---- The user's words --------------------------------------------------------------------------
+
+
+def _words(draft: Draft, k: int, tokens: float, focus: Focus | None = None) -> list[Entry]:
+    """A user's message in about `tokens`, or their words with the results beside them cut."""
+    digest = draft.history.digests[k]
+    if digest.group.role != "user":
+        tokens = min(tokens, draft.meter.count(digest.group.words)) + digest.capped_tokens(0)
+        tokens += tuning.LINE_TOKENS
+    return digest.within(tokens, focus)
+
+
+def _show_words(draft: Draft, k: int, tokens: float) -> bool:
+    return draft.show(k, _words(draft, k, tokens))
+
+
+def _show_statement(draft: Draft, k: int, tokens: float, focus: Focus | None = None) -> bool:
+    """Show an old message of the user's, with the later ones that may revise it."""
+    history, shown = draft.history, {k: _words(draft, k, tokens, focus)}
+    waiting = [k] if k not in draft.shown and history.words(k).states else []
+    for earlier in islice(waiting, tuning.MOST_REVISERS):
+        for later in history.revisers(earlier):
+            if later not in draft.shown and later not in shown:
+                shown[later] = _words(draft, later, draft.tokens(tuning.STATEMENT))
+                waiting.append(later)
+    return draft.add(shown)
+
+
+def keep_tasks(draft: Draft) -> None:
+    """The first request, past any greeting, and the newest that is more than a "go on"."""
+    history = draft.history
+    requests = [k for k in history.requests if history.groups[k].role == "user"]
+
+    def is_task(k: int) -> bool:
+        return len(history.words(k).terms) > tuning.BARE_TERMS
+
+    first = list(islice(filter(is_task, requests[:3]), 1)) or requests[:1]
+    for k in (*islice(filter(is_task, reversed(requests)), 1), *first):
+        if not draft.show(k, history.digests[k].within(draft.tokens(tuning.TASK))):
+            draft.show(k, history.digests[k].within(draft.tokens(tuning.STATEMENT) / 2))
+    for k in filter(draft.shown.__contains__, first):
+        draft.reasons[k] = "original task"
+        for later in history.revisers(k)[:1]:
+            _show_words(draft, later, draft.tokens(tuning.STATEMENT))
+
+
+def keep_newest_words(draft: Draft) -> None:
+    """The user's messages, newest first, while their own tokens fit in their share."""
+    history, left, is_unbroken = draft.history, draft.tokens(tuning.NEWEST_WORDS), True
+    for k in history.distinct_requests:
+        words = history.words(k)
+        if len(words.text) < tuning.BARE_CHARS and not is_unbroken:
+            continue  # "ok" says nothing alone
+        tokens = len(words.text) // tuning.CHARS_PER_TOKEN
+        show = _show_words if is_unbroken else _show_statement
+        if tokens <= left and show(draft, k, math.inf):
+            left -= tokens + MESSAGE_TOKENS * (len(words.text) >= tuning.BARE_CHARS)
+        elif is_unbroken and words.states:
+            is_long = tokens > left > draft.tokens(tuning.STATEMENT)
+            is_unbroken = is_long and _show_words(draft, k, draft.tokens(tuning.STATEMENT))
+
+
+def keep_rules(draft: Draft) -> None:
+    """Standing rules, as admission ranks them. A long message is cut down to its rules."""
+    history = draft.history
+    _by_worth(draft, [k for k in history.distinct_requests if history.words(k).rules])
+
+
+def _by_worth(draft: Draft, requests: list[int]) -> None:
+    requests = [k for k in requests if k not in draft.shown]
+    requests.sort(key=lambda k: -draft.history.words(k).worth)
+    add_each(_show_statement(draft, k, draft.tokens(tuning.STATEMENT)) for k in requests)
+
+
+def keep_older_words(draft: Draft) -> None:
+    """Preferences and facts about the user, then their other statements, then their questions."""
+    history, tokens = draft.history, draft.tokens(tuning.STATEMENT)
+    missing = [k for k in history.distinct_requests if k not in draft.shown]
+    _by_worth(draft, [k for k in missing[: tuning.MOST_RANKED] if history.words(k).is_personal])
+    stated = (k for k in missing if history.words(k).states)
+    all(_show_words(draft, k, tokens) for k in chain(stated, missing))
+
+
+def keep_words_whole(draft: Draft) -> None:
+    """All that the user said, uncut."""
+    keep_older_words(draft)
+    shown = [k for k in draft.history.distinct_requests if k in draft.shown]
+    add_each(_show_words(draft, k, math.inf) for k in shown)
+
+
+# ---- What the newest request asks about --------------------------------------------------------
+
+
+def keep_asked(draft: Draft) -> None:
+    """All the matches for a request that is yet to be answered, or else the best."""
+    history, asked = draft.history, draft.asked
+    is_under_way = history.groups[history.last].role != "user"
+    matches = asked.urgent if is_under_way else asked.matches
+    add_each(_show_match(draft, match, rank) for rank, match in enumerate(matches))
+
+
+def repeat_matches(draft: Draft, matches: Sequence[Match]) -> None:
+    """Fill an empty draft with the matches that can be repeated, each under its request."""
+    history = draft.history
+    for rank, match in enumerate(matches):
+        opener = history.openers[match.group]
+        is_quote = match.passage.voice == "reply" and opener >= 0
+        if not (is_quote or history.can_repeat(match.group)) or draft.free < tuning.LINE_TOKENS:
+            continue
+        if opener == match.group or _show_statement(draft, opener, draft.tokens(tuning.STATEMENT)):
+            _show_match(draft, match, rank)
+
+
+def _show_match(draft: Draft, match: Match, rank: int) -> bool:
+    k, digest = match.group, draft.history.digests[match.group]
+    focus, tokens = partial(matching_spans, draft.asked.query), draft.tokens(tuning.MATCH)
+    if match.passage.voice == "person":
+        return _show_statement(draft, k, tokens, focus)
+    if match.passage.voice == "reply":
+        if digest.is_plain_reply and digest.tokens <= tokens:
+            return draft.show(k, digest.whole)
+        return draft.add({}, quotes_for(match, digest))
+    if rank >= draft.asked.urgency or draft.history.is_outdated(k):
+        return True  # it can be fetched again
+    return draft.show(k, digest.within(draft.tokens(tuning.MATCHED_OUTPUT), focus))
+
+
+# ---- What the model concluded ------------------------------------------------------------------
+
+
+def keep_plans_and_reports(draft: Draft) -> None:
+    """Each tool's newest plan, and results that cannot be fetched again."""
+    history, seen = draft.history, set()
+    for k, action in history.actions:
+        key = (action.intent.topic, action.source if action.kind == "keep" else "")
+        is_plan = action.kind == "latest" and not action.outcome.failed
+        if (is_plan or action.kind == "keep") and key not in seen:
+            seen.add(key)
+            if not _show_result(draft, k):
+                draft.add_line(k, action)
+
+
+def _show_result(draft: Draft, k: int) -> bool:
+    digest = draft.history.digests[k]
+    tokens = min(draft.free - tuning.LINE_TOKENS, draft.tokens(tuning.RESULT))
+    if size(digest.current) <= tokens:
+        return draft.show(k, digest.current)
+    return tokens >= tuning.LEAST_RESULT and draft.show(k, digest.within(tokens))
+
+
+def keep_approved_plan(draft: Draft) -> None:
+    """The last list of the model's that the user said yes to."""
+    history = draft.history
+    for request in reversed(history.requests):
+        k = history.spoken_before(request)
+        is_answered = k >= 0 and history.words(request).agrees_or_not
+        if is_answered and (plan := list(filter(has_list, history.digests[k].quotes))):
+            draft.add({}, [(k, quote) for quote in plan])
+            return
+
+
+def keep_conclusions(draft: Draft) -> None:
+    """The model's paragraphs. They fade by Ebbinghaus's curve, each from its own worth."""
+    history, half_life = draft.history, draft.tokens(tuning.HALF_LIFE) * tuning.CHARS_PER_TOKEN
+    ranked: list[tuple[float, list[Line]]] = []
+    seen, shapes, age = set(), Counter[str](), 0
+    for k in range(history.last, -1, -1):
+        if age > tuning.HALF_LIVES * half_life or history.openers[k] < 0:
+            break
+        digest = history.digests[k]
+        for run in reversed(runs_of(digest.quotes)):
+            text = "".join(quote.line() for quote in run)
+            shapes[shape := shape_of(text)] += 1
+            if text not in seen and shapes[shape] < tuning.HEARTBEAT_REPEATS:
+                seen.add(text)
+                strength = max(quote.worth for quote in run) * 0.5 ** (age / half_life)
+                opening = digest.quotes[:1] if digest.group.is_reply else []  # it names the subject
+                ranked.append((strength, [(k, quote) for quote in (*opening, *run)]))
+                age += len(text)
+    add_each(draft.add({}, lines) for _, lines in sorted(ranked, key=itemgetter(0), reverse=True))
+
+
+def keep_endings(draft: Draft) -> None:
+    """How each request that is shown was answered."""
+    shown = (k for k in draft.history.distinct_requests if k in draft.shown)
+    add_each(draft.add({}, draft.ending(k)) for k in shown)
+
+
+# ---- What was done -----------------------------------------------------------------------------
+
+
+def list_changes(draft: Draft) -> None:
+    """Each tool's last change to each thing."""
+    changes = draft.history.newest("change")
+    add_lines(draft, ((k, action) for k, action in changes if not action.intent.command))
+
+
+def list_commands(draft: Draft) -> None:
+    """Jobs that may still run, the last runs of the checks, and commands that changed things."""
+    history = draft.history
+    started = ((k, action) for k, action in history.actions if action.outcome.status == "started")
+    add_lines(draft, islice(started, tuning.MOST_RUNS))
+    add_lines(draft, islice(history.newest("check"), tuning.MOST_RUNS))
+    add_lines(draft, history.newest("change"))
+
+
+def list_details(draft: Draft) -> None:
+    """What each listed edit changed, newest first."""
+    listed = ((k, action) for k, action in draft.history.actions if draft.has(k, action))
+    edits = ((k, action.detail) for k, action in listed if action.has_changed)
+    add_lines(draft, ((k, detail) for k, detail in edits if detail.line()))
+
+
+def list_earlier_changes(draft: Draft) -> None:
+    """Every other change, newest first, and what it changed."""
+    list_details(draft)
+    add_lines(draft, (line for line in draft.history.actions if line[1].kind == "change"))
+    list_details(draft)
+
+
+def list_reads(draft: Draft) -> None:
+    """What was looked at, and then the bookkeeping."""
+    reads = (line for line in draft.history.newest("read", "check") if not line[1].is_recall)
+    add_lines(draft, chain(reads, draft.history.newest("chore")))
