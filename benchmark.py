@@ -530,10 +530,11 @@ def log_table(
         rows.append([budget, name, *figures.values()])
     note = (
         "The budget is beyond the system prompt. The share shown of the user's newest words "
-        "(said), the newest changes (acted), the text that the next edit replaces (quoted) and "
-        "the values that the next call needs (kept; intact if in an unaltered message). bill: "
-        "input cost with prompt caching, against sending everything. prefix: tokens that a "
-        "provider can cache. These measure what is in the prompt, not task success."
+        "(said), the model's paragraphs (told), the newest changes (acted), the text that the next "
+        "edit replaces (quoted) and the values that the next call needs (kept; intact if in an "
+        "unaltered message). bill: input cost with prompt caching, against sending everything. "
+        "prefix: tokens that a provider can cache. These measure what is in the prompt, not task "
+        "success."
     )
     return Table(
         f"Agent logs: {len(logs)} conversation(s)", ["budget", "trimmer", *figures], rows, note

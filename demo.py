@@ -42,7 +42,7 @@ from log_replay import (
 )
 from memory_context import MemoryContext
 from memory_engine import recommended_engine
-from memory_messages_notes import NOTE
+from memory_messages_notes import LABEL, NOTE
 from metrics import evidence_held, frr
 from report import (
     Beside,
@@ -170,6 +170,7 @@ def conversation_blocks(talk: Conversation, budget: int) -> list[Block]:
 _TRIMMERS = {"fit": "fit", "stepped": "stepped window", "window": "plain window"}
 _LOSSES = {
     "said": "Said: the user's newest messages, word for word",
+    "told": "Told: the model's paragraphs, from the whole log",
     "acted": "Acted: the newest changes, with their outcome",
     "quoted": "Quoted: the text that the next edit replaces",
     "kept": "Kept: earlier values that the next call uses",
@@ -269,7 +270,8 @@ def _summary(layout: str, replays: list[Replay], shown: _Prompt, is_exact: bool)
 # ---- A log: one call's prompt ------------------------------------------------------------------
 
 _OUR_WORDS = re.compile(
-    rf"{NOTE}|\[… [^\n]*? …\]|\[#\d+, from earlier[^\n]*\]|\[end of what is repeated[^\n]*\]"
+    rf"{NOTE}|{LABEL}"
+    r"|\[… [^\n]*? …\]|\[#\d+, from earlier[^\n]*\]|\[end of what is repeated[^\n]*\]"
 )
 
 

@@ -38,8 +38,11 @@ class Asked:
 
     @cached_property
     def urgent(self) -> list[Match]:
-        hits = self.ranking.hits(self.urgency) if self.ranking else []
-        return self._matches(hits[: self.urgency])
+        """The best sentence of each of the best passages."""
+        best: dict[int, Hit] = {}
+        for hit in self.ranking.hits(self.urgency) if self.ranking else []:
+            best.setdefault(hit.place, hit)
+        return self._matches(list(best.values()))
 
     @cached_property
     def matches(self) -> list[Match]:

@@ -53,6 +53,10 @@ class Digest:
         return [part for entry in self.group.entries for part in entry.parts if part.kind in kinds]
 
     @property
+    def _speaker(self) -> str | None:
+        return self.group.entries[0].message.speaker if self.group.entries else None
+
+    @property
     def spine_tokens(self) -> int:
         """About what its words and its calls' lines would take in a note."""
         if not self.group.answers and len(self.group.entries) < 2:
@@ -62,7 +66,7 @@ class Digest:
 
     @cached_property
     def words(self) -> Words:
-        return Words(self.group.words)
+        return Words(self.group.words, self._speaker)
 
     @cached_property
     def has_thinking(self) -> bool:
@@ -92,10 +96,9 @@ class Digest:
         """What a request may ask about. An answer of the recall tool is only a copy."""
         if self.group.role == "system":
             return []
-        speaker = self.group.entries[0].message.speaker if self.group.entries else None
-        found = list(passages(self.group.words, "person", speaker))
+        found = list(self.words.passages) if self.group.words else []
         for text in dict.fromkeys(text for _, text, _ in self._prose):
-            found += passages(text, "reply", speaker)
+            found += passages(text, "reply", self._speaker)
         if not any(action.is_recall for action in self.actions):
             for part in self._parts("arguments", "result"):
                 found += passages(part.text, "output")
@@ -159,8 +162,7 @@ class Digest:
     def quotes(self) -> list[Quote]:
         if self.group.stored:
             return [ghost for ghost in self.ghosts if isinstance(ghost, Quote)]
-        speaker = self.group.entries[0].message.speaker
-        return [quote for said in self._prose for quote in quotes_of(*said, speaker)]
+        return [quote for said in self._prose for quote in quotes_of(*said, self._speaker)]
 
     @cached_property
     def actions(self) -> list[Action]:
@@ -189,6 +191,8 @@ class Digest:
         """Each thing that the model says in it: its index, its text, and whether it is a reply."""
         if self.group.stored:
             return [(quote.ref, quote.source, True) for quote in self.quotes]
+        if self.group.role != "model":
+            return []
         found = []
         for place, text in _spoken(self.group):
             if "```" in text and (command := command_in(self.group, place)):

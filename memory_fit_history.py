@@ -77,14 +77,14 @@ class History:
     def question_before(self, request: int) -> list[Line]:
         """What a message answers, if it says little without that: a question, and any options."""
         k, words = self.spoken_before(request), self.words(request)
-        quotes = self.digests[k].quotes if k >= 0 and self.openers[k] >= 0 else []
-        if not quotes:
+        is_short = len(words.text) < 2 * tuning.ANSWER_CHARS
+        if k < 0 or self.openers[k] < 0 or not (is_short or words.picks):
             return []
+        quotes = self.digests[k].quotes
         questions = [quote for quote in quotes[-3:] if asks(quote.line())]
         options = [quote for quote in quotes if has_list(quote)] if words.picks else []
         is_bare = bool(questions) and len(words.text) < tuning.ANSWER_CHARS
-        is_bare_yes = words.agrees_or_not and len(words.text) < 2 * tuning.ANSWER_CHARS
-        if not (is_bare or is_bare_yes or options):
+        if not (is_bare or options or (is_short and words.agrees_or_not)):
             return []
         return [(k, quote) for quote in (*options, *(questions or quotes)[-1:])]
 
@@ -108,9 +108,10 @@ class History:
             (self._weight(common), k) for k, common in shared.items() if len(common) >= least
         ]
         own, likeness = self._weight(terms), {}
+        enough = tuning.RULE_LIKENESS if words.rules else tuning.REVISION_LIKENESS
         for weight, k in sorted(weights)[-tuning.MOST_COMPARED :]:
             share = weight / min(own, self._weight(self.words(k).terms))
-            if share >= tuning.REVISION_LIKENESS and self.words(k).states:
+            if share >= enough and self.words(k).states:
                 likeness[k] = round(share, 1)
         return heapq.nlargest(tuning.MOST_REVISERS, likeness, key=lambda k: (likeness[k], k))
 

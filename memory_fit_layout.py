@@ -43,8 +43,9 @@ class Layout:
         return k in self.shown or ghost in self.lines.get(k, ())
 
     def text_of(self, ghost: Ghost, facts: Sequence[Fact] = ()) -> str:
-        text, root = ghost.line(facts), self.history.root
-        return text.replace(root, SHORT_ROOT) if root and isinstance(ghost, Action) else text
+        text = ghost.line(facts)
+        root = isinstance(ghost, Action) and "/" in text and self.history.root
+        return text.replace(root, SHORT_ROOT) if root else text
 
     @property
     def tail(self) -> int:
@@ -130,10 +131,9 @@ class Layout:
         self, first: int, last: int, unlisted: str, rows: list[Row], earlier: list[str]
     ) -> str:
         """A note. The first to shorten a path says what is missing from it."""
-        root = self.history.root
-        shortens = root and any(SHORT_ROOT in text for _, text in rows)
+        shortens = any(SHORT_ROOT in text for _, text in rows)
         is_first = shortens and not any(map(stored_root, earlier))
-        return note(first, last, unlisted, rows, root if is_first else "")
+        return note(first, last, unlisted, rows, self.history.root if is_first else "")
 
     def _rows(self, k: int) -> Iterator[Row]:
         """A group's lines. The quotes of one message share one, and a detail joins its call's."""

@@ -72,7 +72,7 @@ class _Ranking:
         for k in range(history.last, -1, -1):
             if k not in draft.shown and horizon < 0:
                 horizon = max(0, k - tuning.GIVEN_LIFE)
-                enough = len(self._values) + draft.free
+                enough = len(self._values) + draft.free / tuning.VALUE_TOKENS
             if k < horizon and (len(self._values) > enough or k < horizon - draft.free):
                 break
             for action in reversed(history.digests[k].actions):

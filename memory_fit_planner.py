@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -144,17 +144,39 @@ class _Detour(NamedTuple):
     indexes: frozenset[int] = frozenset()
 
 
+def _digests(points: list[_Point], stop: int) -> list[Digest]:
+    return [point.digest for point in points[:stop]]
+
+
+def _asked_at(points: list[_Point], finder: Finder, request: _Point) -> Asked:
+    return finder.asked_by(request.digest.words, _digests(points, request.stop - 1))
+
+
+def _compact(
+    points: list[_Point], asked: Callable[[_Point], Asked], summarize: Summarize | None, due: _Due
+) -> _Compaction:
+    history = History(_digests(points, due.point.stop))
+    room = due.max_tokens - due.point.fixed_tokens
+    reserved = int(tuning.SUMMARY_ROOM.of(room)) if summarize else 0
+    most = due.max_tokens - sum(group.passing_tokens for group in history.groups[history.last :])
+    request = points[max(0, due.point.request)]
+    draft = compact(history, most, min(due.limit, most) - reserved, asked(request))
+    drafted = size(draft.entries)
+    return _Compaction(due, draft, max(drafted, min(most, drafted + reserved)), summarize)
+
+
 class Planner:
     """Plans the view of a history. Whatever it keeps between calls is a cache."""
 
     def __init__(self, settings: Settings, summarize: Summarize | None = None) -> None:
-        self.settings, self._summarize = settings, summarize
+        self.settings = settings
         self._groups: list[Group] = []
         self._points: list[_Point] = []
         self._passed: _Due | None = None  # a past compaction, to go on from
-        self._compaction = lru_cache(_MOST_KEPT)(self._compact)
-        self._finder = Finder()
-        self._asked = lru_cache(_MOST_KEPT)(self._find_asked)
+        self._asked = lru_cache(_MOST_KEPT)(partial(_asked_at, self._points, Finder()))
+        self._compaction = lru_cache(_MOST_KEPT)(
+            partial(_compact, self._points, self._asked, summarize)
+        )
 
     def update(self, groups: Sequence[Group]) -> None:
         """Take the history's groups, and keep what was worked out for those that are the same."""
@@ -184,9 +206,6 @@ class Planner:
 
     def _recent(self, point: _Point) -> list[_Point]:
         return self._points[max(0, point.stop - tuning.RECENT_GROUPS) : point.stop]
-
-    def _digests(self, stop: int) -> list[Digest]:
-        return [point.digest for point in self._points[:stop]]
 
     def _precedes_call(self, point: _Point) -> bool:
         """Whether a model call follows it."""
@@ -223,16 +242,6 @@ class Planner:
         is_here = point.stop < len(self._points) and self._points[point.stop - 1] is point
         return is_here and self._precedes_call(point)
 
-    def _compact(self, due: _Due) -> _Compaction:
-        history = History(self._digests(due.point.stop))
-        room = due.max_tokens - due.point.fixed_tokens
-        reserved = int(tuning.SUMMARY_ROOM.of(room)) if self._summarize else 0
-        most = due.max_tokens - sum(g.passing_tokens for g in history.groups[history.last :])
-        asked = self._asked(self._points[max(0, due.point.request)])
-        draft = compact(history, most, min(due.limit, most) - reserved, asked)
-        drafted = size(draft.entries)
-        return _Compaction(due, draft, max(drafted, min(most, drafted + reserved)), self._summarize)
-
     def _followed(self, base: _Compaction) -> Plan:
         """Append the later groups. Compact again if a detour, or what cannot be cut, overflows."""
         max_tokens, request = base.due.max_tokens, self._points[-1].request
@@ -259,26 +268,23 @@ class Planner:
                 appended, detour, tokens, opener = [], _Detour([]), base.tokens, None
         return base.plan._replace(entries=base.plan.entries + appended, repeated=detour.indexes)
 
-    def _find_asked(self, request: _Point) -> Asked:
-        return self._finder.asked_by(request.digest.words, self._digests(request.stop - 1))
-
     def _detour(self, base: _Compaction, request: _Point, free: int) -> _Detour:
         if request not in base.detours:
             base.detours[request] = self._find_detour(base, request, free)
         return base.detours[request]
 
     def _find_detour(self, base: _Compaction, request: _Point, free: int) -> _Detour:
-        asked = self._asked(request)
-        digests, draft = self._digests(request.stop - 1), base.draft
+        asked, draft = self._asked(request), base.draft
 
         def is_out_of_sight(match: Match) -> bool:
             if match.group >= base.due.point.stop or match.group in draft.shown:
                 return False
-            quotes = quotes_for(match, digests[match.group])
+            quotes = quotes_for(match, self._points[match.group].digest)
             return not quotes or not all(draft.has(*line) for line in quotes)
 
         if not any(map(is_out_of_sight, asked.urgent)):
             return _Detour([])
+        digests = _digests(self._points, request.stop - 1)
         again = Draft(History(digests), draft.room, asked)
         wanted = again.tokens(tuning.ASKED)
         again.ceiling = min(wanted, max(tuning.DETOUR_SHARE * free, wanted / 2))

@@ -83,9 +83,11 @@ def _without_announcements(text: str, span: Span) -> Span | None:
 
 def _with_question_apart(text: str, span: Span) -> list[Span]:
     """A long closing paragraph in two, so that an answer can be shown with just its question."""
+    if span[1] - span[0] < tuning.SHORT_QUESTION_CHARS or not asks(text[slice(*span)]):
+        return [span]
     parts = sentences(text, *span)
     asked = [k for k, part in enumerate(parts) if asks(text[slice(*part)]) == 2]
-    if not asked or not asked[0] or span[1] - span[0] < tuning.SHORT_QUESTION_CHARS:
+    if not asked or not asked[0]:
         return [span]
     return [(span[0], parts[asked[0] - 1][1]), (parts[asked[0]][0], span[1])]
 

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, islice
-from operator import itemgetter
+from heapq import heappop, heappush
+from itertools import chain, islice, takewhile
 
 import memory_fit_tuning as tuning
 from memory_fit_asked import Match, quotes_for
 from memory_fit_draft import Draft
 from memory_fit_excerpts import Focus
-from memory_fit_history import Line
+from memory_fit_ghosts import Quote
+from memory_fit_history import History, Line
 from memory_fit_prose import has_list, runs_of
 from memory_fit_words import shape_of
 from memory_messages import MESSAGE_TOKENS, Entry, size
@@ -97,12 +98,14 @@ def keep_newest_words(draft: Draft) -> None:
 
 def keep_rules(draft: Draft) -> None:
     """Standing rules, as admission ranks them. A long message is cut down to its rules."""
-    history = draft.history
-    _by_worth(draft, [k for k in history.distinct_requests if history.words(k).rules])
+    _by_worth(draft, [k for k in _missing(draft) if draft.history.words(k).rules])
+
+
+def _missing(draft: Draft) -> list[int]:
+    return [k for k in draft.history.distinct_requests if k not in draft.shown]
 
 
 def _by_worth(draft: Draft, requests: list[int]) -> None:
-    requests = [k for k in requests if k not in draft.shown]
     requests.sort(key=lambda k: -draft.history.words(k).worth)
     add_each(_show_statement(draft, k, draft.tokens(tuning.STATEMENT)) for k in requests)
 
@@ -110,7 +113,7 @@ def _by_worth(draft: Draft, requests: list[int]) -> None:
 def keep_older_words(draft: Draft) -> None:
     """Preferences and facts about the user, then their other statements, then their questions."""
     history, tokens = draft.history, draft.tokens(tuning.STATEMENT)
-    missing = [k for k in history.distinct_requests if k not in draft.shown]
+    missing = _missing(draft)
     _by_worth(draft, [k for k in missing[: tuning.MOST_RANKED] if history.words(k).is_personal])
     stated = (k for k in missing if history.words(k).states)
     all(_show_words(draft, k, tokens) for k in chain(stated, missing))
@@ -136,14 +139,17 @@ def keep_asked(draft: Draft) -> None:
 
 def repeat_matches(draft: Draft, matches: Sequence[Match]) -> None:
     """Fill an empty draft with the matches that can be repeated, each under its request."""
-    history = draft.history
-    for rank, match in enumerate(matches):
-        opener = history.openers[match.group]
-        is_quote = match.passage.voice == "reply" and opener >= 0
-        if not (is_quote or history.can_repeat(match.group)) or draft.free < tuning.LINE_TOKENS:
-            continue
-        if opener == match.group or _show_statement(draft, opener, draft.tokens(tuning.STATEMENT)):
-            _show_match(draft, match, rank)
+    add_each(_repeat(draft, match, rank) for rank, match in enumerate(matches))
+
+
+def _repeat(draft: Draft, match: Match, rank: int) -> bool:
+    opener = draft.history.openers[match.group]
+    is_quote = match.passage.voice == "reply" and opener >= 0
+    if not (is_quote or draft.history.can_repeat(match.group)):
+        return True
+    if opener != match.group and not _show_statement(draft, opener, draft.tokens(tuning.STATEMENT)):
+        return False
+    return _show_match(draft, match, rank)
 
 
 def _show_match(draft: Draft, match: Match, rank: int) -> bool:
@@ -196,23 +202,35 @@ def keep_approved_plan(draft: Draft) -> None:
 
 def keep_conclusions(draft: Draft) -> None:
     """The model's paragraphs. They fade by Ebbinghaus's curve, each from its own worth."""
-    history, half_life = draft.history, draft.tokens(tuning.HALF_LIFE) * tuning.CHARS_PER_TOKEN
-    ranked: list[tuple[float, list[Line]]] = []
-    seen, shapes, age = set(), Counter[str](), 0
-    for k in range(history.last, -1, -1):
-        if age > tuning.HALF_LIVES * half_life or history.openers[k] < 0:
-            break
-        digest = history.digests[k]
-        for run in reversed(runs_of(digest.quotes)):
+    half_life = draft.tokens(tuning.HALF_LIFE) * tuning.CHARS_PER_TOKEN
+    add_each(draft.add({}, lines) for lines in _by_strength(draft.history, half_life))
+
+
+def _by_strength(history: History, half_life: float) -> Iterator[list[Line]]:
+    """Strongest first. It reads back only as far as it must, since the older are the weaker."""
+    waiting: list[tuple[float, int, list[Line]]] = []  # a heap
+    age, most = 0, tuning.REPLY_WORTH * tuning.CONCLUSION_WORTH
+    for k, run in _distinct_runs(history):
+        retention, digest = 0.5 ** (age / half_life), history.digests[k]
+        while waiting and -waiting[0][0] >= retention * most:
+            yield heappop(waiting)[-1]
+        opening = digest.quotes[:1] if digest.group.is_reply else []  # it names the subject
+        lines: list[Line] = [(k, quote) for quote in (*opening, *run)]
+        heappush(waiting, (-retention * max(quote.worth for quote in run), age, lines))
+        age += sum(len(quote.line()) for quote in run)
+    yield from (lines for *_, lines in sorted(waiting))
+
+
+def _distinct_runs(history: History) -> Iterator[tuple[int, list[Quote]]]:
+    """The model's paragraphs, newest first, without what it said again later."""
+    seen, shapes = set(), Counter[str]()
+    for k in takewhile(lambda k: history.openers[k] >= 0, range(history.last, -1, -1)):
+        for run in reversed(runs_of(history.digests[k].quotes)):
             text = "".join(quote.line() for quote in run)
             shapes[shape := shape_of(text)] += 1
             if text not in seen and shapes[shape] < tuning.HEARTBEAT_REPEATS:
                 seen.add(text)
-                strength = max(quote.worth for quote in run) * 0.5 ** (age / half_life)
-                opening = digest.quotes[:1] if digest.group.is_reply else []  # it names the subject
-                ranked.append((strength, [(k, quote) for quote in (*opening, *run)]))
-                age += len(text)
-    add_each(draft.add({}, lines) for _, lines in sorted(ranked, key=itemgetter(0), reverse=True))
+                yield k, run
 
 
 def keep_endings(draft: Draft) -> None:

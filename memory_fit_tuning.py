@@ -89,7 +89,8 @@ HEARTBEAT_REPEATS = 4  # a message sent so often, but for its numbers, is a sche
 ANSWER_CHARS = 60  # a shorter message needs the question before it
 BARE_TERMS, BARE_CHARS = 3, 20  # a request with no more is a greeting or a "go on"
 PERSONAL_PRIOR = 0.9  # admission's type prior of a preference, a decision or a personal fact
-REVISION_LIKENESS, MOST_REVISERS = 0.4, 2
+REVISION_LIKENESS, MOST_REVISERS = 0.4, 2  # the share of rare words that a later statement has
+RULE_LIKENESS = 0.25  # less will do, since a rule that was revoked does more harm
 
 # What a request asks about.
 QUESTION_COVERAGE, STATEMENT_COVERAGE = 0.25, 0.45  # of it, that an earlier message must match
@@ -116,9 +117,8 @@ SUMMARY_ROOM = share(0.12, most=2000)
 LEAST_SUMMARY = 10  # tokens
 
 # Estimates, and bounds on the work.
-CHARS_PER_TOKEN, LINE_TOKENS = 4, 15
+CHARS_PER_TOKEN, LINE_TOKENS, VALUE_TOKENS = 4, 15, 2
 PATIENCE = 20  # a tier stops after so many candidates that did not fit
-HALF_LIVES = 8  # older paragraphs are not looked at
 MOST_RUNS = 3  # of checks, and of jobs, that are sure of a line
 LEAST_RESULT = 60  # tokens; a shorter excerpt tells no more than a line
 MOST_RANKED = 200  # old statements that admission scores

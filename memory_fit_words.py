@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Collection
 from functools import cached_property
 
 import memory_fit_tuning as tuning
 from memory_engine import CORRECTS, MemoryAdmissionScorer, TypePriorExtractor, asks, is_rule
-from memory_search import terms_of
+from memory_ranking import Passage, passages
 from memory_text import LONG_LINE, Span, sentences
 
 __all__: list[str] = []  # for the library's own use
@@ -51,8 +52,12 @@ def rule_spans(text: str) -> list[Span]:
 class Words:
     """One message. Each property is worked out when it is first wanted."""
 
-    def __init__(self, text: str) -> None:
-        self.text = text
+    def __init__(self, text: str, speaker: str | None = None) -> None:
+        self.text, self._speaker = text, speaker
+
+    @cached_property
+    def passages(self) -> list[Passage]:
+        return list(passages(self.text, "person", self._speaker))
 
     @cached_property
     def sentences(self) -> list[str]:
@@ -62,8 +67,11 @@ class Words:
         return [text[start:end] for start, end in sentences(text)]
 
     @cached_property
-    def terms(self) -> frozenset[str]:
-        return frozenset(terms_of(" ".join(self.sentences)))
+    def terms(self) -> Collection[str]:
+        """Those of its start and its end."""
+        if len(self.passages) == 1:
+            return self.passages[0].terms
+        return {term for end in (*self.passages[:1], *self.passages[-1:]) for term in end.terms}
 
     @cached_property
     def shape(self) -> str:

@@ -166,12 +166,13 @@ class Ranking:
         return matched / sum(self._weights.values())
 
     def hits(self, most: int = _MOST_PASSAGES) -> list[Hit]:
-        """The sentences of the best passages. Of one that only stands near a match, the first."""
+        """The sentences of the best passages. Of a message that is only near a match, the first."""
         hits = []
         for score, place, passage in self.candidates[:most]:
             weight = _SENTENCE_WEIGHT * self._prior(passage)
             scored = [(self._sentence_score(terms), span) for span, terms in passage.sentences]
-            for own, span in [pair for pair in scored if pair[0]] or scored[:1]:
+            opening = scored[:1] if passage.span[0] == 0 else []
+            for own, span in [pair for pair in scored if pair[0]] or opening:
                 hits.append(Hit(score + weight * own, place, passage, span))
         return sorted(hits, key=lambda hit: (-hit.score, -hit.place))
 

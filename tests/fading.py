@@ -32,3 +32,10 @@ def statements(count, seed=0):
     rng = random.Random(seed)
     lines = (f"The {' '.join(rng.sample(WORDS, 4))} looked grey." for _ in range(count))
     return [message for line in lines for message in (assistant(LONG[:200]), user(line))]
+
+
+def remarks(count, seed=0):
+    """Turns in which the model says things of no consequence, each different."""
+    rng = random.Random(seed)
+    lines = (f"The {', the '.join(rng.sample(WORDS, 10))} were all wet." for _ in range(count))
+    return [message for line in lines for message in (assistant(line), user("Go on."))]

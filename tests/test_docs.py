@@ -8,6 +8,7 @@ import unittest
 
 from data_loader import load_log
 from memory_context import MemoryContext
+from memory_fit_tiers import tiers
 from tests.support import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -39,12 +40,21 @@ class TestDocs(unittest.TestCase):
 
     def test_every_public_name_is_in_the_api_page(self):
         api = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-        for part in ("engine", "search", "context", "frameworks", "store"):
-            module = importlib.import_module(f"memory_{part}")
+        sections = dict(section.split("\n", 1) for section in api.split("\n## ")[1:])
+        for title in (title for title in sections if title.startswith("memory_")):
+            module, code = importlib.import_module(title), re.findall("`([^`]*)`", sections[title])
+            documented = {re.match(r"\.?(\w*)", text)[1] for text in code}
             for name in module.__all__:
                 thing = getattr(module, name)
-                members = (
-                    [key for key in vars(thing) if key[0] != "_"] if isinstance(thing, type) else []
-                )
-                for word in (name, *members):
-                    self.assertRegex(api, rf"\b{word}\b", f"{name}.{word}")
+                members = vars(thing) if isinstance(thing, type) else ()
+                public = {name, *(key for key in members if key[0] != "_")}
+                self.assertEqual(public - documented, set(), f"{title}.{name}")
+        exporting = [
+            p.stem for p in ROOT.glob("memory_*.py") if importlib.import_module(p.stem).__all__
+        ]
+        self.assertLessEqual(set(exporting), set(sections))
+
+    def test_the_table_of_tiers_is_the_codes(self):
+        page = (ROOT / "docs" / "fit.md").read_text(encoding="utf-8")
+        listed = re.findall(r"^\| \d+ \| `(\w+)`", page, re.MULTILINE)
+        self.assertEqual(listed, [tier.fill.__name__ for tier in tiers()])

@@ -18,8 +18,8 @@ from tests.histories import (
 
 
 class TestWhatWasDone(unittest.TestCase):
-    def test_an_old_request_shows_what_was_done_and_the_closing_words(self):
-        reply = assistant(f"{LONG[:860]}The file is gone for good.")
+    def test_an_old_request_shows_what_was_done_and_how_it_ended(self):
+        reply = assistant(f"The file is gone for good.\n\n{LONG}")
         turn = [
             assistant("Yes."),
             user("delete the file"),
@@ -27,7 +27,7 @@ class TestWhatWasDone(unittest.TestCase):
         ]
         self.assertRegex(
             shown(faded(turn, [reply, user("Go on.")])),
-            r"delete the file\n.*\n#4 remove\(b7\) -> ok\n#5 I said .*gone for good\.\"",
+            r"delete the file\n.*\n#4 remove\(b7\) -> ok\n#5 I said: The file is gone for good\.\n",
         )
 
     def test_outcomes(self):
@@ -74,7 +74,11 @@ class TestWhatWasDone(unittest.TestCase):
     def test_commands(self):
         for command, output, ending in (
             ("pytest -q", "FAILED test_a\nexit code: 1", " -> error, exit 1: FAILED test_a"),
-            ("grep anchor x.py", "Command exited with code 1", " -> exit 1"),
+            ("grep anchor x.py", "Command exited with code 1", " -> ran, exit 1"),
+            ("npm test", "> jest\n\nCommand aborted", " -> interrupted: Command aborted"),
+            ("pytest", f"{PADDING}\n== 12 passed in 3s ==", " -> ran, 12 passed"),
+            ("git apply -v x", "+  // error: try again\nApplied cleanly.", " -> ran"),
+            ("npm run dev", "Command running in background with ID: b7f2", " -> started, id b7f2"),
             ("rm -r build", "", " -> ran"),
             ("tsc | head", "a.ts: error TS1: bad", ' -> ran, printed "a.ts: error TS1: bad"'),
         ):
@@ -91,11 +95,43 @@ class TestWhatWasDone(unittest.TestCase):
         self.assertIn("refund(O-39)", told)
 
     def test_a_command_in_the_models_text_gets_its_line(self):
-        reply = assistant("It is\n```python\nx = 1\n```\nSo:\n```bash\nrm  -r old\n```")
+        reply = assistant("It is\n```python\nx = 1\n```\nSo:\n```bash\nrm -r old\n```")
         told = notes(
             [reply, user(f"<returncode>1</returncode>\n<output>Error: busy{PADDING}</output>")]
         )
-        self.assertIn("#2 shell(rm  -r old) -> error, exit 1: busy", told)
+        self.assertIn("#2 shell(rm -r old) -> error, exit 1: busy", told)
+
+    def test_an_edit_says_what_it_changed_and_nothing_of_its_switches(self):
+        for old, new, detail in (
+            ("retries = 3", "retries = 5", "`retries = 3` became `retries = 5`"),
+            ("def run():", "def run():\n    check()\n    log()", "added `check()` and 1 more"),
+            ("def run():\n    check()", "def run():", "removed `check()`"),
+        ):
+            edit = {"file_path": "a.py", "old_string": old, "new_string": new, "replace_all": False}
+            told = notes(step("Edit", edit, f"The file has been updated.{PADDING}"))
+            self.assertIn(f"#2 Edit(a.py) -> ok\n  {detail}\n]", told)
+
+    def test_a_search_shows_its_pattern(self):
+        search = {"pattern": "def (start|stop) the pump", "path": "src", "output_mode": "content"}
+        told = notes(step("Grep", search, PADDING))
+        self.assertIn('#2 Grep("def (start|stop) the pump", path=src)', told)
+
+    def test_a_line_that_repeats_is_given_once_with_its_count(self):
+        told = notes(*[step("restart", {"id": "web1"}, f"ok{PADDING}")] * 3)
+        self.assertIn("\n#2-6 3 times restart(web1) -> ok\n]", told)
+
+    def test_a_long_directory_is_named_once(self):
+        root = "/home/harbour/projects/moorings/"
+        writes = [step("write", {"path": f"{root}{n}.py"}, f"ok{PADDING}") for n in "abc"]
+        told = notes(*writes)
+        self.assertEqual(told.count(root), 1)
+        self.assertIn(f"# …/ stands for {root}\n#2 write(…/a.py) -> ok", told)
+
+    def test_an_escaped_line_end_starts_no_name(self):
+        script = {"path": "a.py", "content": r'print("Done.\nOutputFile: report_2024.csv")'}
+        told = notes(*[step("write", script, f"ok{PADDING}")] * 2)
+        self.assertIn("OutputFile", told)
+        self.assertNotIn("nOutput", told)
 
     def test_in_doubt_it_is_a_change(self):
         reads = [step("get_item", {"id": f"I{n}"}, LONG[:300]) for n in range(60)]

@@ -39,6 +39,7 @@ class Expectations:
     def same_line(self, together):
         read = list(passages(self.view))
         lines = self.text.splitlines()
+        lines += [f"{m['name']}: {shown([m])}" for m in self.view if "name" in m]
         lines += [a[1] + b[1] for a, b in pairwise(read) if (a[0], b[0]) == ("call", "result")]
         return any(all(place(wanted, line) >= 0 for wanted in together) for line in lines)
 

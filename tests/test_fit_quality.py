@@ -5,6 +5,7 @@ import unittest
 
 from log_replay import TRIMMERS, measure
 from memory_context import MemoryContext
+from tests.fading import statements
 from tests.histories import LONG, TASK, assistant, chatter, shown, step, user
 
 PARTS = "anchor buoy cleat davit ensign fender galley halyard jetty keel lanyard mast".split()
@@ -80,8 +81,6 @@ class TestRanking(unittest.TestCase):
         history = [TASK]
         for rule in [*vague[:6], *telling, *vague[6:]]:
             history += [assistant("Noted."), user(rule), *chatter(2)]
-        for n in range(60):
-            history += [assistant(LONG[:200]), user(f"How deep is berth {n}?")]
-        text = shown(MemoryContext(1400).fit(history))
+        text = shown(MemoryContext(1400).fit(history + statements(90)))
         self.assertEqual([rule for rule in telling if rule in text], telling)
         self.assertLess(sum(rule in text for rule in vague), 6)

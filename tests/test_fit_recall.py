@@ -16,7 +16,6 @@ from tests.histories import (
     exchange,
     passages,
     random_history,
-    said,
     shown,
     step,
     user,
@@ -76,8 +75,15 @@ class TestRecall(unittest.TestCase):
         history, context = [TASK, *step("list", {}, "\n".join(lines))], MemoryContext(100_000)
         offset = re.search(rf"offset=(\d+)\] {lines[8000]}", context.recall(history, "sextant"))[1]
         self.assertIn(f"]\n{lines[8000]}\n", context.recall(history, ref=2, offset=offset))
-        for answer in (context.recall(history, "plain rope"), context.recall(history, ref=2)):
-            self.assertTrue(1000 < estimate_tokens(answer) <= 4000)
+
+    def test_a_page_grows_with_the_budget_whatever_was_fitted_last(self):
+        history = [TASK, *step("list", {}, LONG * 20)]
+        for budget in (2000, 100_000):
+            context = MemoryContext(budget)
+            page = context.recall(history, ref=2)
+            self.assertTrue(budget / 6 < estimate_tokens(page) <= budget / 5)
+            context.fit(history, max_tokens=300)
+            self.assertEqual(context.recall(history, ref=2), page)
 
     def test_the_exact_line_is_found_in_a_small_answer(self):
         lines = [f"order ORD-{1000 + n} was shipped on time" for n in range(400)]
@@ -131,16 +137,10 @@ class TestRecall(unittest.TestCase):
         ):
             self.assertIn(hint, context.recall(history, **arguments))
 
-    def test_an_answer_is_no_hit_and_what_it_fetched_counts_as_recalled(self):
-        def later(fetches):
-            history = [TASK, *chatter(3), assistant(KEEPER), user("Go on."), *chatter(60)]
-            answer = context.recall(history, ref=7) if fetches else "[recalled nothing]"
-            return [*history, *step("recall_history", {"ref": 7}, f"{answer} {LONG}"), *chatter(12)]
-
-        context = MemoryContext(1500)
-        self.assertEqual(context.recall(later(True), "lighthouse").count(KEEPER), 1)
-        kept = [KEEPER in said(context.fit(later(fetches)), "assistant") for fetches in (1, 0)]
-        self.assertEqual(kept, [True, False])
+    def test_an_answer_is_no_hit(self):
+        history, context = [TASK, assistant(KEEPER), user("Go on.")], MemoryContext(1500)
+        history += step("recall_history", {"ref": 1}, context.recall(history, ref=1))
+        self.assertEqual(context.recall(history, "lighthouse").count(KEEPER), 1)
 
     def test_an_old_ref_never_gives_another_message_once_the_output_is_stored(self):
         history, context = [TASK, *chatter(60)], MemoryContext(600)

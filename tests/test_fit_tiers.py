@@ -49,7 +49,7 @@ class TestTheUsersWords(unittest.TestCase):
         question = assistant(f"{LONG[:860]}Shall I scrap the old dredger?")
         history = [TASK, *chatter(9), question, user("Yes, and don't ask again."), *chatter(40)]
         self.assertRegex(
-            shown(MemoryContext(500).fit(history)), r"old dredger\?\"\n?\]\nYes, and don't"
+            shown(MemoryContext(500).fit(history)), r"old dredger\?\n\]\nYes, and don't"
         )
 
     def test_a_yes_comes_with_the_plan_that_it_approved(self):

@@ -9,6 +9,7 @@ from unittest import mock
 
 from log_replay import size
 from memory_context import MemoryContext
+from memory_engine import estimate_tokens
 from tests import formats
 from tests.histories import (
     LONG,
@@ -433,7 +434,7 @@ class TestGemini(unittest.TestCase):
                 self.assertIn(part, signed)
 
     def test_a_streamed_reply_is_quoted_as_one(self):
-        chunks = [assistant(f"{LONG} I could not confirm that"), assistant(" it is cancelled.")]
+        chunks = [assistant("I could not confirm that"), assistant(f" it is cancelled.\n\n{LONG}")]
         history = formats.to_gemini([TASK, *chunks, user("Go on."), *chatter(40)])
         self.assertIn("not confirm that it is cancelled.", dump(MemoryContext(400).fit(history)))
 
@@ -464,7 +465,8 @@ class TestPydanticAI(unittest.TestCase):
     def test_the_newest_instructions_are_counted(self):
         history = formats.to_pydantic_ai([TASK, *chatter(40)])
         history[0]["instructions"] = history[-1]["instructions"] = LONG[:2000]
-        self.assertTrue(200 < size(MemoryContext(900).fit(history)) < 400)
+        sent = size(MemoryContext(900).fit(history))
+        self.assertTrue(200 < sent <= 900 - estimate_tokens(LONG[:2000]), sent)
 
     def test_a_denial_keeps_its_reason_and_a_retry_is_not_the_user(self):
         history = formats.to_pydantic_ai(

@@ -1,6 +1,8 @@
 """Replay logs through `fit` with its tuned numbers as they are, then with each change.
 
-python3 tools/tune_fit.py logs.jsonl 8000 32000 --set TAIL_SHARE=0.3 "HEADROOM=(0.2, 0.4)"
+python3 tools/tune_fit.py logs.jsonl 8000 32000 --set TAIL=0.3 "HEADROOM=(0.2, 0.4)"
+
+A share of the room takes one number, or a pair: for a small room and for a large one.
 """
 
 import sys
@@ -14,6 +16,7 @@ import memory_fit_tuning
 from benchmark import log_table
 from data_loader import load_histories
 from log_replay import TRIMMERS, Fit, Trimmer
+from memory_fit_tuning import Amount
 from report import as_text, make_parser, positive, run
 
 NUMBERS = {
@@ -29,6 +32,13 @@ def fit_with(changes: dict[str, object], max_tokens: int) -> Fit:
     return TRIMMERS["fit"](max_tokens)
 
 
+def changed(old: object, new: object) -> object:
+    if not isinstance(old, Amount):
+        return new
+    small, large = new if isinstance(new, tuple) else (new, new)
+    return old._replace(small=float(small), large=float(large))
+
+
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("logs")
@@ -41,8 +51,10 @@ def main() -> None:
         if name not in NUMBERS:
             parser.error(f"{name!r} is not one of {', '.join(NUMBERS)}")
         try:
-            trimmers[setting] = partial(fit_with, {name: literal_eval(value)})
-        except (SyntaxError, ValueError):
+            trimmers[setting] = partial(
+                fit_with, {name: changed(NUMBERS[name], literal_eval(value))}
+            )
+        except (SyntaxError, TypeError, ValueError):
             parser.error(f"{setting!r} must give a number, or a pair of them")
     print(as_text([log_table(load_histories(args.logs), args.budget, trimmers)]))
 

@@ -1,0 +1,60 @@
+"""What the model concluded stays, in its own words."""
+
+import unittest
+
+from memory_context import MemoryContext
+from tests.fading import PADDING, faded, notes, remarks
+from tests.histories import LONG, TASK, assistant, said, shown, step, user
+
+FINDING = "The pump stalls because the filter is clogged, so a new motor would not help."
+
+
+def remark(text, tool="read_file", path="pump.py"):
+    """A call with some words of the model's beside it."""
+    call, result = step(tool, {"path": path}, PADDING)
+    return [call | {"content": text}, result]
+
+
+class TestConclusions(unittest.TestCase):
+    def test_a_finding_stays_and_the_announcement_after_it_goes(self):
+        told = notes(remark(f"{FINDING} Now let me run the tests:"))
+        self.assertIn(f"#1 I said: {FINDING}\n", told)
+        self.assertNotIn("run the tests", told)
+
+    def test_a_remark_that_only_announces_gets_no_line(self):
+        for text in ("Perfect! Let me check the logs.", "Now the tests:", "Reading the file."):
+            self.assertNotIn("I said", notes(remark(text)), text)
+
+    def test_an_announcement_that_gives_a_reason_stays(self):
+        text = "I'll use the old valve instead, since the new one leaks."
+        self.assertIn(text, notes(remark(text)))
+
+    def test_paragraphs_stay_whole_and_a_gap_between_them_is_marked(self):
+        code = "```python\n" + "pump.start()\n" * 900 + "```"
+        closing = "Only the filter has to be replaced, and the spare is in shed 4."
+        told = notes([assistant(f"{FINDING}\n\n{code}\n\n{closing}"), user("Go on.")])
+        self.assertIn(f"#1 I said: {FINDING}\n  […]\n  {closing}\n", told)
+
+    def test_a_finding_outlasts_later_output_and_later_small_talk(self):
+        reads = [step("read_file", {"path": f"{n}.py"}, LONG[:2000]) for n in range(30)]
+        history = [TASK, *remark(FINDING), assistant("Hm."), user("Go on."), *remarks(12)]
+        view = MemoryContext(2000).fit(history + [message for read in reads for message in read])
+        self.assertIn(FINDING, shown(view))
+
+    def test_no_reply_is_dropped_while_there_is_room_for_it(self):
+        history = [TASK]
+        for n in range(40):
+            history += step("read_file", {"path": f"{n}.py"}, LONG) + remarks(1, seed=n)
+        view = MemoryContext(8000).fit(history)
+        replies = [message["content"] for message in history[3::4]]
+        self.assertEqual([text for text in replies if text not in said(view, "assistant")], [])
+
+    def test_a_subagents_report_stays_as_its_result(self):
+        view = faded(step("Task", {"prompt": f"Find the fault. {LONG}"}, FINDING))
+        self.assertIn(FINDING, shown(view, "result"))
+        self.assertNotIn(FINDING, said(view, "assistant"))
+
+    def test_a_quote_leaves_out_a_secret(self):
+        told = notes(remark("The login fails because the password is hunter2024 now."))
+        self.assertIn("I said: The login fails", told)
+        self.assertNotIn("hunter2024", told)
