@@ -40,6 +40,7 @@ class Draft(Layout):
         self.entries: list[Entry] = []  # as last measured
         self.additions: list[_Addition] = []
         self._line_tokens: Counter[int] = Counter()  # by group
+        self._ending_chars = self.tokens(tuning.ENDING) * tuning.CHARS_PER_TOKEN
         self._gap_tokens = MESSAGE_TOKENS + self.meter.count("[#100-200 omitted:\n]")
 
     @property
@@ -113,9 +114,6 @@ class Draft(Layout):
             k, ghost = addition.valued
             self.lines[k][ghost].pop()
 
-    def ending(self, request: int) -> list[Line]:
-        return self.history.ending(request, self.tokens(tuning.ENDING) * tuning.CHARS_PER_TOKEN)
-
     def _accompany(self, shown: dict[int, list[Entry]], lines: list[Line]) -> None:
         """A step comes with its request. A request comes with its question, end and corrections."""
         history = self.history
@@ -126,7 +124,7 @@ class Draft(Layout):
                 continue
             others = [history.openers[k], group.needs]
             if group.role == "user":
-                ending = self.ending(k) if history.words(k).orders else []
+                ending = history.ending(k, self._ending_chars) if history.words(k).orders else []
                 lines += ending + history.question_before(k)
                 waiting += self._whole_replies(ending, shown)
                 others += history.corrections(k) if len(waiting) < tuning.PATIENCE else []

@@ -205,7 +205,7 @@ class Planner:
             return self._compaction(_due_at(self._recent(newest), max_tokens)).plan
 
     def _recent(self, point: _Point) -> list[_Point]:
-        return self._points[max(0, point.stop - tuning.RECENT_GROUPS) : point.stop]
+        return self._points[max(0, point.stop - tuning.HOT_GROUPS) : point.stop]
 
     def _precedes_call(self, point: _Point) -> bool:
         """Whether a model call follows it."""

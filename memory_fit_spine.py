@@ -233,12 +233,6 @@ def _distinct_runs(history: History) -> Iterator[tuple[int, list[Quote]]]:
                 yield k, run
 
 
-def keep_endings(draft: Draft) -> None:
-    """How each request that is shown was answered."""
-    shown = (k for k in draft.history.distinct_requests if k in draft.shown)
-    add_each(draft.add({}, draft.ending(k)) for k in shown)
-
-
 # ---- What was done -----------------------------------------------------------------------------
 
 

@@ -37,7 +37,7 @@ LEAST_HEADROOM = Amount(0.05, 0.18)  # where all that was said would not fit oth
 EARLY_HEADROOM = 20  # and at least this over the number of groups: early on, trimming saves little
 WORK = share(0.25)  # what a compaction wants beside all that was said
 BESIDE_NEWEST = Amount(0.5, 0.4, large_room=32_000)  # and beside a large newest message
-LARGE_FILE, RECENT_GROUPS = share(0.1), 8  # it also wants room for those among the newest groups
+LARGE_FILE = share(0.1)  # it also wants room for those that are hot
 BESIDE_CUT = share(0.125)  # and beside one that has to be cut
 FOR_QUESTIONS = Amount(0.0, 0.02, most=1500)  # kept free for what a question asks about
 
@@ -66,8 +66,7 @@ WORDS = share(0.55, least=200)  # and with all that goes with them
 CHANGES = share(0.3)
 COMMANDS = share(0.05, least=100)
 ASKED = Amount(0.8, 0.4, most=4000)
-OLDER_WORDS = Amount(0.1, 0.1)
-ENDINGS = share(0.05)
+OLDER_WORDS = Amount(0.05, 0.25, least=100, large_room=64_000)
 CONCLUSIONS = Amount(0.1, 0.55, large_room=32_000)
 DETAILS = share(0.03)
 TAIL = share(0.06)
@@ -107,7 +106,7 @@ NAME_SIGHTINGS = 2  # a name in code is listed once so many steps have had it
 
 # Files, in groups.
 EDITED_LIFE, READ_LIFE = 240, 80  # how long a text is in hand
-HOT_GROUPS = 12
+HOT_GROUPS = 12  # and how long it is hot
 EDIT_BONUS = 280
 FILE_PULL = 0.3  # touching a file brings its earlier texts so much nearer
 ROOT_SHARE, LONG_ROOT_CHARS = 0.75, 16

@@ -3,7 +3,7 @@
 import unittest
 
 from memory_context import MemoryContext
-from tests.fading import PADDING, faded, notes, remarks
+from tests.fading import PADDING, faded, notes, remarks, statements
 from tests.histories import LONG, TASK, assistant, said, shown, step, user
 
 FINDING = "The pump stalls because the filter is clogged, so a new motor would not help."
@@ -48,6 +48,22 @@ class TestConclusions(unittest.TestCase):
         view = MemoryContext(8000).fit(history)
         replies = [message["content"] for message in history[3::4]]
         self.assertEqual([text for text in replies if text not in said(view, "assistant")], [])
+
+    def test_an_approved_plan_outlasts_later_conclusions(self):
+        plan = "1. Drain the dock.\n2. Replace the sill.\n3. Flood it again."
+        offer = assistant(f"{FINDING}\n\n{LONG[:900]}\n\n{plan}\n\n{LONG[:900]}\n\nShall I?")
+        view = MemoryContext(2500).fit([TASK, offer, user("Yes, go ahead."), *remarks(300)])
+        self.assertIn("Replace the sill.", shown(view))
+
+    def test_in_plain_chat_an_old_preference_comes_before_old_replies(self):
+        taste = user("I prefer the night ferry, and my daughter likes a cabin with a window.")
+        history = [TASK, *statements(5), assistant("Noted."), taste]
+        for n in range(150):
+            reply = " ".join(message["content"] for message in remarks(12, seed=n)[::2])
+            story = " ".join(message["content"] for message in statements(5, seed=n)[1::2])
+            history += [assistant(reply), user(story)]
+        view = MemoryContext(32_000).fit(history)
+        self.assertIn(taste, view)
 
     def test_a_subagents_report_stays_as_its_result(self):
         view = faded(step("Task", {"prompt": f"Find the fault. {LONG}"}, FINDING))
