@@ -100,7 +100,7 @@ def intent_of(tool: str, arguments: Mapping[str, Any], kind: Kind | None = None)
 
 def _shell_intent(tool: str, command: str, kind: Kind | None) -> Intent:
     kind = kind or command_kind(command)
-    shown = re.sub(r"^cd /\S{20,} && ", "… ", command.strip())
+    shown = re.sub(r"^cd /\S{20,}(?: &&|\n)\s*", "… ", command.strip())
     if kind != "change" or "$(" not in shown:  # a commit's message is worth its room, a script not
         first, _, more = shown.partition("\n")
         shown = f"{first} …" if more else first

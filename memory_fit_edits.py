@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
+from os.path import commonprefix
 from typing import Any
 
 from memory_fit_calls import Intent
@@ -45,6 +46,14 @@ def _quoted(line: str) -> str:
     return f"`{clip(one_line(line), _LINE_CHARS)}`"
 
 
+def _from_difference(old: str, new: str) -> tuple[str, str]:
+    """Two long lines from just before they differ, or both might be clipped to the same words."""
+    start = old.rfind(" ", 0, max(0, len(commonprefix([old, new])) - _TELLING_CHARS))
+    if max(len(old), len(new)) <= _LINE_CHARS or start < 0:
+        return old, new
+    return f"…{old[start:]}", f"…{new[start:]}"
+
+
 class Edit:
     """The lines that a call took out of a file, and those that it put in."""
 
@@ -77,7 +86,7 @@ class Edit:
         removed = [line for line in self._old if line not in new and _HAS_WORD(line)]
         added = [line for line in self._new if line not in old and _HAS_WORD(line)]
         if len(removed) == len(added) == 1:
-            return f"{_quoted(removed[0])} became {_quoted(added[0])}"
+            return " became ".join(map(_quoted, _from_difference(removed[0], added[0])))
         if not (lines := added or removed):
             return ""
         more = f" and {len(lines) - 1} more" if len(lines) > 1 else ""

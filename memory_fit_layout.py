@@ -152,7 +152,8 @@ class Layout:
         if not isinstance(ghost, Action):
             return text
         if ghost.detail in self.lines[k]:
-            return indented(f"{text}\n{ghost.detail.line()}")
+            call, *values = map(str.strip, text.splitlines())
+            return indented("\n".join([call, ghost.detail.line(), *values]))
         has_fields = "=" in ghost.stored or not all(fact.is_bare for fact in facts)
         if ghost.kind == "read" and has_fields and self.history.changed_since(k, ghost):
             return text.removesuffix(CHANGED_SINCE) + CHANGED_SINCE

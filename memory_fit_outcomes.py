@@ -80,7 +80,7 @@ _PASSES = re.compile(
     re.IGNORECASE | re.MULTILINE,
 ).findall
 _EDGE_CHARS = 300  # a result's verdict stands at its start or its end
-_ERROR_CHARS = 100
+_ERROR_CHARS = 140
 _BRACKETS = str.maketrans("[]", "()")
 
 

@@ -24,14 +24,16 @@ _LOOKS = re.compile(
     r"\b(?:check|look|read|see|run|verify|search|find|examine|understand|view|test)\b"
 ).search
 _IS_CHEER = re.compile(
-    r"(?:perfect|great|excellent|good|sure|aha|i see|ok(?:ay)?)\W*", re.IGNORECASE
-).fullmatch
-_CONCLUDES = re.compile(
-    r"\b(?:because|since|but|however|instead|rather|so|therefore|means|causes?|caused|reason|found"
-    r"|(?:issue|problem|bug|fix) (?:is|was)|turns out|decided?|not|never|no longer|only|already"
-    r"|still|actually|remaining|fail\w*|pass\w*)\b|n't\b",
+    r"(?:perfect|great|excellent|good(?: \w+)?|sure|aha|i see|ok(?:ay)?|you're (?:\w+ )?right)\W*",
     re.IGNORECASE,
-).search
+).fullmatch
+_REASONS = (
+    r"because|since|but|however|instead|rather|so|therefore|means|causes?|caused|reason|found"
+    r"|(?:issue|problem|bug|fix) (?:is|was)|turns out|decided?"
+)
+_STATES = r"not|never|no longer|only|already|still|actually|remaining|fail\w*|pass\w*"
+_GIVES_REASON = re.compile(rf"\b(?:{_REASONS})\b", re.IGNORECASE).search
+_CONCLUDES = re.compile(rf"\b(?:{_REASONS}|{_STATES})\b|n't\b", re.IGNORECASE).search
 _LIST_ITEM = re.compile(r"^\s{0,8}(?:[-*•]|\W{0,4}(?:[Oo]ption )?\w[.):]) ", re.MULTILINE)
 
 
@@ -68,7 +70,10 @@ def _announces(sentence: str) -> bool:
     """Whether it only says what the call beside it is about to do."""
     if _IS_CHEER(sentence):
         return True
-    if not (_ANNOUNCES(sentence) or sentence.endswith((":", "："))) or _CONCLUDES(sentence):
+    if opening := _ANNOUNCES(sentence):
+        if _GIVES_REASON(sentence, opening.end()):
+            return False
+    elif not sentence.endswith((":", "：")) or _CONCLUDES(sentence):
         return False
     return len(sentence) < tuning.ANNOUNCEMENT_CHARS or bool(_LOOKS(sentence))
 
@@ -96,6 +101,6 @@ def _worth(text: str, span: Span) -> float:
     """What a paragraph is likely to tell a successor, for the room that it takes."""
     if is_code(text, span):
         return tuning.CODE_WORTH
-    if _CONCLUDES(text, *span):
-        return tuning.CONCLUSION_WORTH
-    return tuning.NEXT_STEP_WORTH if _ANNOUNCES(text, *span) else 1.0
+    if _ANNOUNCES(text, *span) and not _GIVES_REASON(text, *span):
+        return tuning.NEXT_STEP_WORTH
+    return tuning.CONCLUSION_WORTH if _CONCLUDES(text, *span) else 1.0

@@ -61,8 +61,8 @@ def tiers() -> list[Tier]:
         Tier("file in hand", keep_files, yields=True),
         Tier("a value", list_values, tuning.VALUES),
         Tier("the user's words", keep_words_whole),
-        Tier("the model's words", keep_conclusions),
         Tier("a change", list_earlier_changes),
+        Tier("the model's words", keep_conclusions),
         Tier("a read", list_reads, tuning.READS),
         Tier("recent", fill_tail),
     ]

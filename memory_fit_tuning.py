@@ -50,7 +50,7 @@ FADED = share(0.06, least=150)  # to this size
 
 # Single messages.
 REQUEST = share(0.4, least=40)  # the newest request, once the work on it is under way
-TASK = Amount(0.25, 0.15, least=40)
+TASK = Amount(0.25, 0.2, least=40)
 RESULT = Amount(0.3, 0.15, least=150)  # one that cannot be fetched again
 STATEMENT = share(0.03, least=70)  # an older message of the user's
 ENDING = share(0.008, least=45, most=200)  # the paragraph that shows how a request ended
@@ -80,7 +80,7 @@ READS = share(0.05, least=60)
 REPLY_WORTH, CONCLUSION_WORTH, NEXT_STEP_WORTH, CODE_WORTH = 1.3, 2.0, 0.4, 0.25
 HALF_LIFE = share(0.5)  # in tokens of later paragraphs
 RUN_CHARS = 1000
-ANNOUNCEMENT_CHARS = 50  # a longer sentence on what comes next tells something of it
+ANNOUNCEMENT_CHARS = 100  # a longer sentence on what comes next tells something of it
 SHORT_QUESTION_CHARS = 160
 
 # The user's words.
@@ -101,7 +101,7 @@ QUERY_CHARS = 2000
 
 # Values outlast their last sighting by so many groups.
 GIVEN_LIFE, IDENTIFIER_LIFE, RETURNED_LIFE, NAME_LIFE, SLIGHT_LIFE = 100, 40, 18, 13, 3
-MOST_NAMES = 10  # on one line
+MOST_NAMES = 5  # on one line
 NAME_SIGHTINGS = 2  # a name in code is listed once so many steps have had it
 
 # Files, in groups.

@@ -104,6 +104,11 @@ class TestWhatWasDone(unittest.TestCase):
     def test_an_edit_says_what_it_changed_and_nothing_of_its_switches(self):
         for old, new, detail in (
             ("retries = 3", "retries = 5", "`retries = 3` became `retries = 5`"),
+            (
+                f"{LONG[:129]}wait(3)",
+                f"{LONG[:129]}wait(5)",
+                "`… are sound. wait(3)` became `… are sound. wait(5)`",
+            ),
             ("def run():", "def run():\n    check()\n    log()", "added `check()` and 1 more"),
             ("def run():\n    check()", "def run():", "removed `check()`"),
         ):

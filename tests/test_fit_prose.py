@@ -55,15 +55,15 @@ class TestConclusions(unittest.TestCase):
         view = MemoryContext(2500).fit([TASK, offer, user("Yes, go ahead."), *remarks(300)])
         self.assertIn("Replace the sill.", shown(view))
 
-    def test_in_plain_chat_an_old_preference_comes_before_old_replies(self):
-        taste = user("I prefer the night ferry, and my daughter likes a cabin with a window.")
-        history = [TASK, *statements(5), assistant("Noted."), taste]
+    def test_in_plain_chat_the_users_old_words_come_before_old_replies(self):
+        history = [TASK]
         for n in range(150):
             reply = " ".join(message["content"] for message in remarks(12, seed=n)[::2])
-            story = " ".join(message["content"] for message in statements(5, seed=n)[1::2])
+            story = " ".join(message["content"] for message in statements(7, seed=n)[1::2])
             history += [assistant(reply), user(story)]
-        view = MemoryContext(32_000).fit(history)
-        self.assertIn(taste, view)
+        text = shown(MemoryContext(32_000).fit(history))
+        stories, replies = (sum(m["content"] in text for m in history[k::2]) for k in (2, 1))
+        self.assertGreater(stories, 5 * replies)
 
     def test_a_subagents_report_stays_as_its_result(self):
         view = faded(step("Task", {"prompt": f"Find the fault. {LONG}"}, FINDING))
