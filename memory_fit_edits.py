@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 from memory_fit_calls import Intent
@@ -48,7 +48,8 @@ def _quoted(line: str) -> str:
 
 def _from_difference(old: str, new: str) -> tuple[str, str]:
     """Two long lines from just before they differ, or both might be clipped to the same words."""
-    start = old.rfind(" ", 0, max(0, len(commonprefix([old, new])) - _TELLING_CHARS))
+    same = sum(takewhile(bool, map(str.__eq__, old, new)))
+    start = old.rfind(" ", 0, max(0, same - _TELLING_CHARS))
     if max(len(old), len(new)) <= _LINE_CHARS or start < 0:
         return old, new
     return f"…{old[start:]}", f"…{new[start:]}"

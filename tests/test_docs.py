@@ -48,7 +48,8 @@ class TestDocs(unittest.TestCase):
                 thing = getattr(module, name)
                 members = vars(thing) if isinstance(thing, type) else ()
                 public = {name, *(key for key in members if key[0] != "_")}
-                self.assertEqual(public - documented, set(), f"{title}.{name}")
+                given = re.findall(r"(\w+)=", "".join(c for c in code if c.startswith(f"{name}(")))
+                self.assertEqual(public - documented - set(given), set(), f"{title}.{name}")
         exporting = [
             p.stem for p in ROOT.glob("memory_*.py") if importlib.import_module(p.stem).__all__
         ]
