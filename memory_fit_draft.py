@@ -87,8 +87,8 @@ class Draft(Layout):
 
     def add_value(self, k: int, ghost: Ghost, fact: Fact) -> bool:
         facts = self.lines.get(k, {}).get(ghost, [])
-        tokens = max(0, self.meter.count(_added_text(fact, facts)) - 0.5)
-        self.ceiling -= tokens
+        tokens = max(0, self.meter.count(_added_text(fact, facts)) - 0.5)  # counts round up
+        self.ceiling -= tokens  # so that the line is added only if the value fits too
         has_line = self.free >= 0 and self.add_line(k, ghost)
         self.ceiling += tokens
         if has_line and tokens:
@@ -127,7 +127,7 @@ class Draft(Layout):
                 ending = history.ending(k, self._ending_chars) if history.words(k).orders else []
                 lines += ending + history.question_before(k)
                 waiting += self._whole_replies(ending, shown)
-                others += history.corrections(k) if len(waiting) < tuning.PATIENCE else []
+                others += history.corrections(k) if len(waiting) < tuning.MOST_COMPANIONS else []
             for j in others:
                 if j is not None and j >= 0 and j not in self.shown and j not in shown:
                     shown[j] = history.digests[j].within(self.tokens(tuning.STATEMENT))

@@ -140,11 +140,18 @@ class History:
         return group.role == "model" and (bool(group.answers) or not group.is_reply)
 
     def newest(self, *kinds: Kind) -> Iterator[tuple[int, Action]]:
-        """The last call of these kinds on each topic, newest first."""
-        seen = set()
+        """The last call of these kinds on each topic, newest first.
+
+        A change that failed does not hide the last one that worked.
+        """
+        seen, failed = set[str](), set[str]()
         for k, action in self.actions:
-            if action.kind in kinds and action.intent.topic not in seen:
-                seen.add(action.intent.topic)
+            topic, is_attempt = (
+                action.intent.topic,
+                action.kind == "change" and action.outcome.failed,
+            )
+            if action.kind in kinds and topic not in seen and not (is_attempt and topic in failed):
+                (failed if is_attempt else seen).add(topic)
                 yield k, action
 
     def can_repeat(self, k: int) -> bool:

@@ -60,7 +60,7 @@ class _Point:
     request: int  # the newest of them that is the user's, or -1
     fixed_tokens: int  # these three are totals
     spine_tokens: int
-    guessed_tokens: int  # of what lasts and is encrypted
+    guessed_tokens: int  # of encrypted parts that must stay, whose size we can only guess
 
 
 def _next_point(digest: Digest, before: _Point | None) -> _Point:
@@ -196,7 +196,8 @@ class Planner:
     def plan(self, max_tokens: int) -> Plan:
         """The last compaction, then all that has come since."""
         newest = self._points[-1]
-        max_tokens += max(0, newest.guessed_tokens - max_tokens // 2)  # no ground to refuse
+        # A guessed size may be too high, so it never takes more than half of the budget.
+        max_tokens += max(0, newest.guessed_tokens - max_tokens // 2)
         if (due := self._last_due(max_tokens)) is None:
             return Plan([entry for point in self._points for entry in point.digest.fresh], {})
         try:
@@ -258,7 +259,8 @@ class Planner:
                 detour = self._detour(base, *opener)
                 appended += detour.entries
             elif opener and digest.has_thinking and point.request < request:
-                had_detour = self._detour(base, *opener).entries  # which has gone again
+                # If an earlier request had a detour, its thinking is invalid without that.
+                had_detour = self._detour(base, *opener).entries
                 entries = digest.within(arrival) if had_detour else entries
             appended += entries
             if tokens + size(detour.entries) > max_tokens and self._precedes_call(point):

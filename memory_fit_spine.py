@@ -29,9 +29,13 @@ def add_each(additions: Iterable[bool]) -> None:
     next(islice(misses, tuning.PATIENCE, None), None)
 
 
+def add_until_full(additions: Iterable[bool]) -> None:
+    """Stop at the first attempt that does not fit, so that nothing outlives something newer."""
+    all(additions)
+
+
 def add_lines(draft: Draft, lines: Iterable[Line]) -> None:
-    """Add lines until one does not fit, so that none outlives a newer one."""
-    all(draft.add_line(k, ghost) for k, ghost in lines)
+    add_until_full(draft.add_line(k, ghost) for k, ghost in lines)
 
 
 # ---- The user's words --------------------------------------------------------------------------
@@ -54,7 +58,7 @@ def _show_statement(draft: Draft, k: int, tokens: float, focus: Focus | None = N
     """Show an old message of the user's, with the later ones that may revise it."""
     history, shown = draft.history, {k: _words(draft, k, tokens, focus)}
     waiting = [k] if k not in draft.shown and history.words(k).states else []
-    for earlier in islice(waiting, tuning.MOST_REVISERS):
+    for earlier in islice(waiting, tuning.MOST_FOLLOWED):  # a reviser may have its own
         for later in history.revisers(earlier):
             if later not in draft.shown and later not in shown:
                 shown[later] = _words(draft, later, draft.tokens(tuning.STATEMENT))
@@ -116,7 +120,7 @@ def keep_older_words(draft: Draft) -> None:
     missing = _missing(draft)
     _by_worth(draft, [k for k in missing[: tuning.MOST_RANKED] if history.words(k).is_personal])
     stated = (k for k in missing if history.words(k).states)
-    all(_show_words(draft, k, tokens) for k in chain(stated, missing))
+    add_until_full(_show_words(draft, k, tokens) for k in chain(stated, missing))
 
 
 def keep_words_whole(draft: Draft) -> None:
@@ -124,6 +128,13 @@ def keep_words_whole(draft: Draft) -> None:
     keep_older_words(draft)
     shown = [k for k in draft.history.distinct_requests if k in draft.shown]
     add_each(_show_words(draft, k, math.inf) for k in shown)
+
+
+def keep_repeats(draft: Draft) -> None:
+    """Messages that were taken for scheduled ones. Their numbers may matter after all."""
+    history = draft.history
+    newest = {history.words(k).text: k for k in history.requests}
+    add_until_full(_show_words(draft, k, math.inf) for k in sorted(newest.values(), reverse=True))
 
 
 # ---- What the newest request asks about --------------------------------------------------------
@@ -194,7 +205,7 @@ def keep_approved_plan(draft: Draft) -> None:
     history = draft.history
     for request in reversed(history.requests):
         k = history.spoken_before(request)
-        is_answered = k >= 0 and history.words(request).agrees_or_not
+        is_answered = k >= 0 and history.words(request).agrees
         if is_answered and (plan := list(filter(has_list, history.digests[k].quotes))):
             draft.add({}, [(k, quote) for quote in plan])
             return
@@ -228,7 +239,7 @@ def _distinct_runs(history: History) -> Iterator[tuple[int, list[Quote]]]:
         for run in reversed(runs_of(history.digests[k].quotes)):
             text = "".join(quote.line() for quote in run)
             shapes[shape := shape_of(text)] += 1
-            if text not in seen and shapes[shape] < tuning.HEARTBEAT_REPEATS:
+            if text not in seen and shapes[shape] <= tuning.MOST_ALIKE:
                 seen.add(text)
                 yield k, run
 

@@ -18,6 +18,7 @@ from memory_fit_spine import (
     keep_newest_words,
     keep_older_words,
     keep_plans_and_reports,
+    keep_repeats,
     keep_rules,
     keep_tasks,
     keep_words_whole,
@@ -64,6 +65,7 @@ def tiers() -> list[Tier]:
         Tier("a change", list_earlier_changes),
         Tier("the model's words", keep_conclusions),
         Tier("a read", list_reads, tuning.READS),
+        Tier("the user's words", keep_repeats, tuning.REPEATS),
         Tier("recent", fill_tail),
     ]
 

@@ -75,20 +75,23 @@ EXCHANGE = share(0.2)
 VALUES = Amount(0.45, 0.06, most=2500)
 VALUES_PER_CALL = 200  # tokens that earlier tiers leave them, at most
 READS = share(0.05, least=60)
+REPEATS = share(0.1)
 
 # The model's paragraphs. One that is worth twice as much lasts a half-life longer.
 REPLY_WORTH, CONCLUSION_WORTH, NEXT_STEP_WORTH, CODE_WORTH = 1.3, 2.0, 0.4, 0.25
 HALF_LIFE = share(0.5)  # in tokens of later paragraphs
-RUN_CHARS = 1000
+RUN_CHARS = 1000  # paragraphs within so many stay or go together
+MOST_ALIKE = 3  # of those that differ only in their numbers
 ANNOUNCEMENT_CHARS = 100  # a longer sentence on what comes next tells something of it
 SHORT_QUESTION_CHARS = 160
 
 # The user's words.
-HEARTBEAT_REPEATS = 4  # a message sent so often, but for its numbers, is a scheduled one
+HEARTBEAT_REPEATS = 8  # a message sent so often, but for its numbers, is a scheduled one
 ANSWER_CHARS = 60  # a shorter message needs the question before it
 BARE_TERMS, BARE_CHARS = 3, 20  # a request with no more is a greeting or a "go on"
 PERSONAL_PRIOR = 0.9  # admission's type prior of a preference, a decision or a personal fact
 REVISION_LIKENESS, MOST_REVISERS = 0.4, 2  # the share of rare words that a later statement has
+MOST_FOLLOWED = 2  # statements in one chain of revisions
 RULE_LIKENESS = 0.25  # less will do, since a rule that was revoked does more harm
 
 # What a request asks about.
@@ -118,6 +121,7 @@ LEAST_SUMMARY = 10  # tokens
 # Estimates, and bounds on the work.
 CHARS_PER_TOKEN, LINE_TOKENS, VALUE_TOKENS = 4, 15, 2
 PATIENCE = 20  # a tier stops after so many candidates that did not fit
+MOST_COMPANIONS = 20  # groups that one addition brings along, before corrections are left out
 MOST_RUNS = 3  # of checks, and of jobs, that are sure of a line
 LEAST_RESULT = 60  # tokens; a shorter excerpt tells no more than a line
 MOST_RANKED = 200  # old statements that admission scores

@@ -22,11 +22,12 @@ _SEEKS = re.compile(
 _ASKS_TO_ACT = re.compile(
     r"\b(?:(?:can|could|would|will) (?:you|we)|please)\b", re.IGNORECASE
 ).search
-_AGREES_OR_NOT = re.compile(
-    r"\W*(?:yes|yeah|yep|no|nope|ok|okay|sure|do it|(?:looks|sounds) good|ja|nein|oui|non|s[ií]|sim"
-    r"|да|нет)\b|.{0,40}\b(?:go ahead|proceed|approved)\b",
+_AGREES = re.compile(
+    r"\W*(?:yes|yeah|yep|ok|okay|sure|do it|(?:looks|sounds) good|ja|oui|s[ií]|sim|да)\b"
+    r"|.{0,40}\b(?<!not )(?<!n't )(?:go ahead|proceed|approved)\b",
     re.IGNORECASE,
 ).match
+_DECLINES = re.compile(r"\W*(?:no|nope|nein|non|нет)\b", re.IGNORECASE).match
 _PICKS = re.compile(
     r"(?<![\w.:/-])\d(?![\w:/%-]|\.\d)|^\W*[a-dA-D]\W*$|\b(?i:option|approach) \w\b"
     r"|\b(?i:the (?:first|second|third|last|former|latter))\b"
@@ -113,8 +114,12 @@ class Words:
         return _SCORER.score(text) / math.sqrt(min(len(text), LONG_LINE) + 20)
 
     @property
+    def agrees(self) -> bool:
+        return bool(_AGREES(self.text))
+
+    @property
     def agrees_or_not(self) -> bool:
-        return bool(_AGREES_OR_NOT(self.text))
+        return self.agrees or bool(_DECLINES(self.text))
 
     @property
     def picks(self) -> bool:

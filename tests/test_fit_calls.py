@@ -151,6 +151,11 @@ class TestWhatWasDone(unittest.TestCase):
             told = notes(*for_later, step(tool, arguments, ""), *reads, budget=800)
             self.assertRegex(told, rf"#10 {tool}\(.*\) -> ")
 
+    def test_failed_retries_do_not_hide_the_change_that_worked(self):
+        retries = [step("write_file", {"path": "a.py"}, f"Error: locked by {n}") for n in range(80)]
+        told = notes(step("write_file", {"path": "a.py"}, f"ok{PADDING}"), *retries, budget=500)
+        self.assertIn("#2 write_file(a.py) -> ok", told)
+
     def test_changes_to_one_account_stay_apart(self):
         sent = [step("send", {"account_id": "A1", "payee": name}, "ok") for name in ("Ann", "Bo")]
         self.assertRegex(notes(*sent), r"send\(A1, payee=Ann\) -> ok\n#4 send\(A1, payee=Bo\)")

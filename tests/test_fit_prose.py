@@ -55,6 +55,11 @@ class TestConclusions(unittest.TestCase):
         view = MemoryContext(2500).fit([TASK, offer, user("Yes, go ahead."), *remarks(300)])
         self.assertIn("Replace the sill.", shown(view))
 
+    def test_a_rejected_plan_does_not_take_the_place_of_the_approved_one(self):
+        plans = [assistant(f"1. {verb} the sill.\n2. {verb} the gate.") for verb in ("Oil", "Drop")]
+        history = [TASK, plans[0], user("yes"), plans[1], user("no"), *remarks(200)]
+        self.assertIn("Oil the sill.", shown(MemoryContext(600).fit(history + statements(30))))
+
     def test_in_plain_chat_the_users_old_words_come_before_old_replies(self):
         history = [TASK]
         for n in range(150):

@@ -45,6 +45,13 @@ class TestTheUsersWords(unittest.TestCase):
                 text = shown(MemoryContext(budget).fit(history))
                 self.assertTrue("4421" not in text or second["content"] in text, budget)
 
+    def test_requests_that_differ_only_in_a_number_stay_while_there_is_room(self):
+        asked = [user(f"Please refund order number {n}01 to the customer.") for n in range(12)]
+        history = [TASK, *(m for request in asked for m in (assistant("Done."), request))]
+        for n in range(60):
+            history += step("get_page", {"page": n}, LONG[:3000])
+        self.assertEqual([m for m in MemoryContext(8000).fit(history) if m in asked], asked)
+
     def test_a_yes_comes_with_its_question(self):
         question = assistant(f"{LONG[:860]}Shall I scrap the old dredger?")
         history = [TASK, *chatter(9), question, user("Yes, and don't ask again."), *chatter(40)]
