@@ -1151,7 +1151,7 @@ class _Rule(NamedTuple):
     """What a text that stands is about, and how surely it is a rule."""
 
     topic: frozenset[str]
-    weight: float  # the share of the text that is the rule
+    weight: float  # its strength, times the share of the text that is the rule
     is_exclusive: bool  # it says "only", so that another on its topic contradicts it
 
     @staticmethod
@@ -1161,9 +1161,8 @@ class _Rule(NamedTuple):
         words = (word for word in _terms(spaced) if word not in _RULE_WORDS)
         topic = {"0" if word[0].isdigit() else word.removesuffix("s")[:5] for word in words}
         topic.update(re.findall(f"(?=([{_UNSPACED}]{{2}}))", rules))
-        weight = round(len(rules) / max(1, len(text)), 1)
-        if " must " in rules and not _rules_in(rules.replace(" must ", " ")):
-            weight -= 0.05  # a program's complaint is worded so, too
+        strength = max(map(rule_strength, SENTENCE_END.split(rules)))
+        weight = round(strength * len(rules) / max(1, len(text)), 1)
         return _Rule(frozenset(topic), weight, "only" in _words(rules))
 
     def is_about(self, other: _Rule) -> bool:
@@ -1251,7 +1250,7 @@ class _RecommendedEngine(WeightedAdmissionEngine):
 
     def _may_mean_a_rule(self, item: MemoryItem, new: _Rule) -> bool:
         """Whether a short text follows a plain rule closely, or shares a word with one."""
-        plain = ((self._items[k], rule) for k, rule in self._rules.items() if rule.weight > 0.7)
+        plain = ((self._items[k], rule) for k, rule in self._rules.items() if rule.weight > 0.6)
         return len(item.content) <= _SHORT_REVISION_CHARS and any(
             0 < item._written - other._born <= _JUST_STATED or (new.topic & rule.topic) - {"0"}
             for other, rule in plain
@@ -1971,6 +1970,38 @@ def is_rule(sentence: str) -> bool:
         or (not _IS_PLAINLY_ENGLISH(lower) and _OTHER_RULE.search(lower))
         or (not text.isascii() and _UNSPACED_RULE.search(text))
     )
+
+
+_SURE_RULE = _phrases(  # wordings that chat seldom has
+    rf"""{_OPENS}(?:always|never|don't|do not|only|(?:all|every)(?: \S+){{1,3}} (?:must|should)
+    |keep(?: \w+){{1,3}} (?:under|below|short|brief)|ask (?:me|us)|call me|address me|no \w+,? please)
+    |from now on|going forward|at all times|must (?:not|never|always|only)|should (?:always|never)
+    |we (?:only|never|always|don't|do not)|under no circumstances|not allowed|forbidden|off.limits
+    |without asking|before (?:you|each|every|any)"""
+)
+_IS_PLAYFUL = re.compile(r"!|\.\.|[:;]-?[)(dp]|[\u2600-\u27bf\U0001f300-\U0001faff]").search
+_UNNAMED = _set("it that this them him her there one yourself u")  # a rule names its subject
+_SAFETY_RULE = _phrases(_ENGLISH_RULES["a matter of safety"])
+
+
+def rule_strength(sentence: str) -> float:
+    """How surely a sentence is a rule, from 0 to 1. Real ones are short, calm and plainly worded."""
+    if not is_rule(sentence):
+        return 0.0
+    lower = _text_of(sentence).lower().strip()
+    if _SAFETY_RULE.search(lower):
+        return 1.0
+    is_sure = _SURE_RULE.search(lower) or not _ENGLISH_RULE.search(lower)
+    words = set(_words(lower))
+    doubts = (
+        not is_sure,
+        not is_sure and "must" in words,  # a guess is worded so, and a program's complaint
+        len(lower) > 100,
+        _IS_PLAYFUL(lower) or words & _SMALL_TALK,
+        _FEELING.search(lower) or _POINTS_BACK(lower),
+        words & _UNNAMED or len(words - _ENGLISH - _RULE_WORDS) < 2,
+    )
+    return 0.9 - 0.1 * sum(map(bool, doubts))
 
 
 @lru_cache(maxsize=2)  # admission, `lifetime` and the queues each ask of the text in hand

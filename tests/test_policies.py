@@ -305,6 +305,19 @@ class TestRules(unittest.TestCase):
         complaints = [(f"c{n}", f"The field user_{n} must be unique.") for n in range(20)]
         self.assertIn("a", self.after_noise([("a", "Never share my address."), *complaints]))
 
+    def test_casual_chat_that_is_mistaken_for_rules_leaves_before_real_ones(self):
+        casual = (
+            "Don't judge me for song {} haha",
+            "Never tried that at stall {}.",
+            "Make sure to rest on day {}!",
+            "Avoid it if you can, lane {} is so slow",
+            "The view from floor {} must be unreal.",
+        )
+        chat = [(f"c{n}", casual[n % 5].format(n)) for n in range(60)]
+        self.assertGreater(sum(is_rule(text) for _, text in chat), 40)
+        rules = [(f"r{n}", text) for n, text in enumerate(RULES["English"])]
+        self.assertLessEqual(dict(rules).keys(), set(self.after_noise(rules + chat)))
+
     def test_a_rule_gives_way_to_its_correction(self):
         python, friday = RULES["English"][:2]
         for old, new, held in (
