@@ -24,7 +24,7 @@ from itertools import compress, count, takewhile
 from operator import attrgetter, ne
 from typing import Any, NamedTuple, cast
 
-from memory_engine import check_function, check_integer, estimate_tokens
+from memory_engine import check_function, check_integer, checked_count, estimate_tokens
 from memory_fit_calls import TOOL_KINDS, Kind
 from memory_fit_cutter import Settings
 from memory_fit_essentials import NoRoom
@@ -48,13 +48,6 @@ from memory_messages_tools import declared, system_text, tools_text
 __all__ = ["MemoryContext"]
 
 _LOG = logging.getLogger(__name__)
-
-
-def _checked_count(count_tokens: Callable[[str], int], text: str) -> int:
-    tokens = count_tokens(text)
-    if type(tokens) is int and tokens >= 0:
-        return tokens
-    return check_integer("count_tokens' result", tokens, 0)
 
 
 def _checked_kinds(tool_kinds: Mapping[str, str] | None) -> dict[str, Kind]:
@@ -131,7 +124,7 @@ class MemoryContext:
         self._is_observation = check_function("is_observation", is_observation)
         self._summarize = check_function("summarize", summarize)
         self._summaries = summaries
-        self._meter = Meter(partial(_checked_count, self._count_tokens), self._media_tokens)
+        self._meter = Meter(partial(checked_count, self._count_tokens), self._media_tokens)
         self._count_apart = lru_cache(2)(self._meter.count)  # the system prompt and the tools
         self._summarizer = Summarizer(summarize, summaries) if summarize else None
         self._lock = threading.RLock()

@@ -35,7 +35,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import datetime, timezone
-from functools import lru_cache
+from functools import lru_cache, partial
 from heapq import heappop, heappush
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
@@ -121,6 +121,13 @@ def check_number(name: str, value: Any, within: str = "(-inf, inf)") -> float:
     if not least <= float(value) <= greatest:
         raise ValueError(f"{name} must be a finite number in {within}, not {value!r}")
     return float(value)
+
+
+def checked_count(count_tokens: Callable[[str], int], text: str) -> int:
+    tokens = count_tokens(text)
+    if type(tokens) is int and tokens >= 0:
+        return tokens
+    return check_integer("count_tokens' result", tokens, 0)
 
 
 def check_function(name: str, value: Any) -> Any:
@@ -845,7 +852,7 @@ class Records:
 # ---- Ebbinghaus: retention = exp(-t / S) -------------------------------------------------------
 
 
-def _retention(turns: float, stability: float) -> float:
+def retention(turns: float, stability: float) -> float:
     return math.exp(-turns / stability)
 
 
@@ -901,7 +908,7 @@ class EbbinghausMemoryEngine(MemoryEngine):
             item.stability = min(cap, reinforced(item.stability, item.recalls))
 
     def strength(self, item: MemoryItem, turn: int) -> float:
-        return _retention(turn - item.last_turn, item.stability)
+        return retention(turn - item.last_turn, item.stability)
 
     def lifetime(self, item: MemoryItem) -> int | None:
         return decay_lifetime(item.stability, self._threshold)
@@ -910,7 +917,7 @@ class EbbinghausMemoryEngine(MemoryEngine):
 @lru_cache(maxsize=256)
 def decay_lifetime(stability: float, threshold: float) -> int:
     estimate = -stability * math.log(threshold)
-    return _last_held(estimate, lambda turns: _retention(turns, stability) >= threshold)
+    return _last_held(estimate, lambda turns: retention(turns, stability) >= threshold)
 
 
 # ---- The window: held while t <= window_size ---------------------------------------------------
@@ -1196,7 +1203,7 @@ class _RecommendedEngine(WeightedAdmissionEngine):
         item.stability = min(grown, self._MAX_STABILITY)
 
     def strength(self, item: MemoryItem, turn: int) -> float:
-        return _retention(turn - item.last_turn, item.stability)
+        return retention(turn - item.last_turn, item.stability)
 
     def lifetime(self, item: MemoryItem) -> int | None:
         if self._merit(item) >= self._WORTH_KEEPING or self._rule_of(item):
@@ -1478,7 +1485,8 @@ class NoveltyExtractor:
     def score(self, memory: _Memory, existing_memories: Sequence[_Memory] = ()) -> float:
         text, held = _text_of(memory), _Corpus.of("existing_memories", existing_memories)
         if self._embed is not None and held:
-            new, *old = self._cache.fetch([text, *map(_text_of, held)], self._unit_vectors)
+            embedded = partial(unit_vectors, self._embed)
+            new, *old = self._cache.fetch([text, *map(_text_of, held)], embedded)
             if any(len(vector) != len(new) for vector in old):
                 raise ScoringError("the embed hook gave vectors of different lengths")
             nearest = max(sum(map(operator.mul, new, vector)) for vector in old)
@@ -1486,12 +1494,13 @@ class NoveltyExtractor:
             nearest = max((match[0] for match in held.near(_terms(text))), default=0)
         return min(1.0, max(0.0, 1.0 - nearest))
 
-    def _unit_vectors(self, texts: list[str]) -> list[list[float]]:
-        rows = _call_hook("embed", lambda t: [[*map(float, v)] for v in self._embed(t)], texts)
-        norms = [math.hypot(*row) for row in rows]
-        if len(rows) != len(texts) or not all(0 < norm < math.inf for norm in norms):
-            raise ScoringError("the embed hook must give one finite, non-zero vector for each text")
-        return [[x / norm for x in row] for row, norm in zip(rows, norms)]
+
+def unit_vectors(embed: Callable[[list[str]], Any], texts: list[str]) -> list[list[float]]:
+    rows = _call_hook("embed", lambda given: [[*map(float, v)] for v in embed(given)], texts)
+    norms = [math.hypot(*row) for row in rows]
+    if len(rows) != len(texts) or not all(0 < norm < math.inf for norm in norms):
+        raise ScoringError("the embed hook must give one finite, non-zero vector for each text")
+    return [[x / norm for x in row] for row, norm in zip(rows, norms)]
 
 
 class RecencyExtractor:
@@ -1501,8 +1510,8 @@ class RecencyExtractor:
         self.decay_rate = check_number("decay_rate", decay_rate, "[0, inf)")
 
     def score(self, memory: _Memory, current_time: str | datetime | None = None) -> float:
-        then = _moment("timestamp", getattr(memory, "timestamp", None))
-        now = _moment("current_time", current_time)
+        then = moment("timestamp", getattr(memory, "timestamp", None))
+        now = moment("current_time", current_time)
         if then is None or now is None:
             return 1.0
         return math.exp(-self.decay_rate * max(0.0, (now - then).total_seconds() / 3600))
@@ -1650,7 +1659,7 @@ class ConversationTurn:
     def __post_init__(self) -> None:
         check_text("speaker", self.speaker)
         check_text("text", self.text)
-        _moment("timestamp", self.timestamp)
+        moment("timestamp", self.timestamp)
 
 
 _Memory = str | ConversationTurn | MemoryItem
@@ -1670,7 +1679,7 @@ class ScoringError(RuntimeError):
     """An `llm` or `embed` hook failed, or gave a reply that cannot be read."""
 
 
-def _moment(name: str, value: Any) -> datetime | None:
+def moment(name: str, value: Any) -> datetime | None:
     """Read a time. One with no zone is taken as UTC."""
     if isinstance(value, str):
         try:
@@ -1974,7 +1983,8 @@ def is_rule(sentence: str) -> bool:
 
 _SURE_RULE = _phrases(  # wordings that chat seldom has
     rf"""{_OPENS}(?:always|never|don't|do not|only|(?:all|every)(?: \S+){{1,3}} (?:must|should)
-    |keep(?: \w+){{1,3}} (?:under|below|short|brief)|ask (?:me|us)|call me|address me|no \w+,? please)
+    |keep(?: \w+){{1,3}} (?:under|below|short|brief)|ask (?:me|us)|call me|address me
+    |no \w+,? please)
     |from now on|going forward|at all times|must (?:not|never|always|only)|should (?:always|never)
     |we (?:only|never|always|don't|do not)|under no circumstances|not allowed|forbidden|off.limits
     |without asking|before (?:you|each|every|any)"""
@@ -1985,7 +1995,7 @@ _SAFETY_RULE = _phrases(_ENGLISH_RULES["a matter of safety"])
 
 
 def rule_strength(sentence: str) -> float:
-    """How surely a sentence is a rule, from 0 to 1. Real ones are short, calm and plainly worded."""
+    """How surely a sentence is a rule, from 0 to 1. Real ones are short, calm and plain."""
     if not is_rule(sentence):
         return 0.0
     lower = _text_of(sentence).lower().strip()

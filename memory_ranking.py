@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import islice
 from typing import Literal, NamedTuple
 
 from memory_search import rarity, terms_of
-from memory_text import SCAN_LIMIT, Span, end_before, line_at, sentences
+from memory_text import SCAN_LIMIT, Span, line_at, sentences, stretches
 
 __all__: list[str] = []  # for the library's own use
 
@@ -33,12 +33,22 @@ _MOST_HOLDERS = 300  # of one word, newest first
 _MOST_TERMS = 60
 _PASSAGE_CHARS = 3000
 
-_ASKS_ABOUT_REPLY = re.compile(
+asks_about_reply = re.compile(
     r"\byou(?:'d|'ve| had| have)? (?:\w+ly )?(?:\w+[^e]ed|said|told|gave|wrote|made|found)\b"
     r"|\b(?:did|were) you\b|\byour (?:\w+ )?(?:answer|reply|list|plan|advice|suggestion)"
     r"|\bwe (?:discussed|talked|decided)|\bour (?:\w+ )?(?:chat|conversation|discussion)",
     re.IGNORECASE,
 ).search
+
+
+def bm25(count: int, relative_length: float) -> float:
+    """What a term that stands so often in a text counts for, from 0 to 1."""
+    return count / (count + _K1 * (1 - _B + _B * relative_length))
+
+
+def sentence_score(weights: Mapping[str, float], terms: Counter[str]) -> float:
+    length = terms.total() / _SENTENCE_TERMS
+    return sum(weights[term] * bm25(n, length) for term, n in terms.items() if term in weights)
 
 
 class Passage:
@@ -60,12 +70,8 @@ def passages(
     text: str, voice: Voice, speaker: str | None = None, span: Span | None = None
 ) -> Iterator[Passage]:
     """The passages of a text, or of a stretch of it."""
-    start, end = span or (0, min(len(text), SCAN_LIMIT))
-    while start < end:
-        stop = min(end, start + _PASSAGE_CHARS)
-        stop = stop if stop == end else max(start + 1, end_before(text, start, stop))
-        yield Passage(text, (start, stop), voice, speaker)
-        start = stop
+    pieces = stretches(text, span or (0, min(len(text), SCAN_LIMIT)), _PASSAGE_CHARS)
+    return (Passage(text, piece, voice, speaker) for piece in pieces)
 
 
 class Index:
@@ -125,17 +131,17 @@ class Ranking:
             for term in terms
             if term.isascii() or index.holders.get(term)  # most unspaced pairs are no words
         }
-        self._priors = dict.fromkeys(_PRIORS, 1.0) if _ASKS_ABOUT_REPLY(request) else _PRIORS
+        self._priors = dict.fromkeys(_PRIORS, 1.0) if asks_about_reply(request) else _PRIORS
         self.candidates = self._best(self._passage_scores(index), index.passages)
 
     def _passage_scores(self, index: Index) -> dict[int, float]:
         """Each passage's own score, and what its neighbours lend it."""
         said, own = index.passages, defaultdict[int, float](float)
-        floor, slope = _K1 * (1 - _B), _K1 * _B * len(said) / max(1, index.length)
+        mean_length = max(1, index.length) / max(1, len(said))
         for term, weight in self._weights.items():
             for place in index.holders.get(term, [])[-_MOST_HOLDERS:]:
-                count = (passage := said[place]).terms[term]
-                own[place] += weight * count / (count + floor + slope * passage.length)
+                passage = said[place]
+                own[place] += weight * bm25(passage.terms[term], passage.length / mean_length)
         scores = own.copy()
         for score, place in sorted(zip(own.values(), own))[-_MOST_PASSAGES:]:
             for distance, share in _LENT.items():
@@ -170,16 +176,13 @@ class Ranking:
         hits = []
         for score, place, passage in self.candidates[:most]:
             weight = _SENTENCE_WEIGHT * self._prior(passage)
-            scored = [(self._sentence_score(terms), span) for span, terms in passage.sentences]
+            scored = [
+                (sentence_score(self._weights, terms), span) for span, terms in passage.sentences
+            ]
             opening = scored[:1] if passage.span[0] == 0 else []
             for own, span in [pair for pair in scored if pair[0]] or opening:
                 hits.append(Hit(score + weight * own, place, passage, span))
         return sorted(hits, key=lambda hit: (-hit.score, -hit.place))
-
-    def _sentence_score(self, terms: Counter[str]) -> float:
-        damping = _K1 * (1 - _B + _B * terms.total() / _SENTENCE_TERMS)
-        shared = ((weight, terms[term]) for term, weight in self._weights.items() if term in terms)
-        return sum(weight * count / (count + damping) for weight, count in shared)
 
 
 def matching_spans(request: str, text: str) -> list[Span]:

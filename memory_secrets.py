@@ -27,6 +27,7 @@ _MAY_NAME_SECRET = re.compile(
     "pass|pwd|pin|cv[vc]|ssn|otp|sec|token|cred|auth|cookie|key|card|contras|пароль|密码"
     "|bearer|://|curl|mysql"
 ).search
+_NAMES_PASSWORD = re.compile("pass|pwd|://|contras|пароль|密码", re.IGNORECASE).search
 SECRET_SHAPE = re.compile(
     r"\b(?:[spr]k[-_][\w-]{16,}|(?:gh[opsu]|github_pat|glpat|hf|xox[abp])[-_][\w-]{16,}"
     r"|A[KS]IA[A-Z\d]{12,}|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w.-]{8,}|[2-6]\d{3}(?:[ -]?\d){9,15}\b)"
@@ -48,6 +49,18 @@ def masked(text: str) -> str:
     if _MAY_NAME_SECRET(text.lower()):  # a tenth of the cost of the whole pattern
         text = _NAMED_SECRET.sub(r"\1***", text)
     return SECRET_SHAPE.sub(_masked_shape, text)
+
+
+def without_credentials(text: str) -> str:
+    """As `masked`, for everyday talk: "my favourite cookie is oatmeal" stays as it is."""
+    if _MAY_NAME_SECRET(text.lower()):
+        text = _NAMED_SECRET.sub(_masked_if_plain, text)
+    return SECRET_SHAPE.sub(_masked_shape, text)
+
+
+def _masked_if_plain(match: re.Match[str]) -> str:
+    is_word = re.fullmatch(r"[^\W\d_]{1,15}\W*|\W*", match[0][len(match[1]) :])
+    return match[0] if is_word and not _NAMES_PASSWORD(match[1]) else f"{match[1]}***"
 
 
 def one_line(text: str) -> str:

@@ -88,21 +88,21 @@ class ArchivedItem:
     reason: str  # "faded", "budget" or "corrected"
 
 
-def _escape(text: str) -> str:
+def escape(text: str) -> str:
     """No database takes NUL or a lone surrogate as text, so write them, and the mark, as ␛XXXX."""
     return re.sub("[\0\ud800-\udfff␛]", lambda match: f"␛{ord(match[0]):04x}", text)
 
 
-def _unescape(text: str) -> str:
+def unescape(text: str) -> str:
     return re.sub("␛(.{4})", lambda match: chr(int(match[1], 16)), text) if "␛" in text else text
 
 
 def _encode(value: Any) -> str:
-    return _escape(json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")))
+    return escape(json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")))
 
 
 def _id_columns(mem_id: str) -> tuple[int, str]:
-    escaped = _escape(mem_id)
+    escaped = escape(mem_id)
     return zlib.crc32(escaped.encode()), escaped
 
 
@@ -157,10 +157,11 @@ class _Journal:
 # ---- The databases -----------------------------------------------------------------------------
 
 
-class _Database:
+class Database:
     """Runs statements in transactions, and turns the driver's errors into ours."""
 
     row_lock = ""
+    clustered = " WITHOUT ROWID"  # for a table that is only read by its primary key
     failures: Any = Exception
 
     def __init__(self, name: str, connection: Any) -> None:
@@ -240,6 +241,9 @@ class _Database:
         """The tables that are ours, or that stand in the way of ours."""
         return [name for (name,) in self.run("SELECT name FROM sqlite_master")]
 
+    def has_table(self, name: str) -> bool:
+        return name in self.tables()
+
     def create(self) -> None:
         for statement in _SCHEMA:
             self.run(statement)
@@ -250,13 +254,16 @@ class _Database:
     def scrub(self, has_erased: bool) -> None:
         """After a commit, clear away any copy of erased text that is in our reach."""
 
+    def rebuild(self) -> None:
+        """The same, and also any copy that moving a row left behind. It costs a whole rewrite."""
+
 
 _IS_CONNECTION_STRING = re.compile(
     r"^\s*(?:[\w+]{2,}://|file:)|(?:^|\s)(?:host|hostaddr|dbname|user|password|port|service)\s*="
 ).search
 
 
-class _SQLite(_Database):
+class _SQLite(Database):
     failures = sqlite3.Error
 
     def __init__(self, path: str, timeout: float) -> None:
@@ -288,6 +295,14 @@ class _SQLite(_Database):
             if self._owes_scrub and has_erased:
                 _LOG.warning("%s-wal is in use, and keeps erased text for now", self.name)
 
+    def rebuild(self) -> None:
+        with self._lock:
+            try:
+                self.run("VACUUM")
+            except sqlite3.Error as error:  # the erasure itself has been committed
+                _LOG.warning("%s may keep erased text until a VACUUM: %s", self.name, error)
+            self.scrub(has_erased=True)
+
     def _empty_wal(self, wait: int) -> bool:
         self.run(f"PRAGMA busy_timeout = {wait}")
         try:
@@ -304,8 +319,8 @@ class _SQLite(_Database):
 _ONE_SCHEMA = "fading-memory: for this schema alone"  # release 0.1 set no such comment
 
 
-class _PostgreSQL(_Database):
-    row_lock = " FOR UPDATE"
+class _PostgreSQL(Database):
+    row_lock, clustered = " FOR UPDATE", ""
 
     def __init__(self, connection: Any, timeout: float) -> None:
         is_async = inspect.iscoroutinefunction(getattr(connection, "close", None))
@@ -405,6 +420,10 @@ class _PostgreSQL(_Database):
         )
         return ["fading_memory"]
 
+    def has_table(self, name: str) -> bool:
+        query = "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = ?"
+        return bool(self.run(query, (name,)))
+
     def lock_setup(self) -> None:
         ((server, client),) = self.run(
             "SELECT current_setting('server_encoding') AS a, "
@@ -440,7 +459,7 @@ class MemoryStore:
             None if archive_limit is None else check_integer("archive_limit", archive_limit, 0)
         )
         timeout = check_number("timeout", timeout, "(0, 1e6]")
-        self._db: _Database
+        self._db: Database
         if isinstance(database, (str, os.PathLike)):
             self._db = _SQLite(os.fspath(database), timeout)
         else:
@@ -479,7 +498,7 @@ class MemoryStore:
                     records.journal = _new_journal(home, earlier)
                 return False
             with self._decoding(session_id, ValueError, TypeError):
-                header, rows = dict(json.loads(_unescape(head[1]))), _decode(rows)
+                header, rows = dict(json.loads(unescape(head[1]))), _decode(rows)
             with self._decoding(session_id, DamagedState):
                 records.restore(header, ("mem_id", "content", *_ITEM_FIELDS), rows)
             records.journal = journal = _Journal(home, head[0], earlier)
@@ -555,7 +574,7 @@ class MemoryStore:
     def sessions(self) -> list[str]:
         with self._db.transaction(write=False):
             return sorted(
-                _unescape(row[0])
+                unescape(row[0])
                 for row in self._db.run("SELECT session FROM fading_memory_sessions")
             )
 
@@ -597,7 +616,7 @@ class MemoryStore:
             "ON CONFLICT (session, position) "
             "DO UPDATE SET content = excluded.content, fields = excluded.fields",
             [
-                (session, position, _escape(mem_id), _escape(content), _encode(rest))
+                (session, position, escape(mem_id), escape(content), _encode(rest))
                 for position, mem_id, content, *rest in records.rows(names, items)
             ],
         )
@@ -623,7 +642,7 @@ class MemoryStore:
                     session,
                     at,
                     *_id_columns(old.mem_id),
-                    _escape(old.content),
+                    escape(old.content),
                     _encode([old.metadata, old.turn, old.reason]),
                 )
                 for at, old in enumerate(journal.departures, start)
@@ -681,18 +700,23 @@ class MemoryStore:
             raise StoreError(f"{where} is corrupt: {error}") from error
 
 
+def database_of(store: MemoryStore) -> Database:
+    """For `UserMemory`, whose tables stand beside the store's."""
+    return store._db  # noqa: SLF001
+
+
 def _decode(rows: list[Any]) -> list[list[Any]]:
     """Rows of id, content and JSON fields, made flat. One parse of them all is much the fastest."""
-    fields = json.loads(_unescape("[" + ",".join(row[2] for row in rows) + "]"))
+    fields = json.loads(unescape("[" + ",".join(row[2] for row in rows) + "]"))
     pairs = zip(rows, fields, strict=True)
-    return [[_unescape(mem_id), _unescape(content), *rest] for (mem_id, content, *_), rest in pairs]
+    return [[unescape(mem_id), unescape(content), *rest] for (mem_id, content, *_), rest in pairs]
 
 
 def _session_key(session_id: str) -> str:
     check_text("session_id", session_id)
     if not 0 < len(session_id) <= _MAX_SESSION_ID:
         raise ValueError(f"session_id must have 1 to {_MAX_SESSION_ID} characters")
-    return _escape(session_id)
+    return escape(session_id)
 
 
 def _journal_of(records: Records) -> _Journal | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from itertools import pairwise
 
 __all__: list[str] = []  # for the library's own use
@@ -40,10 +41,10 @@ def is_code(text: str, span: Span) -> bool:
     return text.startswith("```", span[0])
 
 
-def paragraphs(text: str) -> list[Span]:
+def paragraphs(text: str, end: int = SCAN_LIMIT) -> list[Span]:
     """Passages that can be read alone. A heading or a lead-in stays with what it introduces."""
     found: list[Span] = []
-    for block in _BLOCK.finditer(text, 0, SCAN_LIMIT):
+    for block in _BLOCK.finditer(text, 0, end):
         first, *rest = _pieces(text, _stripped(text, *block.span()))
         if found and _introduces(text, found[-1], first):
             first = (found.pop()[0], first[1])
@@ -76,6 +77,17 @@ def _pieces(text: str, block: Span) -> list[Span]:
         pieces.append(_stripped(text, start, stop))
         start = _stripped(text, stop, end)[0]
     return [*pieces, (start, end)]
+
+
+def stretches(text: str, span: Span, chars: int) -> Iterator[Span]:
+    """A span in pieces of at most so many characters, which end at the best breaks there are."""
+    start, end = span
+    while start < end:
+        stop = (
+            end if end - start <= chars else max(start + 1, end_before(text, start, start + chars))
+        )
+        yield start, stop
+        start = stop
 
 
 def line_at(text: str, start: int, end: int) -> Span:

@@ -18,7 +18,8 @@ MAY_IMPORT = {  # by family
     "ranking": "search text",
     "fit": "engine search text secrets ranking messages fit",
     "context": "engine messages fit",
-    "frameworks": "context",
+    "user": "engine search text secrets ranking store messages user",
+    "frameworks": "context messages user frameworks",
 }
 
 

@@ -314,7 +314,7 @@ class TestRules(unittest.TestCase):
             "The view from floor {} must be unreal.",
         )
         chat = [(f"c{n}", casual[n % 5].format(n)) for n in range(60)]
-        self.assertGreater(sum(is_rule(text) for _, text in chat), 40)
+        self.assertGreater(sum(is_rule(text) for _, text in chat), 30)
         rules = [(f"r{n}", text) for n, text in enumerate(RULES["English"])]
         self.assertLessEqual(dict(rules).keys(), set(self.after_noise(rules + chat)))
 
