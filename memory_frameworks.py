@@ -7,7 +7,8 @@
 
 Each fits every model call into the budget, system prompt and tools included, and gives the model
 the recall tool. The stored history stays whole. Further arguments are those of `MemoryContext`.
-A framework is imported only when its function is called.
+With `memory=`, a `UserMemory` or a function from the run's context to one, it also remembers the
+user. A framework is imported only when its function is called.
 """
 
 from __future__ import annotations
@@ -17,10 +18,12 @@ import json
 import threading
 from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
 from memory_context import MemoryContext
+from memory_frameworks_user import Remembering, Source
 
 __all__ = ["for_langchain", "for_openai_agents", "for_pydantic_ai", "for_strands"]
 
@@ -55,114 +58,176 @@ class _Contexts:
         return self[key].recall(history, **known)
 
 
-def for_langchain(max_tokens: int, **options: Any) -> Any:
+def _with_text(system: Any, text: str, block: dict[str, str]) -> Any:
+    """A system prompt with the memory's text at its end, after any cache marker."""
+    if not text:
+        return system
+    if isinstance(system, list):
+        return [*system, block | {"text": text}]
+    return f"{system}\n\n{text}" if system else text
+
+
+def for_langchain(max_tokens: int, *, memory: Source = None, **options: Any) -> Any:
     """Middleware for `create_agent`. List it after any that adds to the prompt or the tools."""
     from langchain.agents.middleware import AgentMiddleware
+    from langchain_core.messages import SystemMessage
     from langchain_core.tools import StructuredTool
-    from langchain_core.utils.function_calling import convert_to_openai_tool
 
-    contexts = _Contexts(max_tokens, options)
+    contexts, user = _Contexts(max_tokens, options), Remembering(memory, max_tokens, options)
 
     def recall(runtime: Any, **arguments: Any) -> str:
         history = runtime.state["messages"]
         return contexts.recall(history[0].id, history, arguments)
 
     def fitted(request: Any) -> Any:
-        if not (history := request.messages):
+        if not request.messages:
             return request
-        system = request.system_message and request.system_message.content
-        tools = [t if isinstance(t, dict) else convert_to_openai_tool(t) for t in request.tools]
-        if shape := request.response_format:
-            specs = getattr(shape, "schema_specs", None) or [getattr(shape, "schema_spec", None)]
-            tools += [s.json_schema if s else convert_to_openai_tool(shape.schema) for s in specs]
-        messages = contexts[history[0].id].fit(history, system=system, tools=tools)
-        return request.override(messages=messages)
+        known, history = user.prepared(request.runtime.context, request.messages)
+        given = request.system_message or SystemMessage("")
+        system = _with_text(given.content, known, {"type": "text"})
+        if known:
+            request = request.override(system_message=given.model_copy(update={"content": system}))
+        tools = _langchain_tools(request)
+        return request.override(
+            messages=contexts[history[0].id].fit(history, system=system, tools=tools)
+        )
+
+    def store(request: Any, response: Any) -> Any:
+        if not response.result[0].tool_calls or response.structured_response is not None:
+            user.store(request.runtime.context, [*request.messages, *response.result])
+        return response
+
+    declared = [(contexts.name, contexts.description, contexts.schema, recall)]
+    declared += [(n, t.description, t.schema, _answerer(user, n)) for n, t in user.tools.items()]
 
     class FadingMemory(AgentMiddleware):
-        tools = (
-            StructuredTool(
-                name=contexts.name,
-                description=contexts.description,
-                args_schema=contexts.schema,
-                func=recall,
-            ),
+        tools = tuple(
+            StructuredTool(name=name, description=about, args_schema=schema, func=function)
+            for name, about, schema, function in declared
         )
 
         def wrap_model_call(self, request: Any, handler: Any) -> Any:
-            return handler(fitted(request))
+            return store(request, handler(fitted(request)))
 
         async def awrap_model_call(self, request: Any, handler: Any) -> Any:
-            return await handler(await asyncio.to_thread(fitted, request))
+            response = await handler(await asyncio.to_thread(fitted, request))
+            return await asyncio.to_thread(store, request, response)
 
     return FadingMemory()
 
 
-def for_pydantic_ai(max_tokens: int, **options: Any) -> Any:
+def _answerer(user: Remembering, name: str) -> Any:
+    def answer(runtime: Any, **arguments: Any) -> str:  # LangChain wants the annotation
+        return user.answer(name, runtime.context, arguments)
+
+    return answer
+
+
+def _langchain_tools(request: Any) -> list[Any]:
+    from langchain_core.utils.function_calling import convert_to_openai_tool
+
+    tools = [t if isinstance(t, dict) else convert_to_openai_tool(t) for t in request.tools]
+    if shape := request.response_format:
+        specs = getattr(shape, "schema_specs", None) or [getattr(shape, "schema_spec", None)]
+        tools += [s.json_schema if s else convert_to_openai_tool(shape.schema) for s in specs]
+    return tools
+
+
+def for_pydantic_ai(max_tokens: int, *, memory: Source = None, **options: Any) -> Any:
     """A capability, for an agent or for one run."""
     from pydantic_ai import FunctionToolset, Tool
     from pydantic_ai.capabilities import AbstractCapability
+    from pydantic_ai.messages import InstructionPart
 
-    contexts = _Contexts(max_tokens, options)
+    contexts, user = _Contexts(max_tokens, options), Remembering(memory, max_tokens, options)
 
     def recall(run: Any, /, **arguments: Any) -> str:
         return contexts.recall(run.conversation_id, run.messages, arguments)
 
-    def fitted(run: Any, request: Any) -> list[Any]:
+    def answerer(name: str) -> Any:
+        return lambda run, /, **arguments: user.answer(name, run.deps, arguments)
+
+    def fitted(run: Any, request: Any) -> Any:
         given = request.model_request_parameters
+        known, history = user.prepared(run.deps, request.messages)
+        if known:
+            parts = [*(given.instruction_parts or ()), InstructionPart(known, dynamic=True)]
+            given = replace(given, instruction_parts=parts)
         system = [part.content for part in given.instruction_parts or ()]
         tools = [t for t in (*given.function_tools, *given.output_tools) if not t.defer_loading]
-        return contexts[run.conversation_id].fit(request.messages, system=system, tools=tools)
+        messages = contexts[run.conversation_id].fit(history, system=system, tools=tools)
+        return replace(request, messages=messages, model_request_parameters=given)
+
+    declared = [(recall, contexts.name, contexts.description, contexts.schema)]
+    declared += [(answerer(n), n, t.description, t.schema) for n, t in user.tools.items()]
 
     class FadingMemory(AbstractCapability[Any]):
         def get_toolset(self) -> Any:
-            tool = Tool.from_schema(
-                recall, contexts.name, contexts.description, contexts.schema, takes_ctx=True
-            )
-            return FunctionToolset([tool])
+            return FunctionToolset([Tool.from_schema(*tool, takes_ctx=True) for tool in declared])
 
         async def prepare_model_request(self, ctx: Any, request_context: Any) -> Any:
             # This hook changes one request. `process_history` would overwrite the run's history.
-            messages = await asyncio.to_thread(fitted, ctx, request_context)
-            return replace(request_context, messages=messages)
+            return await asyncio.to_thread(fitted, ctx, request_context)
+
+        async def after_run(self, ctx: Any, *, result: Any) -> Any:
+            await asyncio.to_thread(user.store, ctx.deps, result.all_messages())
+            return result
 
     return FadingMemory()
 
 
-def for_strands(max_tokens: int, **options: Any) -> Any:
+def for_strands(max_tokens: int, *, memory: Source = None, **options: Any) -> Any:
     """A plugin. It turns off the agent's sliding window, which would cut the stored history."""
+    from strands.hooks import AfterInvocationEvent
     from strands.middleware import InvokeModelStage
     from strands.plugins import Plugin
     from strands.tools.tools import PythonAgentTool
 
-    contexts = _Contexts(max_tokens, options)
+    contexts, user = _Contexts(max_tokens, options), Remembering(memory, max_tokens, options)
 
-    def recall(use: Any, /, **state: Any) -> Any:
-        text = contexts.recall(id(state["agent"]), state["agent"].messages, use["input"])
+    def answer(use: Any, /, **state: Any) -> Any:
+        agent = state["agent"]
+        if use["name"] == contexts.name:
+            text = contexts.recall(id(agent), agent.messages, use["input"])
+        else:
+            text = user.answer(use["name"], agent, use["input"])
         return {"toolUseId": use["toolUseId"], "status": "success", "content": [{"text": text}]}
 
-    async def fitted(call: Any) -> Any:
-        if call.model.stateful or not call.messages:  # the server holds the history
-            return call
-        fit, system = contexts[id(call.agent)].fit, call.system_prompt
-        messages = await asyncio.to_thread(fit, call.messages, system=system, tools=call.tool_specs)
-        return call.replace(messages=messages)
+    def fitted(call: Any) -> Any:
+        known, history = user.prepared(call.agent, call.messages)
+        system = _with_text(call.system_prompt, known, {})
+        if not call.model.stateful and history:  # or else the server holds the history
+            history = contexts[id(call.agent)].fit(history, system=system, tools=call.tool_specs)
+        return call.replace(messages=history, system_prompt=system)
 
-    def keep_everything(agent: Any, e: Exception | None = None, **_: Any) -> None:
-        if e is not None:  # the provider found a request too long
-            raise e
+    async def before_call(call: Any) -> Any:
+        return await asyncio.to_thread(fitted, call)
+
+    async def store(event: Any) -> None:
+        await asyncio.to_thread(user.store, event.agent, list(event.agent.messages))
+
+    declared = [(contexts.name, contexts.description, contexts.schema)]
+    declared += [(name, tool.description, tool.schema) for name, tool in user.tools.items()]
 
     class FadingMemory(Plugin):
         name = "fading-memory"
 
         def init_agent(self, agent: Any) -> None:
-            spec: Any = contexts[None].recall_tool("bedrock")["toolSpec"]
-            agent.tool_registry.process_tools([PythonAgentTool(contexts.name, spec, recall)])
-            agent.add_middleware(InvokeModelStage.Input, fitted)
+            for name, about, schema in declared:
+                spec: Any = {"name": name, "description": about, "inputSchema": {"json": schema}}
+                agent.tool_registry.process_tools([PythonAgentTool(name, deepcopy(spec), answer)])
+            agent.add_middleware(InvokeModelStage.Input, before_call)
+            agent.hooks.add_callback(AfterInvocationEvent, store)
             # Another kind of manager would refuse the state in sessions that this one saved.
             if hasattr(agent.conversation_manager, "window_size"):
-                agent.conversation_manager.reduce_context = keep_everything
+                agent.conversation_manager.reduce_context = _keep_everything
 
     return FadingMemory()
+
+
+def _keep_everything(agent: Any, e: Exception | None = None, **_: Any) -> None:
+    if e is not None:  # the provider found a request too long
+        raise e
 
 
 # ---- OpenAI Agents -----------------------------------------------------------------------------
@@ -173,17 +238,32 @@ _RUN_HISTORY: ContextVar[list[Any]] = ContextVar("fading_memory_history")
 
 
 class _InputFilter:
-    def __init__(self, contexts: _Contexts) -> None:
-        self._contexts = contexts
+    def __init__(self, contexts: _Contexts, user: Remembering) -> None:
+        self._contexts, self.user = contexts, user
 
     async def __call__(self, data: Any) -> Any:
+        _RUN_HISTORY.set(data.model_data.input)
+        return await asyncio.to_thread(self._fitted, data, await _declared_tools(data))
+
+    def _fitted(self, data: Any, tools: list[Any]) -> Any:
         given = data.model_data
-        _RUN_HISTORY.set(given.input)
-        if not given.input or _is_held_by_server(given.input):
-            return given
-        fit, tools = self._contexts[_opening(given.input)].fit, await _declared_tools(data)
-        items = await asyncio.to_thread(fit, given.input, system=given.instructions, tools=tools)
-        return replace(given, input=items)
+        known, items = self.user.prepared(data.context, given.input)
+        system = _with_text(given.instructions, known, {})
+        if items and not _is_held_by_server(items):
+            items = self._contexts[_opening(given.input)].fit(items, system=system, tools=tools)
+        return replace(given, input=items, instructions=system)
+
+    async def store(self, run: Any, agent: Any, output: Any) -> Any:
+        """An output guardrail that never trips: a `RunConfig` has no other hook at a run's end."""
+        from agents import GuardrailFunctionOutput
+
+        # A run's first turn has a task of its own, so the history here may be an earlier run's.
+        given, seen = run.turn_input, _RUN_HISTORY.get([])
+        steps = seen[len(given) :] if seen[: len(given)] == given else []
+        calls = [item for item in steps if item.get("type") == "function_call"]
+        reply = [{"role": "assistant", "content": output}] if isinstance(output, str) else []
+        await asyncio.to_thread(self.user.store, run.context, [*given, *calls, *reply])
+        return GuardrailFunctionOutput(None, tripwire_triggered=False)
 
     def recall(self, arguments: str) -> str:
         history = _RUN_HISTORY.get(None)
@@ -230,33 +310,39 @@ async def _recall_in_run(call: Any, arguments: str) -> str:
     return await asyncio.to_thread(own.recall, arguments)
 
 
+async def _answer_in_run(call: Any, arguments: str) -> str:
+    own = getattr(call.run_config, "call_model_input_filter", None)
+    if not isinstance(own, _InputFilter) or not own.user.tools:  # the memory is the run's own
+        return "This conversation has no memory."
+    return await asyncio.to_thread(own.user.answer, call.tool_name, call.context, arguments)
+
+
 def for_openai_agents(
-    agent: Any, max_tokens: int, *, run_config: Any = None, **options: Any
+    agent: Any, max_tokens: int, *, run_config: Any = None, memory: Source = None, **options: Any
 ) -> Any:
     """A `RunConfig`, or a copy of yours, for any number of runs.
 
-    The recall tool is added to the agent, and to the agents that its `handoffs` list.
+    The tools are added to the agent, and to the agents that its `handoffs` list.
     """
-    from agents import Agent, FunctionTool, RunConfig
+    from agents import Agent, FunctionTool, OutputGuardrail, RunConfig
 
-    contexts = _Contexts(max_tokens, options)
+    contexts, user = _Contexts(max_tokens, options), Remembering(memory, max_tokens, options)
     if not isinstance(agent, Agent):
         raise TypeError(f"agent must be an Agent, not {type(agent).__name__}")
     if run_config is not None and not isinstance(run_config, RunConfig):
         raise TypeError(f"run_config must be a RunConfig, not {type(run_config).__name__}")
     if run_config and run_config.call_model_input_filter:
         raise ValueError("run_config has a call_model_input_filter already")
-    tool = FunctionTool(
-        contexts.name,
-        contexts.description,
-        contexts.schema,
-        _recall_in_run,
-        strict_json_schema=False,
-    )
+    declared = [(contexts.name, contexts.description, contexts.schema, _recall_in_run)]
+    declared += [(n, t.description, t.schema, _answer_in_run) for n, t in user.tools.items()]
+    tools = [FunctionTool(*tool, strict_json_schema=False) for tool in declared]
     team = [agent]
     for member in team:
-        if all(other.name != tool.name for other in member.tools):
-            member.tools = [*member.tools, tool]
-        known = set(map(id, team))
+        names, known = {tool.name for tool in member.tools}, set(map(id, team))
+        member.tools = [*member.tools, *(tool for tool in tools if tool.name not in names)]
         team += [to for to in member.handoffs if isinstance(to, Agent) and id(to) not in known]
-    return replace(run_config or RunConfig(), call_model_input_filter=_InputFilter(contexts))
+    own = _InputFilter(contexts, user)
+    config = replace(run_config or RunConfig(), call_model_input_filter=own)
+    if memory is not None:
+        config.output_guardrails = [*(config.output_guardrails or ()), OutputGuardrail(own.store)]
+    return config

@@ -61,3 +61,12 @@ def write(entry: Entry, history: Sequence[Any]) -> Any:
     if is_langchain(raw):
         return to_langchain(raw, edited(snapshot(raw), entry.edits))
     return entry.message.format.edited(raw, entry.edits)
+
+
+def without_thinking(raw: Any) -> Any:
+    """A message without the thinking that a change before it has made invalid, if more is left."""
+    message = read(snapshot(raw))
+    edits = {part.path: None for part in message.parts if part.kind == "thinking"}
+    if len(edits) == len(message.parts):
+        return raw
+    return write(Entry(0, message, message.parts, 0, edits), [raw])

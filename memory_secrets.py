@@ -24,8 +24,9 @@ _NAMED_SECRET = re.compile(
     re.IGNORECASE,
 )
 _MAY_NAME_SECRET = re.compile(
-    "pass|pwd|pin|cv[vc]|ssn|otp|sec|token|cred|auth|cookie|key|card|contras|пароль|密码"
-    "|bearer|://|curl|mysql"
+    r"pass(?:[wpc]|\b)|pwd|pin(?![a-z])|cv[vc]|ssn|otp|secret|security.code|token|credential|cookie"
+    r"|authorization|_key|(?:api|access|private|license|auth).?key|card.?n|contras|пароль|密码"
+    r"|bearer|://|curl|mysql"
 ).search
 _NAMES_PASSWORD = re.compile("pass|pwd|://|contras|пароль|密码", re.IGNORECASE).search
 SECRET_SHAPE = re.compile(

@@ -27,6 +27,19 @@ class Posting(NamedTuple):
     offset: int  # of its place from its session's
 
 
+class Holders:
+    """One term's postings, of which only the newest are parsed."""
+
+    def __init__(self, postings: str = "") -> None:
+        self._postings = postings
+        self.total = postings.count(";")
+
+    def newest(self, most: int | None = None) -> list[Posting]:
+        entries = self._postings.split(";")[:-1][-(most or 0) :]
+        numbers = iter(json.loads(f"[{','.join(entries)}]"))
+        return list(map(Posting, numbers, numbers, numbers, numbers))
+
+
 def _terms(passage: Sequence[Record]) -> Counter[str]:
     """Its sender's name counts too, so that a request can ask what somebody said."""
     terms = Counter(passage[0].name_terms)
@@ -35,13 +48,8 @@ def _terms(passage: Sequence[Record]) -> Counter[str]:
     return terms
 
 
-def _parsed(postings: str) -> list[Posting]:
-    numbers = iter(json.loads(f"[{postings[:-1]}]"))
-    return list(map(Posting, numbers, numbers, numbers, numbers))
-
-
 def _written(posting: Iterable[int]) -> str:
-    return "{},{},{},{},".format(*posting)
+    return "{},{},{},{};".format(*posting)
 
 
 class Index:
@@ -76,8 +84,8 @@ class Index:
             places.add(passage[0].place)
         for block, terms in blocks.items():
             rests = {
-                (block, term): "".join(_written(p) for p in postings if p.place not in places)
-                for term, postings in self._read(terms, [block]).items()
+                (block, term): "".join(_written(p) for p in found.newest() if p.place not in places)
+                for term, found in self._read(terms, [block]).items()
             }
             self._db.run_many(
                 "DELETE FROM fading_user_index WHERE owner = ? AND block = ? AND term = ?",
@@ -86,11 +94,11 @@ class Index:
             self._append({key: rest for key, rest in rests.items() if rest})
         return sum(terms.total() for terms in blocks.values())
 
-    def holders(self, terms: Collection[str], stop: int) -> dict[str, list[Posting]]:
+    def holders(self, terms: Collection[str], stop: int) -> dict[str, Holders]:
         """For each term that is known. `stop` is the user's next place."""
         return self._read(terms, range(stop // _BLOCK + 1))
 
-    def _read(self, terms: Collection[str], blocks: Iterable[int]) -> dict[str, list[Posting]]:
+    def _read(self, terms: Collection[str], blocks: Iterable[int]) -> dict[str, Holders]:
         found, wanted = defaultdict[str, str](str), list(terms)
         where = f"owner = ? AND block IN ({', '.join(map(str, blocks))})"
         for start in range(0, len(wanted), _MOST_PARAMETERS):
@@ -101,4 +109,4 @@ class Index:
             )
             for term, postings in self._db.run(query, (self._owner, *some)):
                 found[term] += postings
-        return {term: _parsed(postings) for term, postings in found.items()}
+        return {term: Holders(postings) for term, postings in found.items()}

@@ -9,16 +9,16 @@ from __future__ import annotations
 import heapq
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from datetime import datetime, time, timedelta
 from functools import cached_property
 from typing import NamedTuple
 
 import memory_user_tuning as tuning
-from memory_engine import reinforced, retention
+from memory_engine import CORRECTS, reinforced, retention
 from memory_ranking import asks_about_reply, bm25, sentence_score
 from memory_search import rarity
-from memory_user_index import Posting
+from memory_user_index import Holders, Posting
 from memory_user_records import Record, terms_in
 from memory_user_tables import Shelf
 from memory_user_times import period_in
@@ -26,11 +26,13 @@ from memory_user_vectors import Vector, similarities
 
 __all__: list[str] = []  # for the library's own use
 
-Weights = Mapping[str, float]
-
 _SEEKS_ADVICE = re.compile(
     r"\b(?:recommend|suggest|advi[cs]e|ideas?\b|tips?\b|options?\b|best\b|should i|looking for"
     r"|help me|what are some|good\b)",
+    re.IGNORECASE,
+).search
+_TELLS_OF_CHANGE = re.compile(
+    r"\b(?:now|stop(?:ped)?|quit|left|moved|switched|changed|sold|used to|gave up|is fine)\b",
     re.IGNORECASE,
 ).search
 _ASKING = frozenset(  # words that say how a request is put, and nothing of its subject
@@ -48,18 +50,18 @@ class Reader:
 
     def __init__(self, shelf: Shelf) -> None:
         self.shelf = shelf
-        self._holders: dict[str, list[Posting]] = {}
+        self._holders: dict[str, Holders] = {}
         self._passages: dict[int, list[Record]] = {}
 
-    def holders(self, terms: Collection[str]) -> dict[str, list[Posting]]:
+    def holders(self, terms: Collection[str]) -> dict[str, Holders]:
         if missing := [term for term in terms if term not in self._holders]:
             found = self.shelf.index.holders(missing, self.shelf.head.next_place)
-            self._holders |= {term: found.get(term, []) for term in missing}
+            self._holders |= {term: found.get(term) or Holders() for term in missing}
         return {term: self._holders[term] for term in terms}
 
     def weights(self, terms: Collection[str]) -> dict[str, float]:
         among = self.shelf.head.passages
-        return {term: rarity(len(found), among) for term, found in self.holders(terms).items()}
+        return {term: rarity(found.total, among) for term, found in self.holders(terms).items()}
 
     def records(self, places: Iterable[int]) -> list[Record]:
         places = list(dict.fromkeys(places))
@@ -84,13 +86,17 @@ class Revisions(Reader):
         return list(record.terms)[: tuning.MOST_TERMS]
 
     def _likely_places(self, record: Record) -> list[int]:
-        weights, shared = self.weights(self._topic(record)), defaultdict[int, float](float)
-        for term, found in self.holders(weights).items():
-            for posting in found[-tuning.MOST_HOLDERS :]:
-                if posting.length > 0 and posting.place != record.place:
-                    shared[posting.place] += weights[term]
-        least = tuning.REVISION_LIKENESS * sum(weights.values())
-        likely = [(weight, place) for place, weight in shared.items() if weight >= least]
+        """Short messages first: a long one shares some words with anything."""
+        weights, shared = (
+            self.weights(self._topic(record)),
+            defaultdict[tuple[int, int], float](float),
+        )
+        repeated = [term for term in weights if self._holders[term].total > 1]
+        for term in heapq.nlargest(tuning.RAREST_TERMS, repeated, key=weights.__getitem__):
+            for place, _, length, _ in self._holders[term].newest(tuning.MOST_LATER):
+                if length > 0 and place != record.place:
+                    shared[place, length] += weights[term]
+        likely = [(weight / length**0.25, place) for (place, length), weight in shared.items()]
         return [place for _, place in heapq.nlargest(tuning.MOST_COMPARED, likely)]
 
     def _revising(self, record: Record, places: list[int]) -> list[Record]:
@@ -99,7 +105,9 @@ class Revisions(Reader):
             is_statement = later.voice in ("person", "note") and later.kind != "question"
             if is_statement and later.layer == "top" and later.order > record.order:
                 shared = sum(weight for term, weight in weights.items() if term in later.terms)
-                if (likeness := shared / sum(weights.values())) >= tuning.REVISION_LIKENESS:
+                is_change = bool(CORRECTS(later.text) or _TELLS_OF_CHANGE(later.text))
+                likeness = shared / sum(weights.values()) * (1 + is_change)
+                if likeness >= tuning.REVISION_LIKENESS:
                     found.append((round(likeness, 1), later.order, later))
         return [later for *_, later in heapq.nlargest(tuning.MOST_REVISERS, found)]
 
@@ -112,7 +120,7 @@ class Relevance:
         terms = list(terms_in(request))[-tuning.MOST_TERMS :]
         holders = reader.holders([term for term in terms if term not in _ASKING] or terms)
         # Most pairs of unspaced characters are no words, and a word's start is only a fallback.
-        kept = [t for t, found in holders.items() if found or (t.isascii() and t[-1] != "*")]
+        kept = [t for t, found in holders.items() if found.total or (t.isascii() and t[-1] != "*")]
         self._weights = reader.weights(kept)
         self._cosines = {} if vector is None else similarities(self._shelf, vector)
         self._period = period_in(request, now.date())
@@ -120,25 +128,14 @@ class Relevance:
         self.seeks_advice = bool(_SEEKS_ADVICE(request))
 
     def ranked(self) -> list[Scored]:
-        """Best first, with what only stands near a match. The best hits' words widen the query."""
-        first = self._ranked(self._weights)
-        counts = Counter[str]()
-        for _, record in first[: tuning.WIDENING_HITS]:
-            counts.update(record.terms.keys() - self._weights.keys() if record.wording else ())
-        shared = sorted(term for term, count in counts.items() if count > 1)[: tuning.MOST_TERMS]
-        if not shared:
-            return first
-        weights = self._reader.weights(shared)
-        best = heapq.nlargest(tuning.WIDENING_TERMS, shared, key=lambda t: counts[t] * weights[t])
-        return self._ranked(
-            {term: tuning.WIDENING * weights[term] for term in best} | self._weights
-        )
+        """Best first, with what only stands near a match."""
+        return self._ranked(tuning.REPLY_PRIOR)
 
     def matches(self) -> list[Record]:
         """Only those that themselves have much of the request's words, or its meaning."""
         total = sum(self._weights.values())
         found = []
-        for score, record in self._ranked(self._weights, prior_of_reply=tuning.SEARCHED_REPLY):
+        for score, record in self._ranked(tuning.SEARCHED_REPLY):
             terms = record.terms.keys() | record.name_terms
             shared = sum(weight for term, weight in self._weights.items() if term in terms)
             found.append((shared / total if shared else 0.0, score, record))
@@ -152,17 +149,17 @@ class Relevance:
             if coverage >= least or self._cosines.get(record.wording or 0, 0) >= nearest
         ]
 
-    def _ranked(self, weights: Weights, prior_of_reply: float | None = None) -> list[Scored]:
-        prior_of_reply = 1.0 if self._is_about_reply else prior_of_reply or tuning.REPLY_PRIOR
-        own, sessions, places = self._passage_scores(weights, prior_of_reply)
-        records = {r.address: r for r in (*self._unworded, *self._reader.records(places))}
+    def _ranked(self, prior_of_reply: float) -> list[Scored]:
+        prior_of_reply = 1.0 if self._is_about_reply else prior_of_reply
+        own, sessions, places = self._passage_scores(prior_of_reply)
+        records = {r.address: r for r in (*self._unworded(), *self._reader.records(places))}
         lexical = {
-            record: tuning.SENTENCE_WEIGHT * sentence_score(weights, record.terms)
+            record: tuning.SENTENCE_WEIGHT * sentence_score(self._weights, record.terms)
             + own.get(record.place, 0)
             + tuning.SESSION_WEIGHT * sessions.get(record.session, 0)
             + (0 if record.answers is None else tuning.LENT * own.get(record.answers, 0))
             for record in records.values()
-            if record.holds(self._now)
+            if record.holds(self._now) and self._may_bear(record)
         }
         top = max(tuning.LEAST_TOP, max(lexical.values(), default=0))
         scored = []
@@ -172,17 +169,30 @@ class Relevance:
                 scored.append(Scored(total, record))
         return sorted(scored, key=lambda hit: (hit.score, hit.record.order), reverse=True)
 
+    def _may_bear(self, record: Record) -> bool:
+        """Standing near a match is enough only for a statement that says something."""
+        if (
+            record.answers is not None
+            or record.wording in self._cosines
+            or self._timeliness(record)
+        ):
+            return True
+        if record.voice == "reply" and self._is_about_reply:
+            return True
+        is_telling = record.kind != "question" and record.worth >= tuning.LEAST_WORTH
+        return is_telling or not self._weights.keys().isdisjoint(record.terms)
+
     def _passage_scores(
-        self, weights: Weights, prior_of_reply: float
+        self, prior_of_reply: float
     ) -> tuple[dict[int, float], dict[int, float], list[int]]:
         """Those of the passages and of the sessions, and the places that are worth reading."""
-        head = self._shelf.head
+        head, weights = self._shelf.head, self._weights
         mean_length = max(1, head.terms) / max(1, head.passages)
         own, sessions = defaultdict[int, float](float), defaultdict[int, float](float)
         about: dict[int, Posting] = {}
         for term, found in self._reader.holders(weights).items():
             weight, counts = weights[term], Counter[int]()
-            for posting in found[-tuning.MOST_HOLDERS :]:
+            for posting in found.newest(tuning.MOST_HOLDERS):
                 place, times, length, offset = about[posting[0]] = posting
                 own[place] += weight * bm25(times, abs(length) / mean_length)
                 counts[place - offset] += 1
@@ -194,16 +204,15 @@ class Relevance:
             score = own[place] + tuning.SESSION_WEIGHT * sessions[place - offset]
             return score * (1 if length > 0 else prior_of_reply), place
 
-        best = heapq.nlargest(tuning.MOST_PASSAGES, own, key=promise)
-        asking = heapq.nlargest(tuning.MOST_ASKING, own, key=lambda place: (own[place], place))
-        for session in heapq.nlargest(
-            tuning.MOST_SESSIONS, sessions, key=lambda s: (sessions[s], s)
-        ):
-            stop = max(place for place, p in about.items() if place - p.offset == session)
-            best += range(session, stop + tuning.SESSION_REACH)
-        return own, sessions, best + [place + 1 for place in asking]
+        ranked = sorted(own, key=promise, reverse=True)
+        replies = [place for place in ranked if about[place].length < 0]
+        spare = set() if prior_of_reply == 1 else set(replies[tuning.FEW_REPLIES :])
+        best = [place for place in ranked if place not in spare][: tuning.MOST_PASSAGES]
+        for session in sorted(sessions, key=lambda s: (-sessions[s], -s))[: tuning.MOST_SESSIONS]:
+            last = max(place for place, found in about.items() if place - found.offset == session)
+            best += (p for p in range(session, last + tuning.SESSION_REACH) if p not in spare)
+        return own, sessions, best + [place + 1 for place in replies[: tuning.FEW_REPLIES]]
 
-    @cached_property
     def _unworded(self) -> list[Record]:
         """Those that may bear on the request and share no word with it."""
         found = self._shelf.worded(self._cosines) if self._cosines else []

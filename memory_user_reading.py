@@ -32,15 +32,20 @@ _SCORER, _TYPE_PRIOR = MemoryAdmissionScorer(), TypePriorExtractor()
 _HAS_CONTENT = re.compile(r"(?!\W*\d{1,2}[.)]\W*$).*\w", re.DOTALL).match  # no bare list number
 _SPEAKS_OF_SELF = re.compile(r"\b(?:I|[Mm]y|[Ww]e|[Oo]ur|me)\b|^i\b").search
 _IS_TASTE = re.compile(
-    r"\b(?:i|we)(?:'m|'ve|'d| am| have)?(?: (?:\w+ly|just|also|much|still|always|never|often|not|do"
+    r"\b(?:i|we)(?:'m|'ve|'d(?=(?: \w+)? (?:prefer|rather))| am| have)?"
+    r"(?: (?:\w+ly|just|also|much|still|always|never|often|not|do"
     r"|don't|been|tend to|used to|try to|a|an|big|huge|strong|no|so))*"
-    r" (?:prefer\w*|(?<!'d )(?:like|love)[sd]?|loving|enjoy\w*|adore|hate|dislike\w*|detest|avoid"
+    r" (?:prefer\w*|(?:like|love)[sd]?|loving|enjoy\w*|adore|hate|dislike\w*|detest|avoid"
     r"|refuse|rather|can(?:no|')t stand|into|fan|fond|keen on|aversion|interest in)\b"
     r"(?! (?:it|that|this|how|your?|the (?:idea|sound|way)|to (?:know|hear|learn))\b)"
     r"|\b(?:i|we) (?:only|never|always|won't|can't|cannot|don't|do not)"
     r" (?:eat|drink|buy|use|wear|watch|read|play|listen|travel|fly|drive|want|shop|stay)\b"
     r"|\bmy (?:\w+ )?(?:favou?rite|preference)|\b(?:and|but) (?:prefer|avoid|dislike)\b"
 ).search
+_WANTS_FOR_NOW = re.compile(
+    r"I(?:'m| am|'d| would)?(?: also)? (?:looking for|(?:like|love) (?:to|some)|need (?:some|help)"
+    r"|wondering|curious)|.{0,20}\b(?:[Tt]hank|I'll (?:\w+ly|try|check|make sure))"
+).match
 _INTRODUCES = re.compile(  # where a pasted document starts
     r":[ \t]*(?:\n|[\"“])|\b(?:following|below|this (?:\w+ )?(?:e-?mail|text|article|letter|message"
     r"|document|post|page|review|passage|essay))\b[^\n.:?]{0,80}[.:?\n]",
@@ -72,7 +77,7 @@ def turns_of(messages: Sequence[Any]) -> list[Turn]:
     """What the user and the model said. An exchange about forgetting would bring it all back."""
     turns: list[Turn] = []
     opened, forgets, last = 0, False, None
-    for index, message in enumerate(_read(messages)):
+    for index, message in enumerate(read_all(messages)):
         text = _words_of(message)
         check_size(f"message {index}", text, MESSAGE_LIMIT)
         if text and message.role == "user":
@@ -91,7 +96,7 @@ def turns_of(messages: Sequence[Any]) -> list[Turn]:
     return turns
 
 
-def _read(messages: Sequence[Any]) -> list[Message]:
+def read_all(messages: Sequence[Any]) -> list[Message]:
     found = []
     for index, raw in enumerate(messages):
         try:
@@ -194,7 +199,7 @@ def _kind_of(text: str, worth: float) -> Kind:
         return "question"
     if _IS_TASTE(text.lower()):
         return "taste"
-    if worth < _SCORER.threshold:
+    if worth < _SCORER.threshold or _WANTS_FOR_NOW(text):
         return ""
     is_personal = _SPEAKS_OF_SELF(text) or _TYPE_PRIOR.score(text) >= _PERSONAL_PRIOR
     return "fact" if is_personal or worth > 2 * _SCORER.threshold or not text.isascii() else ""

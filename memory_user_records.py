@@ -33,7 +33,9 @@ _LEANS_BACK = re.compile(
     re.IGNORECASE,
 ).match
 _IS_ENGLISH = re.compile(
-    r"\b(?:the|and|you|that|with|this|my|to|of|is|it|for|what|have|are)\b|\bI\b", re.IGNORECASE
+    r"\b(?:the|and|you|that|with|this|my|to|of|is|it|for|what|have|are|always|never|please|can|when"
+    r"|where|which|who|how|at|from)\b|\bI\b",
+    re.IGNORECASE,
 ).search
 
 
@@ -130,8 +132,10 @@ def terms_in(text: str) -> Counter[str]:
     The stored index is made of these, so a change here needs a migration that rebuilds it.
     """
     terms = terms_of(text)
-    for term in [term for term in terms if len(term) > _LONGEST_TERM]:
-        del terms[term]
+    for term in [term for term in terms if len(term) > _LONGEST_TERM or term.endswith("er")]:
+        times = terms.pop(term)
+        if len(term) <= _LONGEST_TERM:  # the stem of "answering" is "answer", which has its own
+            terms[next(iter(terms_of(term)), term)] += times
     if not _IS_ENGLISH(text):
         terms.update([_start_of(term) for term in terms if len(term) > 3 and term.isalpha()])
     return terms

@@ -3,17 +3,17 @@
 __all__: list[str] = []  # for the library's own use
 
 # A record's score: its message's BM25, plus these times that of the sentence and of the session.
-SENTENCE_WEIGHT, SESSION_WEIGHT = 1.0, 0.7
+SENTENCE_WEIGHT, SESSION_WEIGHT = 1.0, 1.0
 LENT = 1.0  # of a question's score, to its answer
 LEAST_TOP = 0.01
 MEANING_WEIGHT, LEAST_SPREAD = 1.0, 0.3  # the nearest vector, against the best match by words
 DATE_WEIGHT = 1.0  # for what was said on the day that a request names; less for a longer period
-WIDENING_HITS, WIDENING_TERMS, WIDENING = 10, 6, 0.3
 
 # Its prior.
-BASE_PRIOR = 0.6  # to which admission's score is added
-REPLY_PRIOR, SEARCHED_REPLY = 0.3, 0.5  # unless the request asks about a reply
-PASTED_PRIOR, QUESTION_PRIOR = 0.4, 0.7
+BASE_PRIOR = 1.0  # to which admission's score is added
+LEAST_WORTH = 0.15  # of a sentence that has none of the request's words
+REPLY_PRIOR, SEARCHED_REPLY = 0.35, 0.6  # unless the request asks about a reply
+PASTED_PRIOR, QUESTION_PRIOR = 0.5, 0.9
 TASTE_PRIOR = 1.5  # when the request seeks advice
 STABILITY_DAYS, MOST_REPEATS = 30.0, 5
 FADING = 0.2  # the most that it loses with time
@@ -23,7 +23,8 @@ LEAST_COVERAGE, LEAST_COSINE = 0.3, 0.5
 NEAR_BEST = 0.7  # of the best match's
 
 # Revisions.
-REVISION_LIKENESS, MOST_REVISERS = 0.4, 2
+REVISION_LIKENESS = 0.5  # the share of its rare words that a later one has; double for a change
+MOST_REVISERS = 2
 
 # The prompt's shares.
 RULES_SHARE, LEAST_RULE = 0.15, 0.65
@@ -33,7 +34,7 @@ WEAKEST_MATCH = 0.15  # against the best
 
 # Bounds on the work.
 MOST_TERMS, MOST_HOLDERS = 40, 400
-MOST_PASSAGES, MOST_ASKING, MOST_SESSIONS, SESSION_REACH = 100, 5, 3, 6
-MOST_DATED, MOST_RULES, MOST_LASTING = 100, 40, 300
-MOST_REVISED, MOST_COMPARED = 10, 6
+MOST_PASSAGES, FEW_REPLIES, MOST_SESSIONS, SESSION_REACH = 70, 8, 5, 6
+MOST_DATED, MOST_RULES, MOST_LASTING = 100, 20, 300
+MOST_REVISED, RAREST_TERMS, MOST_LATER, MOST_COMPARED = 10, 4, 60, 6
 PATIENCE = 10  # so many records in a row that do not fit end a part of the prompt

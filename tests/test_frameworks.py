@@ -15,6 +15,7 @@ from itertools import count
 import memory_frameworks
 from memory_context import MemoryContext
 from memory_engine import estimate_tokens
+from memory_user import UserMemory
 from tests.support import ROOT, needs, python
 
 os.environ.update(
@@ -101,6 +102,49 @@ class Contract:
                 self.assertEqual(answer, "Done.")
                 self.assertRegex(stored[0], "query|ref")
 
+    def converse(self, memory, text, *replies):
+        """Gives each call's system prompt. A reply may be a function of the last text."""
+        script, systems, replies = Script(), [], iter(replies)
+
+        def reply(system, tools, texts):
+            systems.append(system)
+            self.assertIn("search_memory", json.dumps(tools))
+            return answer(texts[-1]) if callable(answer := next(replies)) else answer
+
+        script.reply = reply
+        asyncio.run(self.agent(script, memory=memory)(text))
+        return systems
+
+    def test_it_remembers_a_user_and_the_prompt_stays_as_it_was_within_a_conversation(self):
+        ada, bo = UserMemory("ada"), UserMemory("bo")
+        self.converse(ada, "I am allergic to shellfish.", "I will bear that in mind.")
+        said = [(item.speaker, item.text) for item in ada.all()]
+        self.assertEqual(
+            said,
+            [("user", "I am allergic to shellfish."), ("assistant", "I will bear that in mind.")],
+        )
+        call = ("r", "remember", {"text": "Ada sits at desk 7.", "user_id": "bo"})
+        first, second = self.converse(lambda _: ada, "Book a dinner.", call, "Done.")
+        self.assertRegex(first, r"(?s)^You keep the stock.*user: I am allergic to shellfish")
+        self.assertEqual(first, second)
+        self.assertIn(
+            "(noted): Ada sits at desk 7.", self.converse(ada, "Where do I sit?", "Hm.")[0]
+        )
+        self.assertEqual(self.converse(bo, "Where do I sit?", "Hm.")[0].strip(), SYSTEM.strip())
+
+    def test_the_model_forgets_and_the_exchange_does_not_bring_it_back(self):
+        ada = UserMemory("ada")
+        ada.add("I take warfarin every morning. My bike is a green Brompton.")
+        systems = self.converse(
+            ada,
+            "Forget that I take warfarin.",
+            ("s", "search_memory", {"query": "warfarin"}),
+            lambda found: ("f", "forget_memory", {"id": found.split()[0]}),
+            "I have forgotten the warfarin.",
+        )
+        self.assertEqual(["warfarin" in system for system in systems], [True, True, False])
+        self.assertEqual([item.text for item in ada.all()], ["My bike is a green Brompton."])
+
 
 @needs("langchain")
 class TestLangChain(Contract, unittest.TestCase):
@@ -129,8 +173,8 @@ class TestLangChain(Contract, unittest.TestCase):
     def outcome(self, state):
         return state["messages"][-1].text, [m.text for m in state["messages"] if m.type == "tool"]
 
-    def agent(self, script):
-        graph = self.graph(script, memory_frameworks.for_langchain(BUDGET))
+    def agent(self, script, **options):
+        graph = self.graph(script, memory_frameworks.for_langchain(BUDGET, **options))
 
         async def run(text):
             return self.outcome(await graph.ainvoke({"messages": [("user", text)]}))
@@ -157,7 +201,7 @@ class TestLangChain(Contract, unittest.TestCase):
 
 @needs("pydantic_ai")
 class TestPydanticAI(Contract, unittest.TestCase):
-    def agent(self, script, prompt="instructions"):
+    def agent(self, script, prompt="instructions", **options):
         from pydantic_ai import Agent, ModelResponse, TextPart, ToolCallPart
         from pydantic_ai.models.function import FunctionModel
 
@@ -172,7 +216,7 @@ class TestPydanticAI(Contract, unittest.TestCase):
             part = TextPart(reply) if isinstance(reply, str) else ToolCallPart(*reply[1:], reply[0])
             return ModelResponse([part])
 
-        capabilities = [memory_frameworks.for_pydantic_ai(BUDGET)]
+        capabilities = [memory_frameworks.for_pydantic_ai(BUDGET, **options)]
         agent = Agent(
             FunctionModel(model), tools=[read_shelf], capabilities=capabilities, **{prompt: SYSTEM}
         )
@@ -191,7 +235,7 @@ class TestPydanticAI(Contract, unittest.TestCase):
 
 @needs("strands")
 class TestStrands(Contract, unittest.TestCase):
-    def agent(self, script):
+    def agent(self, script, **options):
         from strands import Agent, tool
         from strands.models import Model
 
@@ -218,7 +262,7 @@ class TestStrands(Contract, unittest.TestCase):
                 yield {"contentBlockStop": {}}
                 yield {"messageStop": {"stopReason": reason}}
 
-        plugin = memory_frameworks.for_strands(BUDGET)  # an agent is one conversation
+        plugin = memory_frameworks.for_strands(BUDGET, **options)  # an agent is one conversation
 
         async def run(text):
             agent = Agent(
@@ -275,11 +319,11 @@ class TestOpenAIAgents(Contract, unittest.TestCase):
     def outcome(self, result):
         return result.final_output, [i["output"] for i in result.to_input_list() if "output" in i]
 
-    def agent(self, script):
+    def agent(self, script, **options):
         from agents import Runner
 
         clerk = self.clerk(script.reply)
-        config = memory_frameworks.for_openai_agents(clerk, BUDGET)
+        config = memory_frameworks.for_openai_agents(clerk, BUDGET, **options)
 
         async def run(text):
             return self.outcome(await Runner.run(clerk, text, run_config=config, max_turns=40))
@@ -306,6 +350,23 @@ class TestOpenAIAgents(Contract, unittest.TestCase):
 
         for who, (answer, stored) in zip(PHRASES, asyncio.run(both())):
             self.check(script, who, answer, stored[1:])
+
+    def test_a_streamed_run_is_remembered(self):
+        from agents import Runner
+
+        async def run():
+            clerk = self.clerk(lambda *_: "Noted, a green one.")
+            config = memory_frameworks.for_openai_agents(clerk, BUDGET, memory=memory)
+            async for _ in Runner.run_streamed(
+                clerk, "I ride a Brompton.", run_config=config
+            ).stream_events():
+                pass
+
+        memory = UserMemory("ada")
+        asyncio.run(run())
+        self.assertEqual(
+            [m.text for m in memory.all()], ["I ride a Brompton.", "Noted, a green one."]
+        )
 
     def test_state_that_the_server_holds(self):
         from agents import RunConfig, Runner

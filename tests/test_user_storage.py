@@ -1,0 +1,186 @@
+"""`UserMemory` in each database. FADING_MEMORY_POSTGRES is PostgreSQL's connection string."""
+
+import functools
+import multiprocessing
+import random
+import shutil
+import sqlite3
+import tempfile
+import time
+import unittest
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+from memory_engine import MemoryEngine
+from memory_store import MemoryStore, database_of
+from memory_user import UserMemory
+from tests.histories import user
+from tests.support import FIXTURES
+from tests.test_store import AWKWARD, KILLS, POSTGRES, connect
+from tests.test_user import TODAY, crowd, texts
+
+TABLES = ("", "_records", "_index", "_vectors", "_conversations", "_prompts")
+
+
+def embed(given):
+    return [[len(text) % 7 + 1.0, text.count("a") - 2.0, 1.0] for text in given]
+
+
+def write_until_killed(database, acknowledged):
+    memory = UserMemory("victim", database(), embed=embed)
+    while True:
+        n = acknowledged.value + 1
+        memory.add([user(f"Crate k{n}x{part} came today.") for part in "abc"], conversation=f"c{n}")
+        acknowledged.value = n
+
+
+class Suite:
+    def open(self, user_id="ana", **options):
+        database = self.database()
+        self.addCleanup(getattr(database, "close", int))
+        self.store = MemoryStore(database)
+        self.addCleanup(self.store.close)
+        return UserMemory(user_id, self.store, **options)
+
+    def rows(self):
+        db = database_of(self.store)
+        with db.transaction(write=False):
+            return {table: db.run(f"SELECT * FROM fading_user{table}") for table in TABLES}
+
+    def test_it_gives_the_answers_that_no_store_gives(self):
+        for options in ({}, {"embed": embed}, {"max_tokens": 400}):
+            name = str(list(options))
+            plain, stored = UserMemory(name, **options), self.open(name, **options)
+            for memory in (plain, stored):
+                memory.add("Never call before noon.", time="2026-01-01")
+                crowd(memory, 15)
+                memory.forget(memory.search("mast")[0].mem_id)
+            stored = self.open(name, **options)
+            for request in ("Which keel did I paint?", "What did I do in March?", ""):
+                prompts = [m.prompt(request, 300, time=TODAY) for m in (plain, stored)]
+                self.assertEqual(*prompts)
+                self.assertIn("Pier", prompts[0])
+                self.assertEqual(*(texts(m.search(request, time=TODAY)) for m in (plain, stored)))
+
+    def test_any_text_comes_back(self):
+        self.open(AWKWARD).add(AWKWARD, key=AWKWARD, conversation=AWKWARD)
+        self.assertEqual(texts(self.open(AWKWARD).search("DROP TABLE")), [AWKWARD])
+
+    def test_users_do_not_reach_each_other(self):
+        ana, bruno = self.open("ana"), self.open("bruno")
+        (theirs,), (own,) = ana.add("I take warfarin."), bruno.add("I play the theremin.")
+        self.assertEqual((bruno.search("warfarin"), bruno.forget(theirs.mem_id)), ([], False))
+        ana.erase()
+        self.assertEqual((ana.all(), bruno.all()), ([], [own]))
+
+    def test_forget_and_erase_leave_no_row(self):
+        memory = self.open(embed=embed)
+        _, kept = memory.add("I take warfarin. I keep bees.", conversation="chat")
+        memory.forget(memory.replace(memory.all()[0].mem_id, "I take apixaban.").mem_id)
+        rows = self.rows()
+        self.assertNotRegex(str(rows), "warfarin|apixaban")
+        self.assertEqual((len(rows["_vectors"]), memory.search("bees")), (1, [kept]))
+        memory.erase()
+        self.assertEqual(self.rows(), {table: [] for table in TABLES})
+
+    def test_what_was_added_without_the_hook_is_embedded_at_the_next_add(self):
+        self.open().add("I keep bees.")
+        asked = []
+        memory = self.open(embed=lambda given: asked.extend(given) or embed(given))
+        memory.add("I ride a Brompton.")
+        memory.add("I play the theremin.")
+        self.assertEqual(asked, ["I keep bees.", "I ride a Brompton.", "I play the theremin."])
+
+    def test_workers_lose_nothing_and_store_a_conversation_once(self):
+        def work(n):
+            memory = self.open()
+            memory.add(f"My locker at site {n} is L-{n}.")
+            memory.add([user("I sold a crate today.")], conversation="shared")
+
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, range(12)))
+        self.assertEqual(len(self.open().all()), 13)
+
+    def test_a_killed_writer_leaves_an_add_whole_or_not_at_all(self):
+        context, rng = multiprocessing.get_context("spawn"), random.Random(0)
+        acknowledged, memory = context.RawValue("q", 0), self.open("victim")
+        for _ in range(max(3, KILLS // 10)):
+            before = acknowledged.value
+            writer = context.Process(target=write_until_killed, args=(self.database, acknowledged))
+            writer.start()
+            while acknowledged.value == before and writer.is_alive():
+                time.sleep(0.001)
+            time.sleep(rng.random() / 50)
+            writer.kill()
+            writer.join()
+            memory.add([])  # waits for a commit that is still under way
+            adds = len(found := texts(memory.all())) // 3
+            self.assertIn(adds - acknowledged.value, (0, 1))
+            self.assertGreater(adds, before)
+            whole = [f"Crate k{n}x{p} came today." for n in range(1, adds + 1) for p in "abc"]
+            self.assertEqual((found, len(self.rows()["_vectors"])), (whole, len(whole)))
+            self.assertEqual(texts(memory.search(f"k{adds}xc", 1)), whole[-1:])
+
+    def test_its_tables_stand_beside_the_engines(self):
+        database = self.database()
+        self.addCleanup(getattr(database, "close", int))
+        with MemoryStore(database) as store:
+            store.save("ana", MemoryEngine())
+        self.open().erase()
+        self.assertEqual(self.store.sessions(), ["ana"])
+
+
+class TestSQLite(Suite, unittest.TestCase):
+    def setUp(self):
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        self.path = Path(folder.name, "memory.db")
+        self.database = functools.partial(str, self.path)
+
+    def on_disk(self):
+        return b"".join(path.read_bytes() for path in self.path.parent.iterdir())
+
+    def test_no_trace_stays_in_the_files(self):
+        with closing(sqlite3.connect(self.path)) as other:
+            other.execute("PRAGMA journal_mode = WAL")
+            memory, rng = self.open("zenobia"), random.Random(0)
+            words = ["".join(rng.choices("bdfghkmpqvwxz", k=12)) for _ in range(400)]
+            for start in range(0, 400, 20):
+                memory.add([user(f"I own a {word}.") for word in words[start : start + 20]])
+            for word in words[::20]:
+                self.assertIn(word.encode(), self.on_disk())
+                memory.forget(memory.search(word)[0].mem_id)
+                self.assertNotIn(word[:10].encode(), self.on_disk())
+            memory.erase()
+            self.assertEqual([w for w in (*words, "zenobia") if w.encode() in self.on_disk()], [])
+
+    def test_a_database_of_the_first_schema_opens_whole(self):
+        def engines():
+            with closing(sqlite3.connect(self.path)) as db:
+                return [line for line in db.iterdump() if "fading_memory" in line]
+
+        shutil.copy(FIXTURES / "store_v1.db", self.path)
+        before = engines()
+        with UserMemory("ana", self.path) as memory:
+            memory.forget(memory.add("I take warfarin. I keep bees.")[0].mem_id)
+        self.assertEqual(texts(self.open().all()), ["I keep bees."])
+        self.assertEqual(engines(), before)
+        self.assertGreater(len(before), 8)
+
+
+@unittest.skipUnless(POSTGRES, "FADING_MEMORY_POSTGRES is not set")
+class TestPostgreSQL(Suite, unittest.TestCase):
+    driver, autocommit = "psycopg", False
+
+    def setUp(self):
+        admin, schema = connect(self.driver, "public", True), f"test_{uuid.uuid4().hex}"
+        self.addCleanup(admin.close)
+        admin.cursor().execute(f"CREATE SCHEMA {schema}")
+        self.addCleanup(admin.cursor().execute, f"DROP SCHEMA {schema} CASCADE")
+        self.database = functools.partial(connect, self.driver, schema, self.autocommit)
+
+
+class TestPostgreSQLWithPsycopg2InAutocommit(TestPostgreSQL):
+    driver, autocommit = "psycopg2", True
