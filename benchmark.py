@@ -18,6 +18,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean, median
 
@@ -69,6 +71,7 @@ from report import (
 from scenarios import BUDGET, RULES, SCENARIOS, rules_among, varied
 from session_generator import Session, SessionConfig, generate_session
 from simulate import RunTrace, count_once, run_simulation
+from user_benchmark import user_speed_table, users_table
 from weight_optimizer import Model, held_out_models, replay
 
 __all__ = ["log_table"]
@@ -560,6 +563,8 @@ def _arguments() -> Namespace:
         metavar="N",
         help="for --logs; default: 2000",
     )
+    add("--users", metavar="PATH", help="add UserMemory on a benchmark of long-term memory")
+    add("--embed", metavar="MODULE", help="with --users: a module that has embed(texts)")
     add("--speed", action="store_true", help="add time and memory")
     add("--no-sessions", action="store_true", help="leave out the generated sessions")
     add("--json", action="store_true", help="print the tables as JSON")
@@ -568,9 +573,13 @@ def _arguments() -> Namespace:
     args = parser.parse_args()
     if args.held_out and not args.locomo:
         parser.error("--held-out needs --locomo")
-    if args.no_sessions and not (args.locomo or (not args.svg and (args.logs or args.speed))):
+    if args.embed and not (args.users and find_spec(args.embed)):
+        parser.error("--embed needs --users, and a module that Python can find")
+    if args.no_sessions and not (
+        args.locomo or (not args.svg and (args.logs or args.users or args.speed))
+    ):
         parser.error("--no-sessions leaves nothing to " + ("draw" if args.svg else "run"))
-    check_writable(args.html, args.svg, inputs=[args.locomo, args.logs])
+    check_writable(args.html, args.svg, inputs=[args.locomo, args.logs, args.users])
     return args
 
 
@@ -592,7 +601,9 @@ def _blocks(args: Namespace) -> list[Block]:
     blocks += [rules_table(talks), wording_table()] if talks or not args.no_sessions else []
     blocks += conversation_blocks(talks, args.held_out) if talks else []
     blocks += [log_table(logs, args.budget, TRIMMERS)] if logs else []
-    return [*blocks, *speed_tables()] if args.speed else blocks
+    embed = import_module(args.embed).embed if args.embed else None
+    blocks += [users_table(args.users, embed)] if args.users else []
+    return [*blocks, *speed_tables(), user_speed_table()] if args.speed else blocks
 
 
 def main() -> None:

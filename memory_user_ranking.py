@@ -162,10 +162,14 @@ class Relevance:
             if record.holds(self._now) and self._may_bear(record)
         }
         top = max(tuning.LEAST_TOP, max(lexical.values(), default=0))
+        near = defaultdict[int, float](float)  # for each session, its nearest meaning
+        for record in lexical if self._cosines else ():
+            near[record.session] = max(near[record.session], self._meaning(record))
         scored = []
         for record, score in lexical.items():
             prior = prior_of_reply if record.voice == "reply" else self._prior(record)
-            if total := prior * (score / top + self._meaning(record) + self._timeliness(record)):
+            meaning = self._meaning(record) + tuning.SESSION_MEANING * near[record.session]
+            if total := prior * (score / top + meaning + self._timeliness(record)):
                 scored.append(Scored(total, record))
         return sorted(scored, key=lambda hit: (hit.score, hit.record.order), reverse=True)
 

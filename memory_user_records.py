@@ -29,6 +29,7 @@ PINNED = 2.0  # above the strength of any rule
 _LONGEST_TERM = 60
 _LEANS_BACK = re.compile(
     r"(?:(?!my |our )[^\s,]+,? ){0,3}?(?:he|she|him|her|his|they|them|their|it|its)\b"
+    r"|(?:(?!my |our )[^\s,]+,? )*?(?:he|she|him|her|(?:that|those) (?:kind|sort|type)s?)\b"
     r"|(?:(?:and|but|so),? )?(?:that|this|these|those)(?:'s| is| was| are| were| one)\b",
     re.IGNORECASE,
 ).match
@@ -106,8 +107,8 @@ class Record:
 
     @property
     def leans_back(self) -> bool:
-        """Whether it has a pronoun early on, which may stand for something said just before."""
-        return self.voice != "reply" and bool(_LEANS_BACK(self.text))
+        """Whether it has a pronoun that may stand for something said just before."""
+        return self.voice != "reply" and bool(_LEANS_BACK(self.text, 0, 600))
 
     @property
     def is_lasting(self) -> bool:

@@ -7,6 +7,7 @@ SENTENCE_WEIGHT, SESSION_WEIGHT = 1.0, 1.0
 LENT = 1.0  # of a question's score, to its answer
 LEAST_TOP = 0.01
 MEANING_WEIGHT, LEAST_SPREAD = 1.0, 0.3  # the nearest vector, against the best match by words
+SESSION_MEANING = 0.5  # of the nearest in its session
 DATE_WEIGHT = 1.0  # for what was said on the day that a request names; less for a longer period
 
 # Its prior.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from operator import attrgetter
 
@@ -15,7 +16,9 @@ __all__: list[str] = []  # for the library's own use
 
 _PASSAGE_RECORDS = 24
 _SESSION_PLACES = 40  # a longer conversation moves on to other things
-_ANSWER_TERMS = 5  # a sentence with no more may say little without the question before it
+_IS_BARE = re.compile(  # it may say little without the question before it
+    r"\W*(?:yes|yeah|yep|no|nope|sure)\b|(?:\S{1,40}\s+){0,5}\S{1,40}$", re.IGNORECASE
+).match
 _LEAST_REPEAT_TERMS = 2  # "Yes." said again is no repeat
 _EVICTED_AT_ONCE, _GUARDED_RULES = 200, 30
 
@@ -42,7 +45,7 @@ def _place(passage: Sequence[Record], place: int, before: Sequence[Record]) -> N
         record.session = last.session if last and goes_on else place
     first = passage[0]
     is_asked = last and (last.voice, last.name) != (first.voice, first.name) and asks(last.text)
-    is_bare = len(first.terms) <= _ANSWER_TERMS and first.kind != "question"
+    is_bare = bool(_IS_BARE(first.text)) and first.kind != "question"
     if last and is_asked and is_bare and first.voice == "person":
         first.answers = last.place
 

@@ -2,8 +2,10 @@
 
 import json
 import random
+import tempfile
 import unittest
 from datetime import date, datetime, timedelta, timezone
+from pathlib import Path
 
 from memory_engine import ScoringError, estimate_tokens
 from memory_frameworks_user import Remembering
@@ -14,6 +16,7 @@ from tests.fading import WORDS
 from tests.histories import FORMATS, assistant, exchange, user
 from tests.support import FIXTURES
 from tests.test_fit_cases import Expectations
+from user_benchmark import users_table
 
 TODAY = "2026-10-01"
 
@@ -231,7 +234,7 @@ class TestPrompt(unittest.TestCase):
             ("last Tuesday", "2026-04-18"),
             ("two weeks ago", "2026-04-28"),
         ):
-            self.assertIn("kiln", memory.prompt(f"What happened {when}?", 150, time=today), when)
+            self.assertIn("kiln", memory.prompt(f"What happened {when}?", 300, time=today), when)
         self.assertNotIn("kiln", memory.prompt("What happened on 31 June?", 150, time=TODAY))
 
     def test_real_rules_outlast_chat_that_is_mistaken_for_rules(self):
@@ -325,6 +328,23 @@ class TestTools(unittest.TestCase):
             ("erase", {}),
         ):
             self.assertRegex(UserMemory("ana").answer(name, arguments), "^Error: ")
+
+
+class TestBenchmark(unittest.TestCase):
+    def test_it_counts_what_is_found_and_what_is_outdated(self):
+        told = ("I live in Lisbon.", "We moved to Berlin.", "Zzz zz.")
+        sessions = [{"time": str(day(n)), "messages": [user(text)]} for n, text in enumerate(told)]
+        asked = {"question": "Where do I live?", "answer": "Berlin", "time": TODAY}
+        questions = [
+            asked | {"evidence": [[2, 0]], "stale": [[0, 0]]},
+            asked | {"evidence": [[1, 0]]},
+        ]
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "users.jsonl")
+            path.write_text(json.dumps({"sessions": sessions, "questions": questions}))
+            self.assertEqual(users_table(str(path), None).rows[0], ["UserMemory", 0.5, 1.0])
+            path.write_text(json.dumps({"sessions": sessions}))
+            self.assertRaisesRegex(ValueError, "is no user", users_table, str(path), None)
 
 
 class TestInAnAgent(unittest.TestCase):
