@@ -30,6 +30,7 @@ from memory_user_vectors import Embed
 from report import Cell, Table, progress
 
 Prompter = Callable[[dict[str, Any]], str]
+Learner = Callable[[list[Any]], Prompter]  # from a user's sessions
 _BUDGET = 2000
 
 
@@ -65,7 +66,7 @@ def _is_shown(text: str, asked: dict[str, Any], prompt: str) -> bool:
     return re.sub(r"\s", "", telling) in prompt
 
 
-def _judged(user: Any, learn: Callable[[list[Any]], Prompter]) -> Iterator[list[list[bool]]]:
+def _judged(user: Any, learn: Learner) -> Iterator[list[list[bool]]]:
     """For each question, which of its evidence is shown, and which of what that outdated."""
     sessions, prompter = user["sessions"], learn(user["sessions"])
     for asked in (asked for asked in user["questions"] if asked["evidence"]):
@@ -78,7 +79,8 @@ def _judged(user: Any, learn: Callable[[list[Any]], Prompter]) -> Iterator[list[
 
 def users_table(path: str, embed: Embed | None) -> Table:
     users, rows = read_records(path), list[list[Cell]]()
-    methods = {"UserMemory": partial(_ours, None), "search of every message": _search}
+    methods: dict[str, Learner] = {"search of every message": _search}
+    methods["UserMemory"] = partial(_ours, None)
     methods |= {"UserMemory with embed": partial(_ours, embed)} if embed else {}
     for name, learn in methods.items():
         results: list[list[list[bool]]] = []
