@@ -39,7 +39,7 @@ from memory_user_reading import (
 )
 from memory_user_records import PINNED, Record, fingerprint
 from memory_user_tables import Shelf, prepare
-from memory_user_times import Time, read_time
+from memory_user_times import Time, in_utc, read_time
 from memory_user_tools import REMEMBER_TOOL, SEARCH_TOOL, TOOLS, arguments_of
 
 __all__ = ["Memory", "UserMemory"]
@@ -116,21 +116,24 @@ class UserMemory:
         last one with that key. What is `pinned` is in every prompt, until it `expires`.
         """
         when, turns = read_time("time", time).isoformat(), _turns(said)
-        until = None if expires is None else read_time("expires", expires).isoformat()
+        until = None if expires is None else in_utc(read_time("expires", expires))
         slot = _slot_of(key)
         if not isinstance(pinned, bool):
             raise TypeError(f"pinned must be True or False, not {pinned!r}")
         if slot is not None and not (isinstance(said, str) and turns):
             raise ValueError("key names one statement, so said must be a text that is not empty")
 
+        is_one = isinstance(said, str) and bool(turns) and (pinned or slot is not None)
+
         def records(turn: Turn) -> list[Record]:
-            is_one = isinstance(said, str) and (pinned or slot is not None)
             found = [as_one(turn.text, "person", "", when)] if is_one else records_of(turn, when)
             for record in found:
                 record.slot, record.expires = slot, until
                 record.standing = PINNED if pinned and record.wording else record.standing
             return found
 
+        if conversation is None and is_one:
+            return _memories([self._account.store_one(records(turns[0])[0])])
         if conversation is None:
             return _memories(self._account.store([records(turn) for turn in turns]))
         _check_name("conversation", conversation)
@@ -146,7 +149,7 @@ class UserMemory:
         """Only what matches, best first. The query is plain text."""
         check_size("query", query, QUERY_LIMIT)
         limit = check_integer("limit", limit, 0)
-        return _memories(self._account.matches(query, read_time("time", time))[:limit])
+        return _memories(self._account.matches(query, limit, read_time("time", time)))
 
     def all(self) -> list[Memory]:
         """Oldest first, with those that have expired, and without the lower layers."""
@@ -160,7 +163,7 @@ class UserMemory:
             return _memories(shelf.layers_of(mem_id))
 
     def replace(self, mem_id: str, text: str) -> Memory:
-        """Cover a memory with a new text, which keeps its speaker, key, pin and expiry."""
+        """Cover a memory with a text of today, which keeps its speaker, key, pin and expiry."""
         check_text("mem_id", mem_id)
         check_size("text", text, MESSAGE_LIMIT)
         if not text.strip():
@@ -220,7 +223,7 @@ class UserMemory:
 
     def _results(self, query: str) -> str:
         check_size("query", query, QUERY_LIMIT)
-        found = self._account.matches(query, read_time("time", None))[:10]
+        found = self._account.matches(query, 10, read_time("time", None))
         lines = (
             f"{r.mem_id} {r.day} {label_of(r)}: {clip(flat(r.text), _TOOL_CHARS)}" for r in found
         )

@@ -96,10 +96,10 @@ class Account:
     def _vector_of(self, text: str) -> vectors.Vector | None:
         return vectors.embedded(self.embed, [text])[0] if self.embed and text.strip() else None
 
-    def matches(self, query: str, now: datetime) -> list[Record]:
+    def matches(self, query: str, limit: int, now: datetime) -> list[Record]:
         vector = self._vector_of(query)
         with self.reading() as shelf:
-            return Relevance(Reader(shelf), query, vector, now).matches()
+            return Relevance(Reader(shelf), query, vector, now).matches(limit)
 
     def prompt(self, request: str, max_tokens: int, now: datetime) -> str:
         vector = self._vector_of(request)

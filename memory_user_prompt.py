@@ -115,7 +115,8 @@ class _Page:
 
 def _gist(record: Record) -> tuple[str, str, str]:
     """Two records with the same tell a reader the same."""
-    when = f"{record.day} {record.answers}" if record.wording else ""
+    when = f"{record.day} {record.answers} {record.leans_back and record.place}"
+    when = when if record.wording else ""
     return record.text, label_of(record), when
 
 

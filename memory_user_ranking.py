@@ -19,7 +19,7 @@ from memory_engine import CORRECTS, reinforced, retention
 from memory_ranking import asks_about_reply, bm25, sentence_score
 from memory_search import rarity
 from memory_user_index import Holders, Posting
-from memory_user_records import Record, terms_in
+from memory_user_records import TELLS_OF_CHANGE, Record, start_of, terms_in
 from memory_user_tables import Shelf
 from memory_user_times import period_in
 from memory_user_vectors import Vector, similarities
@@ -31,10 +31,7 @@ _SEEKS_ADVICE = re.compile(
     r"|help me|what are some|good\b)",
     re.IGNORECASE,
 ).search
-_TELLS_OF_CHANGE = re.compile(
-    r"\b(?:now|stop(?:ped)?|quit|left|moved|switched|changed|sold|used to|gave up|is fine)\b",
-    re.IGNORECASE,
-).search
+_LIGHT = frozenset(terms_in("take get go make like use want need call name thing give put time"))
 _ASKING = frozenset(  # words that say how a request is put, and nothing of its subject
     terms_in("tell say mention remind remember know recommend suggest please many much")
 )
@@ -105,7 +102,9 @@ class Revisions(Reader):
             is_statement = later.voice in ("person", "note") and later.kind != "question"
             if is_statement and later.layer == "top" and later.order > record.order:
                 shared = sum(weight for term, weight in weights.items() if term in later.terms)
-                is_change = bool(CORRECTS(later.text) or _TELLS_OF_CHANGE(later.text))
+                is_change = bool(
+                    CORRECTS(later.text) or TELLS_OF_CHANGE(later.text) or "now" in later.terms
+                )
                 likeness = shared / sum(weights.values()) * (1 + is_change)
                 if likeness >= tuning.REVISION_LIKENESS:
                     found.append((round(likeness, 1), later.order, later))
@@ -121,7 +120,8 @@ class Relevance:
         holders = reader.holders([term for term in terms if term not in _ASKING] or terms)
         # Most pairs of unspaced characters are no words, and a word's start is only a fallback.
         kept = [t for t, found in holders.items() if found.total or (t.isascii() and t[-1] != "*")]
-        self._weights = reader.weights(kept)
+        self._weights, self._asked = reader.weights(kept), list(holders)
+        self._most = 0  # results that the caller wants
         self._cosines = {} if vector is None else similarities(self._shelf, vector)
         self._period = period_in(request, now.date())
         self._is_about_reply = bool(asks_about_reply(request))
@@ -131,23 +131,43 @@ class Relevance:
         """Best first, with what only stands near a match."""
         return self._ranked(tuning.REPLY_PRIOR)
 
-    def matches(self) -> list[Record]:
+    def matches(self, limit: int) -> list[Record]:
         """Only those that themselves have much of the request's words, or its meaning."""
-        total = sum(self._weights.values())
-        found = []
-        for score, record in self._ranked(tuning.SEARCHED_REPLY):
-            terms = record.terms.keys() | record.name_terms
-            shared = sum(weight for term, weight in self._weights.items() if term in terms)
-            found.append((shared / total if shared else 0.0, score, record))
+        self._most = limit
+        found = [
+            (self._coverage(record), record) for _, record in self._ranked(tuning.SEARCHED_REPLY)
+        ]
         least = max(tuning.LEAST_COVERAGE, tuning.NEAR_BEST * max((f[0] for f in found), default=0))
         nearest = max(
             tuning.LEAST_COSINE, tuning.NEAR_BEST * max(self._cosines.values(), default=0)
         )
         return [
             record
-            for coverage, _, record in found
+            for coverage, record in found
             if coverage >= least or self._cosines.get(record.wording or 0, 0) >= nearest
-        ]
+        ][:limit]
+
+    def _coverage(self, record: Record) -> float:
+        terms, words = record.terms.keys() | record.name_terms, self._words
+        shared = sum(n for word, n in words.items() if word in terms or start_of(word) in terms)
+        return shared / sum(words.values()) if shared else 0.0
+
+    @cached_property
+    def _words(self) -> dict[str, float]:
+        """How much each word of the request matters. In a small memory, rarity says little."""
+        weights, words = self._weights, {}
+        least = tuning.LEAST_RARITY * max(weights.values(), default=0)
+        for word in (word for word in self._asked if word[-1] != "*"):
+            if weight := weights.get(word) or weights.get(start_of(word)):
+                share = (
+                    tuning.LIGHT_WORD
+                    if word in _LIGHT
+                    else 1
+                    if word.isalnum()
+                    else tuning.IDENTIFIER
+                )
+                words[word] = share * max(weight, least)
+        return words
 
     def _ranked(self, prior_of_reply: float) -> list[Scored]:
         prior_of_reply = 1.0 if self._is_about_reply else prior_of_reply
@@ -196,7 +216,7 @@ class Relevance:
         about: dict[int, Posting] = {}
         for term, found in self._reader.holders(weights).items():
             weight, counts = weights[term], Counter[int]()
-            for posting in found.newest(tuning.MOST_HOLDERS):
+            for posting in found.newest(tuning.MOST_HOLDERS + self._most):
                 place, times, length, offset = about[posting[0]] = posting
                 own[place] += weight * bm25(times, abs(length) / mean_length)
                 counts[place - offset] += 1
@@ -210,8 +230,10 @@ class Relevance:
 
         ranked = sorted(own, key=promise, reverse=True)
         replies = [place for place in ranked if about[place].length < 0]
-        spare = set() if prior_of_reply == 1 else set(replies[tuning.FEW_REPLIES :])
-        best = [place for place in ranked if place not in spare][: tuning.MOST_PASSAGES]
+        spare = set() if prior_of_reply == 1 else set(replies[tuning.FEW_REPLIES + self._most :])
+        best = [place for place in ranked if place not in spare][
+            : tuning.MOST_PASSAGES + self._most
+        ]
         for session in sorted(sessions, key=lambda s: (-sessions[s], -s))[: tuning.MOST_SESSIONS]:
             last = max(place for place, found in about.items() if place - found.offset == session)
             best += (p for p in range(session, last + tuning.SESSION_REACH) if p not in spare)

@@ -17,7 +17,7 @@ from memory_messages_notes import split_thinking, stored_in
 from memory_messages_parts import unknown_format
 from memory_secrets import without_credentials
 from memory_text import Span, is_code, paragraphs, sentences, stretches
-from memory_user_records import Kind, Record, Voice, fingerprint
+from memory_user_records import TELLS_OF_CHANGE, Kind, Record, Voice, fingerprint
 
 __all__: list[str] = []  # for the library's own use
 
@@ -25,6 +25,7 @@ MESSAGE_LIMIT, QUERY_LIMIT = 1_000_000, 100_000  # characters
 FORGET_TOOL = "forget_memory"
 
 _SENTENCE_CHARS, _PARAGRAPH_CHARS = 600, 1600
+_CHANGE_CHARS = 80  # a short statement of a change may revise anything
 _PASTED_CHARS, _ESSAY_CHARS = 200, 2000
 _PERSONAL_PRIOR = 0.9  # admission's type prior of a rule, a preference or a fact about the speaker
 _SCORER, _TYPE_PRIOR = MemoryAdmissionScorer(), TypePriorExtractor()
@@ -47,8 +48,9 @@ _WANTS_FOR_NOW = re.compile(
     r"|wondering|curious)|.{0,20}\b(?:[Tt]hank|I'll (?:\w+ly|try|check|make sure))"
 ).match
 _INTRODUCES = re.compile(  # where a pasted document starts
-    r":[ \t]*(?:\n|[\"“])|\b(?:following|below|this (?:\w+ )?(?:e-?mail|text|article|letter|message"
-    r"|document|post|page|review|passage|essay))\b[^\n.:?]{0,80}[.:?\n]",
+    r"\b(?:following|below|e-?mail|text|article|letter|message|document|post|page|review|passage"
+    r"|essay|transcript|wrote|said|says|sent|summari[sz]e|translate|rewrite|proofread)\b"
+    r"(?![^\n:]*\babout me\b)[^\n.:?]{0,80}(?::[ \t]*[\n\"“]|(?P<weak>:|[.?]?\n))",
     re.IGNORECASE,
 ).search
 
@@ -125,7 +127,9 @@ def unseen(turns: list[Turn], seen: list[str]) -> list[Turn]:
     """The new turns of a conversation: of its whole history, perhaps edited, or of its end."""
     marks = [turn.mark for turn in turns]
     starts = (k for k, mark in enumerate(seen) if marks[:1] == [mark])
-    start = next((k for k in starts if k == 0 or seen[k:] == marks[: len(seen) - k]), len(seen))
+    start = next((k for k in starts if seen[k:] == marks[: len(seen) - k]), 0)
+    if len(turns) == 1:  # said again later, it is new
+        start = max(0, len(seen) - 1)
     left, new = Counter(seen[start:]), []
     for turn in turns:
         left[turn.mark] -= 1
@@ -175,7 +179,7 @@ def _of_person(text: str) -> Iterator[tuple[Span, Voice]]:
 def _pasted(text: str) -> Span:
     """What follows a lead-in, or the body of a very long message, but for a closing question."""
     lead = _INTRODUCES(text, 0, _PASTED_CHARS * 2)
-    if lead and (len(text) - lead.end() > _PASTED_CHARS or lead[0].startswith(("this", "This"))):
+    if lead and (len(text) - lead.end() > _PASTED_CHARS or not lead["weak"]):
         start = lead.end()
     elif len(text) > _ESSAY_CHARS and "\n" in text:
         start = text.find("\n")
@@ -199,6 +203,8 @@ def _kind_of(text: str, worth: float) -> Kind:
         return "question"
     if _IS_TASTE(text.lower()):
         return "taste"
+    if TELLS_OF_CHANGE(text) and len(text) < _CHANGE_CHARS:
+        return "fact"
     if worth < _SCORER.threshold or _WANTS_FOR_NOW(text):
         return ""
     is_personal = _SPEAKS_OF_SELF(text) or _TYPE_PRIOR.score(text) >= _PERSONAL_PRIOR

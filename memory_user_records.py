@@ -33,6 +33,12 @@ _LEANS_BACK = re.compile(
     r"|(?:(?:and|but|so),? )?(?:that|this|these|those)(?:'s| is| was| are| were| one)\b",
     re.IGNORECASE,
 ).match
+TELLS_OF_CHANGE = re.compile(
+    r"\b(?:stop(?:ped)?|quit|started|left|moved|switch(?:ed)?|changed|sold|used to|gave up|is fine"
+    r"|back to|no longer|any ?more)\b",
+    re.IGNORECASE,
+).search
+_INITIALS = re.compile(r"\b[A-Z]{2,3}\b").findall
 _IS_ENGLISH = re.compile(
     r"\b(?:the|and|you|that|with|this|my|to|of|is|it|for|what|have|are|always|never|please|can|when"
     r"|where|which|who|how|at|from)\b|\bI\b",
@@ -137,11 +143,12 @@ def terms_in(text: str) -> Counter[str]:
         times = terms.pop(term)
         if len(term) <= _LONGEST_TERM:  # the stem of "answering" is "answer", which has its own
             terms[next(iter(terms_of(term)), term)] += times
+    terms.update({word.lower() for word in _INITIALS(text)} - terms.keys())  # IT is not "it"
     if not _IS_ENGLISH(text):
-        terms.update([_start_of(term) for term in terms if len(term) > 3 and term.isalpha()])
+        terms.update([start_of(term) for term in terms if len(term) > 3 and term.isalpha()])
     return terms
 
 
-def _start_of(word: str) -> str:
+def start_of(word: str) -> str:
     start = word.rstrip("aeiouy")[:6] if word.isascii() else word[:5].rstrip("аеиоуыьэюяіαεηιουως")
     return f"{start}*"

@@ -110,12 +110,17 @@ class Shelf:
         where = "place >= ? AND place < ? AND wording IS NOT NULL ORDER BY place, part"
         return self._select(where, first, stop)
 
-    def worded(self, wordings: Iterable[int]) -> list[Record]:
-        return self._select(f"wording IS NOT NULL AND wording IN {listed(wordings)}")
+    def worded(self, wordings: Iterable[int], only_tops: bool = False) -> list[Record]:
+        layers = " AND layer = 'top'" if only_tops else ""
+        return self._select(f"wording IS NOT NULL AND wording IN {listed(wordings)}{layers}")
 
     def layers(self, slot: int) -> list[Record]:
         """Oldest first."""
         return sorted(self._select("slot = ?", slot), key=attrgetter("order"))
+
+    def uncovered(self, slot: int) -> list[Record]:
+        """The top layer, and the times that it was said before."""
+        return self._select("slot = ? AND layer <> 'replaced'", slot)
 
     def layers_of(self, mem_id: str) -> list[Record]:
         parsed = re.fullmatch(r"\w+-([0-9]{1,15})-\d+", mem_id)
@@ -137,16 +142,17 @@ class Shelf:
         return self._select(where, most)
 
     def newest_lasting(self, most: int) -> list[Record]:
-        return self._select(f"{_LASTING} ORDER BY {_NEWEST_FIRST} LIMIT ?", most)
+        return self._select(f"{_LASTING} AND layer = 'top' ORDER BY {_NEWEST_FIRST} LIMIT ?", most)
 
     def said_between(self, start: float, end: float, most: int) -> list[Record]:
         where = f"voice <> 'reply' AND at >= ? AND at < ? ORDER BY worth DESC, {_NEWEST_FIRST}"
         return self._select(f"{where} LIMIT ?", start, end, most)
 
-    def weakest(self, most: int) -> list[Record]:
-        """What a cap takes first: lower layers, then by admission, then the oldest."""
-        order = f"layer = 'top', standing, {_LASTING}, worth * (1 + repeats), at, place, part"
-        return self._select(f"TRUE ORDER BY {order} LIMIT ?", most)
+    def weakest(self, most: int, now: str) -> list[Record]:
+        """What a cap takes first: what no longer holds, then by admission, then the oldest."""
+        holds = "layer = 'top' AND (expires IS NULL OR expires > ?)"
+        order = f"{holds}, standing, {_LASTING}, worth * (1 + repeats), at, place, part"
+        return self._select(f"TRUE ORDER BY {order} LIMIT ?", now, most)
 
     def insert(self, passages: Sequence[Sequence[Record]]) -> None:
         rows = []
@@ -160,9 +166,9 @@ class Shelf:
 
     def relayer(self, records: Iterable[Record]) -> None:
         self.db.run_many(
-            "UPDATE fading_user_records SET slot = ?, layer = ? "
+            "UPDATE fading_user_records SET slot = ?, layer = ?, standing = ? "
             "WHERE owner = ? AND place = ? AND part = ?",
-            [(record.slot, record.layer, self.head.owner, *record.address) for record in records],
+            [(r.slot, r.layer, r.standing, self.head.owner, *r.address) for r in records],
         )
 
     def remove(self, records: Collection[Record]) -> None:
@@ -177,6 +183,12 @@ class Shelf:
         self.db.run_many(
             "DELETE FROM fading_user_records WHERE owner = ? AND place = ? AND part = ?",
             [(owner, *address) for address in gone],
+        )
+        questions = listed(place for place, found in passages.items() if found[-1].address in gone)
+        self.db.run(
+            "UPDATE fading_user_records SET answers = NULL "
+            f"WHERE owner = ? AND answers IN {questions}",
+            (owner,),
         )
         rests = ([r for r in passage if r.address not in gone] for passage in passages.values())
         self._post(list(filter(None, rests)))

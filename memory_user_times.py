@@ -43,6 +43,14 @@ def read_time(name: str, value: Time) -> datetime:
     return moment(name, value) or datetime.now(timezone.utc)
 
 
+def in_utc(time: datetime) -> str:
+    """Such texts sort as their times do."""
+    try:
+        return time.astimezone(timezone.utc).isoformat(timespec="microseconds")
+    except OverflowError:
+        raise ValueError(f"{time} is beyond the years 1 to 9999 in UTC") from None
+
+
 def period_in(request: str, today: date) -> Period | None:
     """The days that an English request names."""
     text = request.lower()

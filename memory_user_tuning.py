@@ -20,7 +20,9 @@ STABILITY_DAYS, MOST_REPEATS = 30.0, 5
 FADING = 0.2  # the most that it loses with time
 
 # Search.
-LEAST_COVERAGE, LEAST_COSINE = 0.3, 0.5
+LEAST_COVERAGE, LEAST_COSINE = 0.4, 0.5
+LEAST_RARITY = 0.7  # that a word of the query counts for, against the rarest
+LIGHT_WORD, IDENTIFIER = 0.3, 2.0  # and times these
 NEAR_BEST = 0.7  # of the best match's
 
 # Revisions.

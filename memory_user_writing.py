@@ -10,7 +10,7 @@ from memory_engine import asks
 from memory_user_ranking import Revisions
 from memory_user_records import PINNED, Record
 from memory_user_tables import Shelf
-from memory_user_times import IS_DATED
+from memory_user_times import IS_DATED, in_utc, read_time
 
 __all__: list[str] = []  # for the library's own use
 
@@ -52,21 +52,20 @@ def _place(passage: Sequence[Record], place: int, before: Sequence[Record]) -> N
 
 def _cover(shelf: Shelf, new: list[Record]) -> None:
     """A palimpsest: the later statement is the top layer, whichever of the two was added first."""
+    alike = shelf.worded((record.wording or 0 for record in new), only_tops=True)
     twins = {
-        _identity(old): old
-        for old in sorted(shelf.worded(r.wording or 0 for r in new), key=attrgetter("order"))
-        if old.layer == "top" and _can_repeat(old)
+        _identity(old): old for old in sorted(alike, key=attrgetter("order")) if _can_repeat(old)
     }
     changed = []
     for record in new:
-        layers = [] if record.slot is None else shelf.layers(record.slot)
+        layers = [] if record.slot is None else shelf.uncovered(record.slot)
         twin = twins.get(_identity(record)) if _can_repeat(record) else None
         if twin and not (record.slot and twin.slot and twin.slot > 0):  # one text, two keys
             if record.slot and twin.slot:
                 layers += [old for old in shelf.layers(twin.slot) if old.layer != "top"]
             record.slot = record.slot or twin.slot or twin.own_slot
             record.repeats = twin.repeats + 1
-            record.standing = max(record.standing, twin.standing)
+            record.standing = twin.standing = max(record.standing, twin.standing)
             record.worth, record.kind = max(record.worth, twin.worth), twin.kind or record.kind
             layers.append(twin)
         changed += layers
@@ -103,13 +102,14 @@ def evict(shelf: Shelf, max_tokens: int) -> set[tuple[int, int]]:
     gone = set[tuple[int, int]]()
     if shelf.head.tokens <= max_tokens:
         return gone
+    now = read_time("time", None)
     revisions = Revisions(shelf).of(shelf.rules(_GUARDED_RULES))
     revised = {later.address: rule for rule, found in revisions.items() for later in found}
     while (excess := shelf.head.tokens - max_tokens) > 0:
-        weakest = shelf.weakest(_EVICTED_AT_ONCE + len(revised))
+        weakest = shelf.weakest(_EVICTED_AT_ONCE + len(revised), in_utc(now))
         chosen = []
-        for record in sorted(weakest, key=lambda record: _guard(record, revised, gone)):
-            if excess > 0 and (record.standing < PINNED or record.layer != "top"):
+        for record in sorted(weakest, key=lambda r: _guard(r, revised, gone) * r.holds(now)):
+            if excess > 0 and (record.standing < PINNED or not record.holds(now)):
                 chosen.append(record)
                 excess -= record.tokens
         if not chosen:
@@ -127,4 +127,4 @@ def _guard(
     rule = revised.get(record.address)
     if rule and rule.address not in gone:
         return max(rule.standing, record.standing) + 0.01
-    return record.standing if record.layer == "top" else 0
+    return record.standing

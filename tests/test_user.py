@@ -116,6 +116,28 @@ class TestAdding(unittest.TestCase):
         self.memory.add([*history, user("I keep bees.")], conversation="chat")
         self.assertEqual(texts(self.memory.all()), ["I keep bees."])
 
+    def test_an_edit_to_the_first_message_stores_only_that_again(self):
+        rest = [assistant("Hello!"), user("I ran five miles today.")]
+        self.memory.add([user("Hi ther."), *rest], conversation="chat")
+        self.assertEqual(
+            texts(self.memory.add([user("Hi there."), *rest], conversation="chat")), ["Hi there."]
+        )
+
+    def test_a_change_back_within_a_conversation_is_the_last_word(self):
+        for text in ("I eat no meat.", "I eat meat again.", "I eat no meat."):
+            self.memory.add(text, conversation="chat")
+        self.assertEqual(texts(self.memory.all()), ["I eat meat again.", "I eat no meat."])
+
+    def test_an_answer_does_not_move_to_another_question(self):
+        asked = assistant("Do you smoke at home or at work?\n\nAre you pregnant?")
+        self.memory.forget(self.memory.add([asked, user("Yes.")])[1].mem_id)
+        self.assertNotIn("Yes.", self.memory.prompt("smoke"))
+
+    def test_a_pin_with_an_earlier_time_still_pins(self):
+        self.memory.add("I keep bees.")
+        self.memory.add("I keep bees.", pinned=True, time=day(0))
+        self.assertEqual([memory.pinned for memory in self.memory.all()], [True])
+
     def test_an_answer_finds_its_question_across_adds_and_other_conversations(self):
         asked = [user("I need a shirt."), assistant("Gladly. Which collar size do you wear?")]
         self.memory.add(asked, conversation="a", time=day(0))
@@ -182,7 +204,45 @@ class TestAdding(unittest.TestCase):
         self.assertRaisesRegex(ValueError, "limit is 100,000", self.memory.search, "x " * 60_000)
 
 
+class TestSearch(unittest.TestCase):
+    def test_it_gives_every_match_and_nothing_else(self):
+        memory = UserMemory("ana")
+        told = [
+            "I take warfarin.",
+            "Warfarin makes me dizzy.",
+            "I work in IT.",
+            "Mail ana@example.com.",
+        ]
+        memory.add(" ".join(told))
+        crowd(memory, 40)
+        for query, found in (
+            ("warfarin", told[:2]),
+            ("IT", told[2:3]),
+            ("take aspirin", []),
+            ("bob@example.com", []),
+        ):
+            self.assertCountEqual(texts(memory.search(query)), found, query)
+        self.assertEqual(len(memory.search("painted", 1000)), 120)
+
+
 class TestPrompt(unittest.TestCase):
+    def test_what_the_user_says_of_themselves_is_shown(self):
+        profile = (
+            "About me:\n" + "- I live by the sea with two cats.\n" * 8 + "- I am allergic to nuts."
+        )
+        for told, wanted in (
+            (["Thanks for this review. I am allergic to nuts."], "user: I am allergic"),
+            ([profile], "allergic to nuts"),
+            (["Always answer in French.", "Switch back to English."], "English"),
+            (
+                [f"My {who}. He is allergic to nuts." for who in ("son is Tom", "dad is Joe")],
+                "Tom. He is",
+            ),
+        ):
+            memory = UserMemory("ana")
+            memory.add([user(text) for text in told])
+            self.assertIn(wanted, memory.prompt("A snack?"))
+
     def test_it_is_within_any_budget_and_changes_nothing(self):
         memory = UserMemory("ana")
         self.assertEqual(memory.prompt("Hello"), "")
@@ -269,6 +329,13 @@ class TestCap(unittest.TestCase):
             memory.add("My locker is in the cellar.", pinned=True)
         self.assertEqual(memory.all(), first)
 
+    def test_an_update_with_no_room_loses_nothing_and_an_expired_pin_gives_way(self):
+        memory = UserMemory("ana", max_tokens=12)
+        memory.add("I am in Oslo for the week.", pinned=True, time=day(0), expires=day(7))
+        home = memory.add("I live in Lisbon by the sea.", key="home")
+        self.assertRaisesRegex(ValueError, "no room", memory.add, "Berlin, " * 20, key="home")
+        self.assertEqual(memory.all(), home)
+
 
 class TestEmbed(unittest.TestCase):
     def setUp(self):
@@ -342,7 +409,7 @@ class TestBenchmark(unittest.TestCase):
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "users.jsonl")
             path.write_text(json.dumps({"sessions": sessions, "questions": questions}))
-            self.assertEqual(users_table(str(path), None).rows[0], ["UserMemory", 0.5, 1.0])
+            self.assertEqual(users_table(str(path), None).rows[1], ["UserMemory", 0.5, 1.0])
             path.write_text(json.dumps({"sessions": sessions}))
             self.assertRaisesRegex(ValueError, "is no user", users_table, str(path), None)
 
