@@ -6,6 +6,7 @@ lines. A path of "-" is standard input. A bad file raises ValueError with the ca
 
 from __future__ import annotations
 
+import codecs
 import json
 import logging
 import os
@@ -95,9 +96,12 @@ def _read_text(path: FilePath, name: str) -> str:
         data = b"" if size > MAX_BYTES else file.read(-1 if size else MAX_BYTES + 1)
     if max(size, len(data)) > MAX_BYTES:
         raise ValueError(f"{name}: larger than the limit of {MAX_BYTES // 2**20} MiB")
+    if data.startswith((b"\x28\xb5\x2f\xfd", b"\x1f\x8b", b"PK\x03\x04")):
+        raise ValueError(f"{name}: is compressed; unpack it first, with zstd -d, gunzip or unzip")
     encoding = json.detect_encoding(data)
     try:
-        text = data.decode(encoding, "surrogatepass")
+        # A file that is being written may end inside a character, which is then left out.
+        text = codecs.getincrementaldecoder(encoding)("surrogatepass").decode(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{name}, line {line}: not {encoding} text; save it as UTF-8") from None
@@ -118,6 +122,9 @@ def _too_deep(value: Any) -> bool:
 _GAP = re.compile(r"[\s\ufeff]*")  # files joined with cat have a BOM in the middle
 
 
+_IS_LAST_TOKEN = re.compile(r"[\w.+\\-]{0,12}\s*").fullmatch  # such as the start of `null`
+
+
 class _NotRecords(ValueError):
     """The file is something other than JSON objects."""
 
@@ -135,7 +142,9 @@ def _decoded(text: str, start: int, name: str, place: str) -> tuple[Any, int]:
         raise ValueError(f"{place}: nested deeper than the limit of {MAX_DEPTH}") from None
     except json.JSONDecodeError as error:
         where = f"{name}, line {error.lineno}, column {error.colno}"
-        if error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated"):
+        if (error.pos > start and _IS_LAST_TOKEN(text, error.pos)) or error.msg.startswith(
+            "Unterminated"
+        ):
             raise _CutOff(f"{where}: the JSON is cut off") from None
         kind = ValueError if text[: error.pos].strip() else _NotRecords
         raise kind(f"{where}: not valid JSON ({error.msg.removesuffix(' at')})") from None
@@ -427,8 +436,13 @@ class _Line(NamedTuple):
 def _session_line(place: str, record: dict[str, Any], session: str) -> _Line:
     message: dict[str, Any] = {"content": []}
     attached = _optional(place, record, "attachment", dict)
-    if record.get("type") in ("user", "assistant"):
+    record = record | {"type": str(record.get("type")).lower()}
+    if record["type"] in ("user", "assistant"):
         message = _field(place, record, "message", dict)
+        if "parts" in message:
+            raise _NotRecords(
+                f"{place}: has Gemini's parts in a chain of lines, as Qwen Code writes"
+            )
     elif attached.get("type") == "queued_command":  # typed while the model was at work
         message = {"content": attached.get("prompt") or []}
     is_text = isinstance(text := message.get("content"), str)
@@ -452,7 +466,9 @@ def _live_chain(lines: dict[str, _Line]) -> list[_Line]:
         is_root = record.get("parentUuid", "") is None and parent not in lines
         if is_root and record.get("subtype") != "compact_boundary":
             break
-        uuid = parent if parent in lines and parent not in chain else before.get(uuid)
+        # The line for a retried error is written late, and its parent skips the steps since.
+        is_linked = parent in lines and parent not in chain and record.get("subtype") != "api_error"
+        uuid = parent if is_linked else before.get(uuid)
     spoken = [line for line in reversed(chain.values()) if line.is_spoken]
     return spoken[:1] + [line for line in spoken[1:] if not line.record.get("isCompactSummary")]
 
@@ -502,7 +518,7 @@ def _session(lines: dict[str, _Line], chain: list[_Line]) -> History:
 
 _IS_CODEX_CONTEXT = re.compile(  # which it sends with the user's role
     r"\s*(?:<(?:environment_context|user_instructions|turn_aborted|user_shell_command|skill"
-    r"|subagent_notification)>|# AGENTS\.md)"
+    r"|subagent_notification|recommended_plugins)>|# AGENTS\.md)"
 ).match
 
 
@@ -514,7 +530,7 @@ def _codex(records: Records) -> list[History]:
     """Each session in the file. Its opening context stands, as its instructions do."""
     sessions: list[Records] = [[]]
     for place, record in records:
-        if _optional(place, record, "type", str) == "session_meta":
+        if _optional(place, record, "type", str).lower() == "session_meta":
             sessions.append([])
         sessions[-1].append((place, record))
     histories = []
@@ -532,7 +548,8 @@ def _codex_session(records: Records) -> tuple[History, History]:
     """Its events repeat the items. A compaction counts only if what it replaced is missing."""
     system, history = History(), History()
     for place, record in records:
-        kind, payload = record.get("type"), _optional(place, record, "payload", dict)
+        kind: str | None = _optional(place, record, "type", str).lower()
+        payload = _optional(place, record, "payload", dict)
         if "payload" not in record:  # an early file: a header, then bare items
             kind, payload = "response_item" if kind else None, record
         if kind == "session_meta":
@@ -624,7 +641,7 @@ def _chatgpt_content(place: str, content: dict[str, Any]) -> str | list[dict[str
 def _chatgpt(place: str, talk: Any) -> History:
     log = _Transcript()
     for message in _chatgpt_branch(place, talk):
-        role = _field(place, _field(place, message, "author", dict), "role", str)
+        role = _field(place, _field(place, message, "author", dict), "role", str).strip().lower()
         content = _chatgpt_content(place, _optional(place, message, "content", dict))
         tool = _optional(place, message, "recipient", str) or "all"
         marks = _optional(place, message, "metadata", dict)

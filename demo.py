@@ -417,7 +417,12 @@ def _show_log(layout: str, logs: list[History], args: Namespace) -> None:
         raise ValueError(
             f"a conversation has {largest:,} tokens, and the limit is {_MOST_TOKENS:,}"
         )
-    max_tokens = args.max_tokens or 2000 + max(replay.system_tokens for replay in replays)
+    system = max(replay.system_tokens for replay in replays)
+    if (max_tokens := args.max_tokens or 2000 + system) <= system:
+        raise ValueError(
+            f"the system prompt alone has {system:,} tokens, and --max-tokens includes it; "
+            f"for {max_tokens:,} beyond it, give --max-tokens {system + max_tokens}"
+        )
     replay = next((replay for replay in replays if replay.log is chosen), None) or Replay(chosen)
     prompt = _Prompt(replay, args.call, max_tokens)
     is_prompt_only = (args.call or args.json) and not args.html

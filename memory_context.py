@@ -39,8 +39,9 @@ from memory_messages import (
     common_length,
     size,
 )
+from memory_messages_chat import with_own_reasoning
 from memory_messages_copies import plain
-from memory_messages_formats import read, snapshot, write
+from memory_messages_formats import read, snapshot, without_thinking, write
 from memory_messages_groups import Group, regroup
 from memory_messages_meter import Meter
 from memory_messages_tools import declared, system_text, tools_text
@@ -187,9 +188,9 @@ class MemoryContext:
             "max_tokens", self._max_tokens if max_tokens is None else max_tokens, 1
         )
         prompt = "" if system is None else system_text(system)
-        declarations = "" if tools is None else tools_text(tools)
         with self._lock:
             self._catch_up(messages)
+            declarations = "" if tools is None else tools_text(tools, self._messages)
             apart = (declarations, prompt or self._messages[-1].instructions or "")
             apart_tokens = sum(MESSAGE_TOKENS + self._count_apart(text) for text in apart if text)
             plan = self._plan(budget, apart_tokens, f'"{RECALL_TOOL}"' in declarations)
@@ -219,10 +220,19 @@ class MemoryContext:
                 return self._archive.refusal("The arguments are query, ref and offset.", tokens)
             return self._archive.answer(query, ref, offset, tokens)
 
-    def recall_tool(self, format: str) -> dict[str, Any]:
+    def strip_thinking(self, messages: Sequence[Any]) -> list[Any]:
+        """Return the history without Claude's thinking, which a change of budget makes invalid."""
+        _check_history(messages)
+        with self._lock:
+            self._catch_up(messages)  # which names a message that cannot be read
+        if self._thinking == "keep":
+            return list(messages)
+        return [raw for raw in map(without_thinking, messages) if raw is not None]
+
+    def recall_tool(self, format: str, *, strict: bool = False) -> dict[str, Any]:
         """Return the recall tool's declaration, for a provider's list of tools."""
         schema = {"type": "object", "properties": plain(RECALL_ARGUMENTS), "required": []}
-        return declared(format, RECALL_TOOL, RECALL_DESCRIPTION, schema)
+        return declared(format, RECALL_TOOL, RECALL_DESCRIPTION, schema, strict)
 
     def explain(self) -> list[dict[str, Any]]:
         """Say of each message in the last `fit` whether it was kept, shortened, ghosted or dropped.
@@ -262,7 +272,8 @@ class MemoryContext:
         given = data.model_data
         if not given.input:  # the server holds it all
             return given
-        return replace(given, input=self.fit(given.input, system=given.instructions))
+        sent = self.fit(given.input, system=given.instructions)
+        return replace(given, input=with_own_reasoning(sent, given.input))
 
     def _plan(self, budget: int, apart_tokens: int, can_recall: bool) -> Plan:
         if (settings := self._settings(can_recall)) != self._planner.settings:

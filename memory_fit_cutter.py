@@ -98,7 +98,8 @@ class Cutter:
         bare = self._meter.changed(entry, thoughts)
         if bare.parts:
             return bare
-        if sum(other.message.role == "model" for other in self._group.entries) > 1:
+        others = sum(other.message.role == "model" for other in self._group.entries) > 1
+        if others or not entry.message.format.holds_notes:
             return None
         # With no mark, two of the user's turns would meet.
         return self._meter.with_text(bare, f"[… reasoning of #{entry.source} omitted …]", True)

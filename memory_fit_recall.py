@@ -151,7 +151,7 @@ class Archive:
 
     def answer(self, query: Any, ref: Any, offset: Any, tokens: int) -> str:
         query = " ".join(map(str, query)) if isinstance(query, list) else str(query or "").strip()
-        if ref is None or ref == "":
+        if ref is None or ref == "" or (query and not _number(ref)):  # a model may fill in a 0
             ref = query if re.fullmatch(r"#\d+", query) else None
         if ref is not None:
             return self._fetch(ref, offset, tokens)

@@ -24,6 +24,7 @@ from typing import Any
 
 from memory_context import MemoryContext
 from memory_frameworks_user import Remembering, Source
+from memory_messages_chat import with_own_reasoning
 
 __all__ = ["for_langchain", "for_openai_agents", "for_pydantic_ai", "for_strands"]
 
@@ -242,15 +243,14 @@ class _InputFilter:
         self._contexts, self.user = contexts, user
 
     async def __call__(self, data: Any) -> Any:
-        _RUN_HISTORY.set(data.model_data.input)
-        return await asyncio.to_thread(self._fitted, data, await _declared_tools(data))
-
-    def _fitted(self, data: Any, tools: list[Any]) -> Any:
         given = data.model_data
-        known, items = self.user.prepared(data.context, given.input)
+        known, items = await asyncio.to_thread(self.user.prepared, data.context, given.input)
+        _RUN_HISTORY.set(list(items))  # the numbers in the notes are places in this list
         system = _with_text(given.instructions, known, {})
         if items and not _is_held_by_server(items):
-            items = self._contexts[_opening(given.input)].fit(items, system=system, tools=tools)
+            fit, tools = self._contexts[_opening(items)].fit, await _declared_tools(data)
+            sent = await asyncio.to_thread(fit, items, system=system, tools=tools)
+            items = with_own_reasoning(sent, items)
         return replace(given, input=items, instructions=system)
 
     async def store(self, run: Any, agent: Any, output: Any) -> Any:
@@ -258,7 +258,10 @@ class _InputFilter:
         from agents import GuardrailFunctionOutput
 
         # A run's first turn has a task of its own, so the history here may be an earlier run's.
-        given, seen = run.turn_input, _RUN_HISTORY.get([])
+        given, seen = (
+            [item for item in items if item.get("type") != "reasoning"]
+            for items in (run.turn_input, _RUN_HISTORY.get([]))
+        )
         steps = seen[len(given) :] if seen[: len(given)] == given else []
         calls = [item for item in steps if item.get("type") == "function_call"]
         reply = [{"role": "assistant", "content": output}] if isinstance(output, str) else []

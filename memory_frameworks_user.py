@@ -54,7 +54,8 @@ class Remembering:
         )
         if self._keeps_thinking:
             return text, history
-        return text, [*map(without_thinking, history[:since]), *history[since:]]
+        bare = (raw for raw in map(without_thinking, history[:since]) if raw is not None)
+        return text, [*bare, *history[since:]]
 
     def store(self, run: Any, history: Sequence[Any]) -> None:
         """The newest exchange. It starts with the reply before it, which it may answer."""

@@ -5,6 +5,7 @@ They are read together, since a message of one may hold the blocks of another.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from memory_messages import Call, Edits, Format, Message, Part, PartKind, Path, Result, Role
@@ -37,10 +38,7 @@ _ROLES: dict[str, Role] = {
 _MEDIA = ("image", "audio", "file", "document", "video", "screenshot")
 _THINKING = ("thinking", "redacted_thinking")
 _REASONING_FIELDS = ("thinking", "reasoning", "reasoning_content")
-_REASONING_LISTS: dict[str, PartKind] = {
-    "thinking_blocks": "thinking",
-    "reasoning_details": "sealed",
-}
+_REASONING_LISTS = ("thinking_blocks", "reasoning_details")
 _OLLAMA_FIELDS = {
     "role",
     "content",
@@ -71,6 +69,53 @@ def _read_content(
                 message.format = RESPONSES
         elif not (name in ("tool_use", "tool_call", "function_call") and holder.get("tool_calls")):
             ANTHROPIC.read_block(message, block, (*path, i), link)  # LangChain lists calls twice
+
+
+def _is_claudes(details: list[Any]) -> bool:
+    """OpenRouter tags reasoning with its maker's format."""
+    formats = (detail.get("format") for detail in details if isinstance(detail, dict))
+    return any(str(name).startswith("anthropic") for name in formats)
+
+
+def _made_by(item: Any) -> str:
+    """The model behind an item that OpenAI Agents made of a Chat Completions response."""
+    data = item.get("provider_data") if isinstance(item, dict) else None
+    if not isinstance(data, dict):
+        return ""
+    return "claude" if data.get("thinking_blocks") else str(data.get("model")).lower()
+
+
+def with_own_reasoning(sent: Sequence[Any], history: Sequence[Any]) -> list[Any]:
+    """For OpenAI Agents: DeepSeek wants reasoning on every message of the model's, ours too.
+
+    The SDK takes it from a reasoning item, and only for a message in the form of an output.
+    """
+    sample = next((item for item in reversed(history) if _made_by(item)), None)
+    if sample is None or "deepseek" not in _made_by(sample):
+        return list(sent)
+    origin, items = {"id": sample.get("id"), "provider_data": {"model": _made_by(sample)}}, []
+    for item in sent:
+        if (
+            item.keys() == {"role", "content"}
+            and item["role"] == "assistant"
+            and isinstance(item["content"], str)
+        ):
+            text = {"type": "output_text", "text": item["content"], "annotations": []}
+            items.append(
+                {"type": "reasoning", **origin, "summary": [{"type": "summary_text", "text": " "}]}
+            )
+            items.append(
+                {
+                    "type": "message",
+                    **origin,
+                    "role": "assistant",
+                    "status": "completed",
+                    "content": [text],
+                }
+            )
+        else:
+            items.append(item)
+    return items
 
 
 class Chat(Format):
@@ -117,7 +162,8 @@ class Chat(Format):
         for key in filter(raw.get, _REASONING_LISTS):
             blocks = [whole_part("sealed", block, (key,)) for block in need(raw, key, list)]
             text, hidden = "".join(b.text for b in blocks), sum(b.hidden_tokens for b in blocks)
-            message.parts.append(Part(_REASONING_LISTS[key], text, (key,), hidden_tokens=hidden))
+            kind = "thinking" if key == "thinking_blocks" or _is_claudes(raw[key]) else "sealed"
+            message.parts.append(Part(kind, text, (key,), hidden_tokens=hidden))
         for i, _ in enumerate(need(raw, "images", list, [])):
             message.parts.append(media_part(None, ("images", i)))
         if raw.get("audio"):
@@ -331,7 +377,9 @@ class Responses(Chat):
             self._read_other_call(message, raw, is_hosted)
         elif name == "reasoning":
             message.has_reasoning = True
-            message.parts.append(whole_part("fixed", raw, ()))
+            message.parts.append(
+                whole_part("thinking" if "claude" in _made_by(raw) else "fixed", raw, ())
+            )
         else:
             message.is_aside = name in _REMINDER_ITEMS
             message.is_unknown = not message.is_aside and name not in _MODEL_ITEMS

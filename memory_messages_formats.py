@@ -64,9 +64,9 @@ def write(entry: Entry, history: Sequence[Any]) -> Any:
 
 
 def without_thinking(raw: Any) -> Any:
-    """A message without the thinking that a change before it has made invalid, if more is left."""
+    """A message without Claude's thinking. None if it has nothing else."""
     message = read(snapshot(raw))
     edits = {part.path: None for part in message.parts if part.kind == "thinking"}
-    if len(edits) == len(message.parts):
-        return raw
+    if edits and len(edits) == len(message.parts):
+        return None
     return write(Entry(0, message, message.parts, 0, edits), [raw])

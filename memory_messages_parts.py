@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import base64
 import re
+import zlib
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from memory_messages import Call, Message, Part, PartKind, Path, Result
@@ -27,7 +30,9 @@ _UNCHARGED = frozenset(
 NO_RESULT = "[no result: this call was interrupted, and may not have run]"
 _IS_TEXT_FILE = re.compile(r"(?:data:)?(?:text/|application/json)|(?:txt|md|csv|html)$").match
 _PDF_PAGES = re.compile(rb"/Type\s*/Page\b").findall
-_PACKED_PAGE_BYTES = 100_000  # a guess, for a PDF whose list of pages is compressed
+_OBJECT_STREAMS = re.compile(rb"/ObjStm\b.{0,300}?stream\r?\n", re.DOTALL).finditer
+_MOST_STREAMS, _STREAM_BYTES, _MOST_UNPACKED_BYTES = 2000, 2**18, 2**25
+_ENCRYPTED_PAGE_BYTES = 100_000  # a guess, for a PDF whose pages cannot be counted
 
 
 def unknown_format(why: str) -> ValueError:
@@ -76,7 +81,20 @@ def _pages(data: str | bytes) -> int:
             return 1
     if not isinstance(data, bytes) or not data.startswith(b"%PDF"):
         return 1
-    return len(_PDF_PAGES(data)) or max(1, len(data) // _PACKED_PAGE_BYTES)
+    pages = len(_PDF_PAGES(data)) + sum(len(_PDF_PAGES(objects)) for objects in _unpacked(data))
+    return pages or max(1, len(data) // _ENCRYPTED_PAGE_BYTES)
+
+
+def _unpacked(pdf: bytes) -> Iterator[bytes]:
+    """The streams in which a PDF compresses its objects, as far as a bound on their size."""
+    left = _MOST_UNPACKED_BYTES
+    for found in islice(_OBJECT_STREAMS(pdf), _MOST_STREAMS):
+        with suppress(zlib.error):
+            packed = pdf[found.end() : found.end() + _STREAM_BYTES]
+            yield (objects := zlib.decompressobj().decompress(packed, left))
+            left -= len(objects)
+        if left <= 0:
+            return
 
 
 def media_part(block: Any, path: Path = (), stand_in: Any = None) -> Part:

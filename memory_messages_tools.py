@@ -6,19 +6,31 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from memory_messages import Message
 from memory_messages_copies import dump, plain
 from memory_messages_parts import opaque_parts
 
 __all__: list[str] = []  # for the library's own use
 
 
-def declared(format: str, name: str, description: str, schema: dict[str, Any]) -> dict[str, Any]:
+def declared(
+    format: str, name: str, description: str, schema: dict[str, Any], strict: bool = False
+) -> dict[str, Any]:
     """A tool's declaration, as a provider wants it."""
-    named = {"name": name, "description": description}
+    named: dict[str, Any] = {"name": name, "description": description}
+    if strict:
+        if format not in ("openai-chat", "openai-responses"):
+            raise ValueError(f"strict is for openai-chat and openai-responses, not {format!r}")
+        named, schema = named | {"strict": True}, _strict(schema)
     chat = {"type": "function", "function": named | {"parameters": schema}}
     declarations: dict[str, dict[str, Any]] = {
         "openai-chat": chat,
-        "openai-responses": {"type": "function", **named, "parameters": schema, "strict": False},
+        "openai-responses": {
+            "type": "function",
+            **named,
+            "parameters": schema,
+            "strict": bool(strict),
+        },
         "anthropic": named | {"input_schema": schema},
         "ollama": chat,
         "gemini": {"function_declarations": [named | {"parameters_json_schema": schema}]},
@@ -27,6 +39,15 @@ def declared(format: str, name: str, description: str, schema: dict[str, Any]) -
     if not isinstance(format, str) or format not in declarations:
         raise ValueError(f"format must be one of {', '.join(declarations)}, not {format!r}")
     return declarations[format]
+
+
+def _strict(schema: dict[str, Any]) -> dict[str, Any]:
+    """Every argument is required, and one that was optional may be null."""
+    fields = {
+        key: field if key in schema["required"] else field | {"type": [field["type"], "null"]}
+        for key, field in schema["properties"].items()
+    }
+    return schema | {"properties": fields, "required": list(fields), "additionalProperties": False}
 
 
 def system_text(system: Any) -> str:
@@ -52,10 +73,19 @@ def _described(tool: Any) -> Any:
     return declaration
 
 
-def tools_text(tools: Any) -> str:
-    """Tool declarations as they go on the wire."""
+def tools_text(tools: Any, history: Sequence[Message]) -> str:
+    """Tool declarations as the model gets them. A deferred one is a name until it is loaded."""
     if isinstance(tools, Mapping):  # as Bedrock's toolConfig is
         return dump(plain(tools))
     if isinstance(tools, (str, bytes)) or not isinstance(tools, Sequence):
         raise TypeError(f"tools must be a list, not {type(tools).__name__}")
-    return dump([_described(tool) for tool in tools]) if tools else ""
+    described = [_described(tool) for tool in tools]
+    if any(tool.get("defer_loading") for tool in described):
+        named = {part.text for message in history for part in message.parts if part.kind == "fixed"}
+        described = [
+            tool.get("name")
+            if tool.get("defer_loading") and tool.get("name") not in named
+            else tool
+            for tool in described
+        ]
+    return dump(described) if described else ""

@@ -128,7 +128,8 @@ class _Journal:
         # Ids to erase from each session's archive, so that saving a copy does not cancel that.
         self.forgotten: dict[tuple[str, str], set[str]] = earlier.forgotten if earlier else {}
         self.forgotten[home] = set()
-        self.barred: set[tuple[str, str]] = set()  # sessions that `load` did not find
+        # The sessions that `load` did not find, whatever was loaded or saved since.
+        self.barred: set[tuple[str, str]] = earlier.barred - {home} if earlier else set()
 
     def holds_another(self, home: tuple[str, str]) -> bool:
         """Whether the engine's contents belong to some session, and cannot start this one."""
@@ -539,7 +540,7 @@ class MemoryStore:
                 ours.add(revision)
             has_erased = bool(journal.forgotten.get(home))
             records.journal = fresh = _Journal(home, revision, journal)
-            fresh.archived, fresh.barred = archived, journal.barred
+            fresh.archived = archived
         self._db.scrub(has_erased)
 
     def archived(self, session_id: str) -> list[ArchivedItem]:

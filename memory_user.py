@@ -199,9 +199,11 @@ class UserMemory:
             shelf.erase()
         self._account.db.rebuild()
 
-    def tools(self, format: str) -> list[dict[str, Any]]:
+    def tools(self, format: str, *, strict: bool = False) -> list[dict[str, Any]]:
         """The declarations of the tools to remember, search and forget, for a provider's list."""
-        return [declared(format, name, t.description, t.schema) for name, t in TOOLS.items()]
+        return [
+            declared(format, name, t.description, t.schema, strict) for name, t in TOOLS.items()
+        ]
 
     def answer(self, name: str, arguments: Any) -> str:
         """Run a call of one of those tools. A model's bad arguments get an answer that says so."""

@@ -12,7 +12,7 @@ from data_loader import load_log
 from log_replay import model_calls
 from tests import formats
 from tests.histories import TASK, assistant, chatter, passages, shown, user
-from tests.support import FIXTURES, damage
+from tests.support import FIXTURES, ROOT, damage, python
 
 LOGS = FIXTURES / "logs"
 
@@ -25,8 +25,8 @@ def records(name):
 def load(lines):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "file")
-        text = lines if isinstance(lines, str) else "\n".join(map(json.dumps, lines))
-        path.write_text(text, encoding="utf-8")
+        text = lines if isinstance(lines, (str, bytes)) else "\n".join(map(json.dumps, lines))
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
         return load_log(path)
 
 
@@ -175,3 +175,53 @@ class TestLayouts(unittest.TestCase):
                 self.assertIn("file", str(error))
                 refused += 1
         self.assertGreater(refused, 100)
+
+
+def chained(*lines):
+    """Claude Code's lines, from (type, parent's number, text, other fields)."""
+    return [
+        {"type": kind, "uuid": f"u{k}", "parentUuid": None if parent is None else f"u{parent}"}
+        | {"message": {"content": text}, **dict(others)}
+        for k, (kind, parent, text, *others) in enumerate(lines)
+    ]
+
+
+class TestAsPeopleHaveThem(unittest.TestCase):
+    def texts(self, lines):
+        return shown(load(lines)[0]).splitlines()
+
+    @mock.patch("data_loader._LOG", mock.Mock())
+    def test_a_session_may_stop_at_any_byte(self):
+        lines = chained(("user", None, "Hi"), ("assistant", 0, "Oui, ça va 🌊", ("cost", -2e-9)))
+        for escapes in (False, True):
+            first, last = (json.dumps(line | {"x": None}, ensure_ascii=escapes) for line in lines)
+            for stop in range(len(last.encode())):
+                self.assertEqual(self.texts(f"{first}\n".encode() + last.encode()[:stop]), ["Hi"])
+
+    def test_the_steps_after_a_retried_error_are_read_in_any_letter_case(self):
+        lines = chained(
+            ("user", None, "Go"),
+            ("ASSISTANT", 0, "Gone"),
+            ("system", 0, "", ("subtype", "api_error")),
+            ("User", 2, "Again"),
+        )
+        self.assertEqual(self.texts(lines), ["Go", "Gone", "Again"])
+
+    def test_a_chatgpt_role_may_be_in_capitals(self):
+        message = {"author": {"role": "USER"}, "content": {"parts": ["Hi"]}}
+        self.assertEqual(load([{"mapping": {"a": {"message": message}}}]), [[user("Hi")]])
+
+    def test_codexs_list_of_plugins_is_no_request(self):
+        texts = ("<recommended_plugins>\n- Tides\n</recommended_plugins>", "Go")
+        (history,) = load([{"type": "response_item", "payload": user(text)} for text in texts])
+        self.assertEqual([message["role"] for message in history], ["developer", "user"])
+
+    def test_a_refusal_names_its_cause(self):
+        qwen = chained(("user", None, "", ("message", {"parts": [{"text": "Hi"}]})))
+        self.assertRaisesRegex(ValueError, "Qwen Code.*known ones", load, qwen)
+        self.assertRaisesRegex(ValueError, "is compressed", load, b"\x28\xb5\x2f\xfd\x00")
+
+    def test_the_demo_names_a_budget_beyond_a_long_system_prompt(self):
+        log = ROOT / "examples" / "support_log.json"
+        refused = python("demo.py", str(log), "--max-tokens", "20")
+        self.assertRegex(refused.stderr, r"system prompt alone.*give --max-tokens \d+\n\Z")

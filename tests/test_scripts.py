@@ -167,6 +167,7 @@ class TestScripts(unittest.TestCase):
             ("pi", [{"type": "session"}, *({"type": "message", "message": m} for m in pi)]),
             ("openhands", [{"history": events}]),
             ("mini-swe-agent", [{"messages": expected}]),
+            ("mini-swe-agent", expected),
         ):
             self.out.write_text("\n".join(map(json.dumps, records)), encoding="utf-8")
             converted = self.ok("tools/convert_logs.py", source, self.out)

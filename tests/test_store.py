@@ -211,6 +211,13 @@ class Suite:
             self.assertRaisesRegex(ValueError, "new engine", store.save, "bob", engine)
         self.assertEqual(store.sessions(), ["alice"])
 
+    def test_a_reload_does_not_let_one_session_become_a_missing_one(self):
+        engine = self.saved()
+        for session in ("s", "carol", "s"):
+            self.store.load(session, engine)
+        self.assertRaisesRegex(ValueError, "new engine", self.store.save, "carol", engine)
+        self.assertEqual(self.store.sessions(), ["s"])
+
     def test_the_archive_in_pages(self):
         engine = self.saved()
         for n in range(7):

@@ -6,7 +6,7 @@ tau-bench        a file of historical trajectories
 tau2-bench       a file of simulation results; the user's own tool calls are left out
 pi               session files; a compaction starts a new conversation, with its summary
 openhands        a run's events, or lines that have them as "history"
-mini-swe-agent   .traj.json files
+mini-swe-agent   .traj.json files, as an object or as a list of messages
 """
 
 import json
@@ -97,7 +97,7 @@ def openhands(records: list[Any]) -> Iterator[History]:
 
 
 def mini_swe_agent(runs: list[Any]) -> Iterator[History]:
-    for trial in runs:
+    for trial in [{"messages": runs}] if "role" in runs[0] else runs:  # early files are a bare list
         kept = ("role", "content", "tool_calls", "tool_call_id")
         messages = (m for m in trial["messages"] if m["role"] != "exit")
         yield [{key: m[key] for key in kept if key in m} for m in messages]
