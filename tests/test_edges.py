@@ -117,8 +117,8 @@ class TestSizes(unittest.TestCase):
         self.assertIn("save(", shown(MemoryContext(500).fit([TASK, call, result, *remarks(30)])))
 
     def test_explain_knows_what_is_repeated_for_a_question(self):
-        old = user("The lighthouse keeper retired to the orchard. " + LONG[:900])
-        history = [TASK, *remarks(4), assistant(old["content"]), user("Go on."), *remarks(120, 1)]
+        old = assistant("The lighthouse keeper retired to the orchard, long ago.")
+        history = [TASK, *remarks(4), old, user("Go on."), *remarks(115, 1)]
         context = MemoryContext(4000)
         sent = context.fit([*history, assistant("Yes."), user("Where did the keeper retire?")])
         self.assertRegex(shown(sent), r"(?s)repeated here.*keeper retired")
