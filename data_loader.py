@@ -569,6 +569,8 @@ def _codex_session(records: Records) -> tuple[History, History]:
 
 def _readable(place: str, item: Any) -> dict[str, Any]:
     message = _message(place, item)
+    if isinstance(message.get("type"), str):
+        message["type"] = message["type"].strip().lower()
     try:
         read(message)
     except ValueError as error:

@@ -139,7 +139,7 @@ def prompt_for(
     rules = [
         rule for rule in shelf.rules(tuning.MOST_RULES + len(pinned)) if rule.standing < PINNED
     ]
-    sure = [rule for rule in rules if rule.standing >= tuning.LEAST_RULE]
+    rules.sort(key=lambda rule: rule.tokens * tuning.RULE_TOKEN - rule.standing)
     statements = [r for r in matches if r.voice in ("person", "note") and r.kind != "question"]
     revisions = reader.of([*rules, *statements[: tuning.MOST_REVISED]])
     lasting = shelf.newest_lasting(tuning.MOST_LASTING)
@@ -149,7 +149,10 @@ def prompt_for(
         share = tuning.ADVICE_MATCHES_SHARE
 
     page.fill(pinned, max_tokens)
-    page.fill(sure, min(max_tokens, page.used + tuning.RULES_SHARE * max_tokens), revisions)
+    start = page.used
+    for least, of_budget in tuning.RULE_SHARES:
+        sure = (rule for rule in rules if rule.standing >= least)
+        page.fill(sure, min(max_tokens, start + of_budget * max_tokens), revisions)
     page.fill(matches, page.used + share * (max_tokens - page.used), revisions)
     page.fill(lasting, max_tokens, revisions)
     page.fill([*rules, *matches], max_tokens, revisions)

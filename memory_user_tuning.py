@@ -30,7 +30,8 @@ REVISION_LIKENESS = 0.5  # the share of its rare words that a later one has; dou
 MOST_REVISERS = 2
 
 # The prompt's shares.
-RULES_SHARE, LEAST_RULE = 0.15, 0.65
+RULE_SHARES = ((0.85, 0.3), (0.65, 0.15))  # rules of at least this strength may fill this much
+RULE_TOKEN = 0.005  # what each of its tokens takes off a rule's rank
 MATCHES_SHARE = 0.85  # with the rules; the newest lasting facts have the rest
 ADVICE_MATCHES_SHARE = 0.6  # the same, when the request seeks advice
 WEAKEST_MATCH = 0.15  # against the best

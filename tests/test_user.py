@@ -306,6 +306,7 @@ class TestPrompt(unittest.TestCase):
         for cap in (None, 300):
             memory = UserMemory("ana", max_tokens=cap)
             memory.add([user(rule) for rule in RULES["English"]], time=day(0))
+            memory.add(f"I am allergic to cats, {'and that is a long story, ' * 4}sadly.")
             for n in range(60):
                 memory.add(casual[n % 3].format(n), time=day(1 + n))
             prompt = memory.prompt("Hello", 400)
