@@ -419,9 +419,10 @@ def _show_log(layout: str, logs: list[History], args: Namespace) -> None:
         )
     system = max(replay.system_tokens for replay in replays)
     if (max_tokens := args.max_tokens or 2000 + system) <= system:
+        beyond = max(max_tokens, 2000)
         raise ValueError(
             f"the system prompt alone has {system:,} tokens, and --max-tokens includes it; "
-            f"for {max_tokens:,} beyond it, give --max-tokens {system + max_tokens}"
+            f"for {beyond:,} beyond it, give --max-tokens {system + beyond}"
         )
     replay = next((replay for replay in replays if replay.log is chosen), None) or Replay(chosen)
     prompt = _Prompt(replay, args.call, max_tokens)

@@ -181,7 +181,7 @@ class TestScripts(unittest.TestCase):
             (["demo.py", FIXTURES / "token_counts.json"], "no known layout"),
             (["demo.py", LOG, "--call", 99], "has 14 model calls"),
             (["demo.py", self.out, "--html", self.out], "it is the input"),
-            (["demo.py", LOG, "--max-tokens", 5], "system messages need"),
+            (["demo.py", LOG, "--max-tokens", 5], "system prompt alone"),
             (["benchmark.py", "--locomo", LOG], "'conversation' is missing"),
             (["benchmark.py", "--html", self.out / "x"], "folder does not exist"),
             (["weight_optimizer.py", LOCOMO], "5 folds"),
