@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
@@ -9,8 +10,9 @@ from itertools import groupby
 from operator import attrgetter
 
 import memory_user_tuning as tuning
-from memory_user_ranking import Relevance, Revisions
+from memory_user_ranking import Reader, Relevance
 from memory_user_records import PINNED, Address, Record
+from memory_user_revisions import revisions_of
 from memory_user_tables import Shelf
 from memory_user_vectors import Vector
 
@@ -49,7 +51,7 @@ def _lines(records: Iterable[Record]) -> Iterator[str]:
 class _Page:
     """Takes records while they fit, each with what a reader needs so as not to misread it."""
 
-    def __init__(self, reader: Revisions, count: Callable[[str], int], now: datetime) -> None:
+    def __init__(self, reader: Reader, count: Callable[[str], int], now: datetime) -> None:
         self._reader, self._count, self._now = reader, count, now
         self._heading = _HEADING.format(now.date())
         self._additions: list[list[Record]] = []
@@ -129,7 +131,7 @@ def prompt_for(
     now: datetime,
 ) -> str:
     """The rules, then what bears on the request, then the newest lasting facts."""
-    reader = Revisions(shelf)
+    reader = Reader(shelf)
     page, relevance = _Page(reader, count, now), Relevance(reader, request, vector, now)
     scored = relevance.ranked()
     matches = [
@@ -140,8 +142,8 @@ def prompt_for(
         rule for rule in shelf.rules(tuning.MOST_RULES + len(pinned)) if rule.standing < PINNED
     ]
     rules.sort(key=lambda rule: rule.tokens * tuning.RULE_TOKEN - rule.standing)
-    statements = [r for r in matches if r.voice in ("person", "note") and r.kind != "question"]
-    revisions = reader.of([*rules, *statements[: tuning.MOST_REVISED]])
+    statements = [record for record in matches if record.is_statement]
+    revisions = revisions_of(reader, [*rules, *statements[: tuning.MOST_REVISED]])
     lasting = shelf.newest_lasting(tuning.MOST_LASTING)
     share = tuning.MATCHES_SHARE
     if relevance.seeks_advice:
@@ -156,4 +158,7 @@ def prompt_for(
     page.fill(matches, page.used + share * (max_tokens - page.used), revisions)
     page.fill(lasting, max_tokens, revisions)
     page.fill([*rules, *matches], max_tokens, revisions)
+    if len(lasting) < tuning.MOST_LASTING:  # an update may not read as a lasting fact
+        others = shelf.said_between(-math.inf, math.inf, tuning.MOST_DATED)
+        page.fill((r for r in others if r.kind == "" and r.worth >= tuning.LEAST_TOLD), max_tokens)
     return page.text(max_tokens)

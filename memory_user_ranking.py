@@ -6,7 +6,6 @@ surroundings. Here it also has a prior from admission, and fades with the days u
 
 from __future__ import annotations
 
-import heapq
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
@@ -15,11 +14,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 import memory_user_tuning as tuning
-from memory_engine import CORRECTS, reinforced, retention
+from memory_engine import reinforced, retention
 from memory_ranking import asks_about_reply, bm25, sentence_score
 from memory_search import rarity
 from memory_user_index import Holders, Posting
-from memory_user_records import TELLS_OF_CHANGE, Record, start_of, terms_in
+from memory_user_records import Record, start_of, terms_in
 from memory_user_tables import Shelf
 from memory_user_times import period_in
 from memory_user_vectors import Vector, similarities
@@ -69,48 +68,6 @@ class Reader:
         return [record for place in places for record in self._passages[place]]
 
 
-class Revisions(Reader):
-    """Finds the later statements that are most about the same thing, by their rare words."""
-
-    def of(self, statements: Collection[Record]) -> dict[Record, list[Record]]:
-        self.holders({term for record in statements for term in self._topic(record)})
-        places = {record: self._likely_places(record) for record in statements}
-        self.records(place for found in places.values() for place in found)
-        return {record: self._revising(record, found) for record, found in places.items()}
-
-    @staticmethod
-    def _topic(record: Record) -> list[str]:
-        return list(record.terms)[: tuning.MOST_TERMS]
-
-    def _likely_places(self, record: Record) -> list[int]:
-        """Short messages first: a long one shares some words with anything."""
-        weights, shared = (
-            self.weights(self._topic(record)),
-            defaultdict[tuple[int, int], float](float),
-        )
-        repeated = [term for term in weights if self._holders[term].total > 1]
-        for term in heapq.nlargest(tuning.RAREST_TERMS, repeated, key=weights.__getitem__):
-            for place, _, length, _ in self._holders[term].newest(tuning.MOST_LATER):
-                if length > 0 and place != record.place:
-                    shared[place, length] += weights[term]
-        likely = [(weight / length**0.25, place) for (place, length), weight in shared.items()]
-        return [place for _, place in heapq.nlargest(tuning.MOST_COMPARED, likely)]
-
-    def _revising(self, record: Record, places: list[int]) -> list[Record]:
-        weights, found = self.weights(self._topic(record)), []
-        for later in self.records(places):
-            is_statement = later.voice in ("person", "note") and later.kind != "question"
-            if is_statement and later.layer == "top" and later.order > record.order:
-                shared = sum(weight for term, weight in weights.items() if term in later.terms)
-                is_change = bool(
-                    CORRECTS(later.text) or TELLS_OF_CHANGE(later.text) or "now" in later.terms
-                )
-                likeness = shared / sum(weights.values()) * (1 + is_change)
-                if likeness >= tuning.REVISION_LIKENESS:
-                    found.append((round(likeness, 1), later.order, later))
-        return [later for *_, later in heapq.nlargest(tuning.MOST_REVISERS, found)]
-
-
 class Relevance:
     """How each record bears on one request."""
 
@@ -121,6 +78,7 @@ class Relevance:
         # Most pairs of unspaced characters are no words, and a word's start is only a fallback.
         kept = [t for t, found in holders.items() if found.total or (t.isascii() and t[-1] != "*")]
         self._weights, self._asked = reader.weights(kept), list(holders)
+        self._is_foreign_sentence = len(request.split()) > 2 and any(t[-1] == "*" for t in terms)
         self._most = 0  # results that the caller wants
         self._cosines = {} if vector is None else similarities(self._shelf, vector)
         self._period = period_in(request, now.date())
@@ -134,18 +92,19 @@ class Relevance:
     def matches(self, limit: int) -> list[Record]:
         """Only those that themselves have much of the request's words, or its meaning."""
         self._most = limit
-        found = [
-            (self._coverage(record), record) for _, record in self._ranked(tuning.SEARCHED_REPLY)
-        ]
-        least = max(tuning.LEAST_COVERAGE, tuning.NEAR_BEST * max((f[0] for f in found), default=0))
+        ranked = [record for _, record in self._ranked(tuning.SEARCHED_REPLY)]
+        coverages = {record: self._coverage(record) for record in ranked}
+        least = max([tuning.LEAST_COVERAGE, *(tuning.NEAR_BEST * c for c in coverages.values())])
         nearest = max(
-            tuning.LEAST_COSINE, tuning.NEAR_BEST * max(self._cosines.values(), default=0)
+            [tuning.LEAST_COSINE, *(tuning.NEAR_BEST * c for c in self._cosines.values())]
         )
-        return [
-            record
-            for coverage, record in found
-            if coverage >= least or self._cosines.get(record.wording or 0, 0) >= nearest
-        ][:limit]
+
+        def is_match(record: Record) -> bool:
+            if record.wording is None:
+                return coverages[record] >= max(least, tuning.REPLY_COVERAGE)
+            return coverages[record] >= least or self._cosines.get(record.wording, 0) >= nearest
+
+        return list(filter(is_match, ranked))[:limit]
 
     def _coverage(self, record: Record) -> float:
         terms, words = record.terms.keys() | record.name_terms, self._words
@@ -159,15 +118,16 @@ class Relevance:
         least = tuning.LEAST_RARITY * max(weights.values(), default=0)
         for word in (word for word in self._asked if word[-1] != "*"):
             if weight := weights.get(word) or weights.get(start_of(word)):
-                share = (
-                    tuning.LIGHT_WORD
-                    if word in _LIGHT
-                    else 1
-                    if word.isalnum()
-                    else tuning.IDENTIFIER
-                )
-                words[word] = share * max(weight, least)
+                words[word] = self._heft(word) * max(weight, least)
         return words
+
+    def _heft(self, word: str) -> float:
+        """We know no stop words outside English, so there a short or unknown word may be one."""
+        if not word.isalnum():
+            return tuning.IDENTIFIER
+        is_known = any(h.total for h in self._reader.holders([word, start_of(word)]).values())
+        may_be_stop = self._is_foreign_sentence and (len(word) < 4 or not is_known)
+        return tuning.LIGHT_WORD if may_be_stop or word in _LIGHT else 1.0
 
     def _ranked(self, prior_of_reply: float) -> list[Scored]:
         prior_of_reply = 1.0 if self._is_about_reply else prior_of_reply

@@ -34,8 +34,8 @@ _LEANS_BACK = re.compile(
     re.IGNORECASE,
 ).match
 TELLS_OF_CHANGE = re.compile(
-    r"\b(?:stop(?:ped)?|quit|started|left|moved|switch(?:ed)?|changed|sold|used to|gave up|is fine"
-    r"|back to|no longer|any ?more)\b",
+    r"\b(?:stop(?:ped)?|quit|started|left|moved|switch(?:ed)?|changed|sold|used to|gave up"
+    r"|(?:is|are) (?:fine|ok|okay)|these days|back to|no longer|any ?more)\b",
     re.IGNORECASE,
 ).search
 _INITIALS = re.compile(r"\b[A-Z]{2,3}\b").findall
@@ -115,6 +115,10 @@ class Record:
     def leans_back(self) -> bool:
         """Whether it has a pronoun that may stand for something said just before."""
         return self.voice != "reply" and bool(_LEANS_BACK(self.text, 0, 600))
+
+    @property
+    def is_statement(self) -> bool:
+        return self.voice in ("person", "note") and self.kind != "question"
 
     @property
     def is_lasting(self) -> bool:

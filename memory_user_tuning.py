@@ -21,12 +21,15 @@ FADING = 0.2  # the most that it loses with time
 
 # Search.
 LEAST_COVERAGE, LEAST_COSINE = 0.4, 0.5
+REPLY_COVERAGE = 0.6  # a paragraph has some of any words
 LEAST_RARITY = 0.7  # that a word of the query counts for, against the rarest
 LIGHT_WORD, IDENTIFIER = 0.3, 2.0  # and times these
 NEAR_BEST = 0.7  # of the best match's
 
 # Revisions.
-REVISION_LIKENESS = 0.5  # the share of its rare words that a later one has; double for a change
+REVISION_LIKENESS = 0.5
+SHORT_TERMS = 7  # a statement with no more is about one thing
+RARE, RARE_SHARE = 4, 0.04  # a word with no more holders names something
 MOST_REVISERS = 2
 
 # The prompt's shares.
@@ -34,11 +37,12 @@ RULE_SHARES = ((0.85, 0.3), (0.65, 0.15))  # rules of at least this strength may
 RULE_TOKEN = 0.005  # what each of its tokens takes off a rule's rank
 MATCHES_SHARE = 0.85  # with the rules; the newest lasting facts have the rest
 ADVICE_MATCHES_SHARE = 0.6  # the same, when the request seeks advice
+LEAST_TOLD = 0.25  # admission's score of any other statement, if there is still room
 WEAKEST_MATCH = 0.15  # against the best
 
 # Bounds on the work.
 MOST_TERMS, MOST_HOLDERS = 40, 400
 MOST_PASSAGES, FEW_REPLIES, MOST_SESSIONS, SESSION_REACH = 70, 8, 5, 6
 MOST_DATED, MOST_RULES, MOST_LASTING = 100, 20, 300
-MOST_REVISED, RAREST_TERMS, MOST_LATER, MOST_COMPARED = 10, 4, 60, 6
+MOST_REVISED, RAREST_TERMS, MOST_LATER, MOST_COMPARED = 10, 5, 60, 6
 PATIENCE = 10  # so many records in a row that do not fit end a part of the prompt

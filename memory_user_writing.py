@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from operator import attrgetter
 
 from memory_engine import asks
-from memory_user_ranking import Revisions
+from memory_user_ranking import Reader
 from memory_user_records import PINNED, Record
+from memory_user_revisions import revisions_of
 from memory_user_tables import Shelf
 from memory_user_times import IS_DATED, in_utc, read_time
 
@@ -103,7 +104,7 @@ def evict(shelf: Shelf, max_tokens: int) -> set[tuple[int, int]]:
     if shelf.head.tokens <= max_tokens:
         return gone
     now = read_time("time", None)
-    revisions = Revisions(shelf).of(shelf.rules(_GUARDED_RULES))
+    revisions = revisions_of(Reader(shelf), shelf.rules(_GUARDED_RULES))
     revised = {later.address: rule for rule, found in revisions.items() for later in found}
     while (excess := shelf.head.tokens - max_tokens) > 0:
         weakest = shelf.weakest(_EVICTED_AT_ONCE + len(revised), in_utc(now))
