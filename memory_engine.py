@@ -61,6 +61,8 @@ __all__ = [
     "recommended_engine",
 ]
 
+__version__ = "0.3.0"
+
 _FORMAT_VERSION = 1
 _MAX_STABILITY = 1e15  # longer than any run, and small enough for exact deadlines
 

@@ -21,8 +21,8 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from data_loader import read_records
 from memory_engine import estimate_tokens
+from memory_logs_files import read_records
 from memory_search import SearchIndex, terms_of
 from memory_text import sentences
 from memory_user import UserMemory

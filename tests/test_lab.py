@@ -10,7 +10,7 @@ from unittest import mock
 from xml.etree import ElementTree
 
 import benchmark
-import data_loader
+import memory_logs_files
 import metrics
 from baselines import RIVALS
 from data_loader import load_labelled, load_locomo, load_locomo_dataset, load_log
@@ -153,7 +153,7 @@ class TestLoaders(unittest.TestCase):
             ("[" * 10**6, "nested deeper"),
         ):
             self.assertRaisesRegex(ValueError, message, self.load, data)
-        with mock.patch.object(data_loader, "MAX_BYTES", 9):
+        with mock.patch.object(memory_logs_files, "MAX_BYTES", 9):
             self.assertRaisesRegex(ValueError, "larger than the limit", self.load, good)
 
     def test_labelled_turns(self):

@@ -80,7 +80,7 @@ class TestLayouts(unittest.TestCase):
             },
         ]
         other = {"type": "user", "message": TASK, "uuid": "o", "parentUuid": None, "sessionId": "2"}
-        with self.assertLogs("data_loader", "WARNING"):
+        with self.assertLogs("memory_logs", "WARNING"):
             first, second = load("\n".join(map(json.dumps, [*lines, other, other]))[:-9])
         self.assertEqual((gist(first[:-1]), first[-1]), (REFERENCE, user("Stop there.")))
         self.assertEqual(second, [TASK])
@@ -119,7 +119,7 @@ class TestLayouts(unittest.TestCase):
         messages["n2"]["content"]["parts"].append({"asset_pointer": "file-service://1"})
         messages["n10"]["content"] = {"content_type": "thoughts", "thoughts": [{"content": "Hm."}]}
         messages["n17"]["content"] = {"content_type": "code", "text": "print(14)"}
-        with self.assertLogs("data_loader", "WARNING"):
+        with self.assertLogs("memory_logs", "WARNING"):
             empty, damaged = {"mapping": {"root": {}}}, {"mapping": {}, "current_node": "gone"}
             (history,) = load([talk, empty, damaged])
         self.assertEqual([block["type"] for block in history[0]["content"]], ["text", "image_url"])
@@ -164,7 +164,7 @@ class TestLayouts(unittest.TestCase):
         self.assertRaisesRegex(ValueError, "hardly any text", load, text)
         self.assertLess(tracemalloc.get_traced_memory()[1], 4 * len(text))
 
-    @mock.patch("data_loader._LOG", mock.Mock())
+    @mock.patch("memory_logs._LOG", mock.Mock())
     def test_damage_is_never_a_crash(self):
         rng, refused = random.Random(0), 0
         for name in sorted(path.name for path in LOGS.iterdir()) * 60:
@@ -190,7 +190,7 @@ class TestAsPeopleHaveThem(unittest.TestCase):
     def texts(self, lines):
         return shown(load(lines)[0]).splitlines()
 
-    @mock.patch("data_loader._LOG", mock.Mock())
+    @mock.patch("memory_logs._LOG", mock.Mock())
     def test_a_session_may_stop_at_any_byte(self):
         lines = chained(("user", None, "Hi"), ("assistant", 0, "Oui, ça va 🌊", ("cost", -2e-9)))
         for escapes in (False, True):

@@ -1,0 +1,163 @@
+"""Read a file of JSON records as people save it, and check the fields of a record.
+
+It may be UTF-8, UTF-16 or UTF-32, with or without a BOM, with any line ends and with blank lines.
+A path of "-" is standard input. A bad file raises ValueError with the cause and the place.
+"""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+__all__: list[str] = []  # for the library's own use
+
+MAX_BYTES = 256 * 2**20
+MAX_DEPTH = 100
+_BYTES_PER_BRACKET = 12  # no log has fewer, and each list or object takes 60 bytes or more to hold
+
+FilePath = str | os.PathLike[str]
+History = list[dict[str, Any]]
+Records = list[tuple[str, Any]]  # each JSON value, after the place where it stands
+
+
+class Dated(NamedTuple):
+    message: dict[str, Any]
+    time: Any = None  # as the file has it
+
+
+Chat = list[Dated]
+
+
+def _read_text(path: FilePath, name: str) -> str:
+    with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
+        size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+        data = b"" if size > MAX_BYTES else file.read(-1 if size else MAX_BYTES + 1)
+    if max(size, len(data)) > MAX_BYTES:
+        raise ValueError(f"{name}: larger than the limit of {MAX_BYTES // 2**20} MiB")
+    if data.startswith((b"\x28\xb5\x2f\xfd", b"\x1f\x8b", b"PK\x03\x04")):
+        raise ValueError(f"{name}: is compressed; unpack it first, with zstd -d, gunzip or unzip")
+    encoding = json.detect_encoding(data)
+    try:
+        # A file that is being written may end inside a character, which is then left out.
+        text = codecs.getincrementaldecoder(encoding)("surrogatepass").decode(data)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{name}, line {line}: not {encoding} text; save it as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH - 1):  # a record may be an element of the file's own list
+        boxes = (
+            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, (dict, list))
+        )
+        if not (level := [inner for box in boxes for inner in box]):
+            return False
+    return True
+
+
+_GAP = re.compile(r"[\s\ufeff]*")  # files joined with cat have a BOM in the middle
+
+
+_IS_LAST_TOKEN = re.compile(r"[\w.+\\-]{0,12}\s*").fullmatch  # such as the start of `null`
+
+
+class NotRecords(ValueError):
+    """The file is something other than JSON objects."""
+
+
+class CutOff(ValueError):
+    """The file ends in the middle of a value, after these records."""
+
+    records: Records
+
+
+def _decoded(text: str, start: int, name: str, place: str) -> tuple[Any, int]:
+    try:
+        return json.JSONDecoder().raw_decode(text, start)
+    except RecursionError:
+        raise ValueError(f"{place}: nested deeper than the limit of {MAX_DEPTH}") from None
+    except json.JSONDecodeError as error:
+        where = f"{name}, line {error.lineno}, column {error.colno}"
+        if (error.pos > start and _IS_LAST_TOKEN(text, error.pos)) or error.msg.startswith(
+            "Unterminated"
+        ):
+            raise CutOff(f"{where}: the JSON is cut off") from None
+        kind = ValueError if text[: error.pos].strip() else NotRecords
+        raise kind(f"{where}: not valid JSON ({error.msg.removesuffix(' at')})") from None
+    except ValueError:
+        raise ValueError(f"{place}: holds a number with too many digits") from None
+
+
+def _values(text: str, name: str) -> Iterator[tuple[str, Any]]:
+    """One JSON value, or several in a row as in JSON Lines. A lone list is its elements."""
+    start, end, line = 0, 0, 1
+    while (gap := _GAP.match(text, end)) and gap.end() < len(text):
+        line += text.count("\n", start, gap.end())
+        is_first, start, place = not end, gap.end(), f"{name}, line {line}"
+        value, end = _decoded(text, start, name, place)
+        if is_first and isinstance(value, list) and _GAP.fullmatch(text, end):
+            yield from ((f"{name}, entry {i}", entry) for i, entry in enumerate(value))
+        else:
+            yield place, value
+
+
+def name_of(path: FilePath) -> str:
+    return "standard input" if path == "-" else os.fspath(path)
+
+
+def _record(place: str, value: Any) -> Any:
+    if not (value and isinstance(value, (dict, list))):
+        raise NotRecords(f"{place}: expected an object with fields, found {value!r:.40}")
+    if _too_deep(value):
+        raise ValueError(f"{place}: nested deeper than the limit of {MAX_DEPTH}")
+    return value
+
+
+def read_records(path: FilePath) -> Records:
+    name, records = name_of(path), Records()
+    text = _read_text(path, name)
+    brackets = text.count("[") + text.count("{")
+    if brackets > max(2**20, len(text) / _BYTES_PER_BRACKET):
+        raise NotRecords(f"{name}: has {brackets:,} lists and objects, and hardly any text")
+    try:
+        for place, value in _values(text, name):
+            records.append((place, _record(place, value)))
+    except CutOff as error:
+        error.records = records
+        raise
+    if not records:
+        raise ValueError(f"{name}: is empty")
+    return records
+
+
+def required(place: str, record: Any, key: str, kind: type) -> Any:
+    if not isinstance(record, dict):
+        raise ValueError(f"{place}: expected an object with {key!r}, found {record!r:.40}")
+    if not isinstance(record.get(key), kind):
+        what: dict[type, str] = {
+            str: "a string",
+            list: "a list",
+            dict: "an object",
+            int: "a number",
+        }
+        raise ValueError(
+            f"{place}: {key!r} " + (f"must be {what[kind]}" if key in record else "is missing")
+        )
+    return record[key]
+
+
+def optional(place: str, record: Any, key: str, kind: type) -> Any:
+    """A field that may be absent or null, and is then empty."""
+    is_absent = isinstance(record, dict) and record.get(key) is None
+    return kind() if is_absent else required(place, record, key, kind)
+
+
+def lower_keys(record: Any) -> Any:
+    return {k.strip().lower(): v for k, v in record.items()} if isinstance(record, dict) else record
