@@ -143,6 +143,7 @@ def main() -> None:
         parser, "a chat log, or a LoCoMo file", "2000 beyond the system prompt"
     )
     parser.add_argument("--seed", type=int, default=0, help="for the generated session")
+    parser.set_defaults(json=False)
     args = parser.parse_args()
     check_writable(args.html, inputs=[args.log])
     log = memory_replay.opened(args.log) if args.log else None

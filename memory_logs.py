@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from memory_context import MemoryContext
 from memory_logs_claude import claude_code_sessions
@@ -37,6 +37,7 @@ _SAMPLE = 20  # records that decide the layout
 
 _LOG = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Watch = Callable[[Records], Iterable[tuple[str, Any]]]  # passes them on, and may show progress
 
 
@@ -59,6 +60,16 @@ def read_log(path: FilePath, watch: Watch = iter) -> Log:
     if not any(chats):
         raise ValueError(f"{name_of(path)}: has the layout of {layout}, but holds no messages")
     return Log(layout, [chat for chat in chats if chat], records)
+
+
+def latest(logs: list[list[T]]) -> list[list[T]]:
+    """Without the histories that a later one continues, as in a log of each request."""
+
+    def is_continued(k: int) -> bool:
+        later = (log for log in logs[k + 1 : k + 20] if len(log) > len(logs[k]))
+        return any(log[: len(logs[k])] == logs[k] for log in later)
+
+    return [log for k, log in enumerate(logs) if not is_continued(k)]
 
 
 def _whole_records(path: FilePath) -> Records:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import gc
 import json
-from argparse import ArgumentParser, Namespace
+from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Callable
 from functools import partial
 
-from memory_logs import Log, read_log
+from memory_logs import Log, latest, read_log
 from memory_logs_files import History
 from memory_replay_calls import Replay
 from memory_replay_prompt import Prompt
@@ -30,7 +30,12 @@ def add_arguments(parser: ArgumentParser, about_log: str, default_budget: str) -
     add("--max-tokens", type=positive, metavar="N", help=f"default: {default_budget}")
     add("--conversation", type=positive, metavar="K", help="which one to show in detail, from 1")
     add("--call", type=positive, metavar="K", help="print the prompt of this model call, from 1")
-    add("--json", action="store_true", help="print that prompt, or the last, as fit returns it")
+    add(
+        "--json",
+        action="store_true",
+        default=SUPPRESS,
+        help="print that prompt, or the last, as fit returns it",
+    )
     add("--exact", action="store_true", help="replay every call of a long log, not a sample")
     add("--all", action="store_true", help="list every message of a long log")
     add("--html", metavar="FILE", help="also write a page with pictures")
@@ -55,7 +60,7 @@ def show(layout: str, logs: list[History], args: Namespace, room: Callable[[int]
     if (args.conversation or 1) > len(logs):
         raise ValueError(f"--conversation is {args.conversation}, and the file has {len(logs)}")
     chosen = logs[args.conversation - 1] if args.conversation else max(logs, key=len)
-    replays = [Replay(log) for log in progress(_latest(logs), "reading")]
+    replays = [Replay(log) for log in progress(latest(logs), "reading")]
     max_tokens = _budget(replays, args.max_tokens, room)
     replay = next((replay for replay in replays if replay.log is chosen), None) or Replay(chosen)
     prompt = Prompt(replay, args.call, max_tokens)
@@ -89,13 +94,3 @@ def _budget(replays: list[Replay], given: int | None, room: Callable[[int], int]
             f"for {beyond:,} beyond it, give --max-tokens {system + beyond}"
         )
     return max_tokens
-
-
-def _latest(logs: list[History]) -> list[History]:
-    """Without the histories that a later one continues, as in a log of each request."""
-
-    def is_continued(k: int) -> bool:
-        later = (log for log in logs[k + 1 : k + 20] if len(log) > len(logs[k]))
-        return any(log[: len(logs[k])] == logs[k] for log in later)
-
-    return [log for k, log in enumerate(logs) if not is_continued(k)]

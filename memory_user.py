@@ -20,7 +20,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from memory_engine import check_function, check_integer, check_text, checked_count, estimate_tokens
 from memory_messages_tools import declared
@@ -58,6 +58,23 @@ class Memory:
     time: datetime
     pinned: bool = False
     expires: datetime | None = None
+
+
+class _Terms(NamedTuple):
+    """What a caller said of the texts that they add."""
+
+    time: str
+    slot: int | None
+    pinned: bool
+    expires: str | None
+
+    def records(self, turn: Turn, is_one: bool) -> list[Record]:
+        time = self.time
+        found = [as_one(turn.text, "person", "", time)] if is_one else records_of(turn, time)
+        for record in found:
+            record.slot, record.expires = self.slot, self.expires
+            record.standing = PINNED if self.pinned and record.wording else record.standing
+        return found
 
 
 class UserMemory:
@@ -115,23 +132,11 @@ class UserMemory:
         Under a `conversation` id, only new messages are stored. A text with a `key` covers the
         last one with that key. What is `pinned` is in every prompt, until it `expires`.
         """
-        when, turns = read_time("time", time).isoformat(), _turns(said)
-        until = None if expires is None else in_utc(read_time("expires", expires))
-        slot = _slot_of(key)
-        if not isinstance(pinned, bool):
-            raise TypeError(f"pinned must be True or False, not {pinned!r}")
-        if slot is not None and not (isinstance(said, str) and turns):
+        terms, turns = _terms(time, key, pinned, expires), _turns(said)
+        if key is not None and not (isinstance(said, str) and turns):
             raise ValueError("key names one statement, so said must be a text that is not empty")
-
-        is_one = isinstance(said, str) and bool(turns) and (pinned or slot is not None)
-
-        def records(turn: Turn) -> list[Record]:
-            found = [as_one(turn.text, "person", "", when)] if is_one else records_of(turn, when)
-            for record in found:
-                record.slot, record.expires = slot, until
-                record.standing = PINNED if pinned and record.wording else record.standing
-            return found
-
+        is_one = isinstance(said, str) and bool(turns) and (pinned or key is not None)
+        records = partial(terms.records, is_one=is_one)
         if conversation is None and is_one:
             return _memories([self._account.store_one(records(turns[0])[0])])
         if conversation is None:
@@ -233,8 +238,25 @@ class UserMemory:
 
 
 def account_of(memory: UserMemory) -> Account:
-    """For the adapters."""
+    """For the adapters and the command."""
     return memory._account  # noqa: SLF001
+
+
+def add_statement(
+    memory: UserMemory, text: str, time: Time, key: str | None, pinned: bool, expires: Time
+) -> list[Memory]:
+    """For the command. What somebody asks to have remembered is one lasting memory, unless long."""
+    if len(text) > _TOOL_CHARS or not text.strip():
+        return memory.add(text, time=time, key=key, pinned=pinned, expires=expires)
+    (record,) = _terms(time, key, pinned, expires).records(Turn(text, "person"), is_one=True)
+    return _memories([account_of(memory).store_one(record)])
+
+
+def _terms(time: Time, key: str | None, pinned: bool, expires: Time) -> _Terms:
+    if not isinstance(pinned, bool):
+        raise TypeError(f"pinned must be True or False, not {pinned!r}")
+    until = None if expires is None else in_utc(read_time("expires", expires))
+    return _Terms(read_time("time", time).isoformat(), _slot_of(key), pinned, until)
 
 
 def _check_name(what: str, name: str) -> None:

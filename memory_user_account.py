@@ -55,18 +55,23 @@ class Account:
         return record
 
     def store_unseen(
-        self, conversation: str, turns: list[Turn], records_of: Callable[[Turn], list[Record]]
+        self,
+        conversation: str,
+        turns: list[Turn],
+        records_of: Callable[[Turn], list[Record]],
+        is_whole: bool = False,
     ) -> list[Record]:
+        """`is_whole` says that these are all of its turns, and not just its newest."""
         thread = fingerprint(conversation)
         with self.reading() as shelf:
-            new = unseen(turns, shelf.progress(thread)[0])
+            new = unseen(turns, shelf.progress(thread)[0], is_whole)
         if not new:
             return []
         known = {id(turn): records_of(turn) for turn in new}
         made = self._embedded(known.values())
         with self.writing() as shelf:
             seen, last = shelf.progress(thread)  # another worker may have added some meanwhile
-            new = unseen(turns, seen)
+            new = unseen(turns, seen, is_whole)
             messages = [known.get(id(turn)) or records_of(turn) for turn in new]
             kept = self._shelved(shelf, messages, made, last)
             last = max((found[-1].place for found in messages if found), default=last)

@@ -62,6 +62,7 @@ class Turn:
     text: str
     voice: Voice
     name: str = ""
+    index: int = 0  # of the message
 
     @cached_property
     def mark(self) -> str:
@@ -93,7 +94,7 @@ def turns_of(messages: Sequence[Any]) -> list[Turn]:
             turns[-1].text += text
         else:
             voice: Voice = "person" if message.role == "user" else "reply"
-            turns.append(Turn(text, voice, message.speaker or ""))
+            turns.append(Turn(text, voice, message.speaker or "", index))
         last = (index, message.role)
     return turns
 
@@ -123,14 +124,14 @@ def _words_of(message: Message) -> str:
     return re.sub(r"(?s)\A\s*<thinking>.*?</thinking>", "", text)
 
 
-def unseen(turns: list[Turn], seen: list[str]) -> list[Turn]:
+def unseen(turns: list[Turn], seen: list[str], is_whole: bool = False) -> list[Turn]:
     """The new turns of a conversation: of its whole history, perhaps edited, or of its end."""
     marks = [turn.mark for turn in turns]
     starts = (k for k, mark in enumerate(seen) if marks[:1] == [mark])
     start = next((k for k in starts if seen[k:] == marks[: len(seen) - k]), 0)
     if len(turns) == 1:  # said again later, it is new
         start = max(0, len(seen) - 1)
-    left, new = Counter(seen[start:]), []
+    left, new = Counter(seen if is_whole else seen[start:]), []
     for turn in turns:
         left[turn.mark] -= 1
         if left[turn.mark] < 0:

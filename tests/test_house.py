@@ -24,7 +24,7 @@ MAY_IMPORT = {  # by family
     "report": "report",
     "terminal": "report",
     "replay": "engine messages fit context logs report terminal replay",
-    "mcp": "engine user",
+    "mcp": "engine store user",
     "cli": "engine store logs report terminal replay user mcp cli",
 }
 
