@@ -15,14 +15,13 @@ writes the plan back. This file holds the public class, and what it remembers be
 
 from __future__ import annotations
 
-import logging
 import threading
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import compress, count, takewhile
 from operator import attrgetter, ne
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from memory_engine import check_function, check_integer, checked_count, estimate_tokens
 from memory_fit_calls import TOOL_KINDS, Kind
@@ -30,13 +29,13 @@ from memory_fit_cutter import Settings
 from memory_fit_essentials import NoRoom
 from memory_fit_planner import Plan, Planner
 from memory_fit_recall import RECALL_ARGUMENTS, RECALL_DESCRIPTION, RECALL_TOOL, Archive
+from memory_fit_stats import Fitted
 from memory_fit_summaries import Summarizer
 from memory_messages import (
     MESSAGE_TOKENS,
     Entry,
     Message,
     MessageError,
-    common_length,
     size,
 )
 from memory_messages_chat import with_own_reasoning
@@ -47,8 +46,6 @@ from memory_messages_meter import Meter
 from memory_messages_tools import declared, system_text, tools_text
 
 __all__ = ["MemoryContext"]
-
-_LOG = logging.getLogger(__name__)
 
 
 def _checked_kinds(tool_kinds: Mapping[str, str] | None) -> dict[str, Kind]:
@@ -67,16 +64,6 @@ def _check_history(messages: Sequence[Any]) -> None:
         raise TypeError(f"messages must be a list, not {type(messages).__name__}")
     if not messages:
         raise ValueError("messages is empty")
-
-
-class _Fit(NamedTuple):
-    """The last call of `fit`."""
-
-    plan: Plan
-    messages: list[Message]
-    apart: tuple[str, str]  # the tools and the system prompt
-    stats: dict[str, Any]
-    system: Sequence[Any] = ()  # its opening system messages
 
 
 class MemoryContext:
@@ -138,7 +125,7 @@ class MemoryContext:
         self._groups: list[Group] = []
         self._planner = Planner(self._settings(can_recall=False), self._summarizer)
         self._archive = Archive(self._meter)
-        self._last = _Fit(Plan([], {}), [], ("", ""), {})
+        self._last: Fitted | None = None
 
     def _settings(self, can_recall: bool) -> Settings:
         is_wanted = any(map(attrgetter("has_reasoning_content"), self._messages))
@@ -156,7 +143,8 @@ class MemoryContext:
     @property
     def stats(self) -> dict[str, Any]:
         """What the last `fit` took in and sent, and whether it compacted. Empty before one."""
-        return dict(self._last.stats)
+        with self._lock:
+            return dict(self._last.stats) if self._last else {}
 
     def __getstate__(self) -> dict[str, Any]:
         """The settings alone: all else is a cache."""
@@ -194,7 +182,7 @@ class MemoryContext:
             apart = (declarations, prompt or self._messages[-1].instructions or "")
             apart_tokens = sum(MESSAGE_TOKENS + self._count_apart(text) for text in apart if text)
             plan = self._plan(budget, apart_tokens, f'"{RECALL_TOOL}"' in declarations)
-            self._record(plan, apart, apart_tokens + self._groups[-1].passing_tokens)
+            self._record(plan, apart, apart_tokens, budget - apart_tokens)
         return [write(entry, messages) for entry in plan.entries]
 
     def recall(
@@ -241,24 +229,7 @@ class MemoryContext:
         `position` in what `fit` returned, or None.
         """
         with self._lock:
-            plan, report = self._last.plan, []
-            positions = {entry.source: k for k, entry in enumerate(plan.entries)}
-            for index, message in enumerate(self._last.messages):
-                position = positions.get(index)
-                entry = None if position is None else plan.entries[position]
-                action, reason = _fate(index, entry, plan)
-                report.append(
-                    {
-                        "index": index,
-                        "role": message.label,
-                        "action": action,
-                        "reason": reason,
-                        "tokens": message.tokens,
-                        "tokens_sent": entry.tokens if entry else 0,
-                        "position": position,
-                    }
-                )
-            return report
+            return self._last.explain() if self._last else []
 
     def apply(self, messages: list[Any], *, count_tokens: object = None) -> None:
         """Fit LangChain messages in place: `ContextEditingMiddleware(edits=[context])`.
@@ -290,34 +261,31 @@ class MemoryContext:
                 raise ValueError(f"{error}, since {beside}") from None
             raise
 
-    def _record(self, plan: Plan, apart: tuple[str, str], apart_tokens: int) -> None:
-        """Compare a plan with the last one, for `stats` and the log."""
-        opening = list(takewhile(lambda message: message.role == "system", self._messages))
-        last, texts = self._last, self._copies[: len(opening)]
-        same = common_length(last.plan.entries, plan.entries)
-        pairs = zip(last.plan.entries[same:], plan.entries[same:])
-        same += sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-        sent = apart_tokens + size(plan.entries)
-        cached = sent - size(plan.entries[same:])
-        is_same_opening = bool(last.stats) and (last.apart, last.system) == (apart, texts)
-        stats = {
-            "tokens_in": apart_tokens + sum(self._sizes),
-            "tokens_sent": sent,
-            "tokens_cached": cached if is_same_opening else 0,
-            "compacted": bool(plan.compacted_at) and plan.reasons is not last.plan.reasons,
-            "summary": plan.summary,
-        }
-        self._last = _Fit(plan, list(self._messages), apart, stats, texts)
-        if stats["compacted"]:
-            sizes = (
-                len(self._messages),
-                stats["tokens_in"],
-                len(plan.entries),
-                stats["tokens_sent"],
-            )
-            _LOG.info("compacted %d messages of %d tokens to %d of %d", *sizes)
-            if plan.summary == "cut":
-                _LOG.warning("the summary was too long for its room, and was cut")
+    def _record(self, plan: Plan, apart: tuple[str, str], apart_tokens: int, room: int) -> None:
+        """Compare a plan with the previous call's, which another worker may have made."""
+        system = len(list(takewhile(lambda message: message.role == "system", self._messages)))
+        opening, previous = (apart, self._copies[:system]), self._planner.previous_call()
+        last = self._last
+        is_new = bool(plan.compacted_at) and not (last and plan.reasons is last.plan.reasons)
+        if last and last.messages[system : system + 1] != self._messages[system : system + 1]:
+            last = None  # of another conversation
+        sent_before: Callable[[], Sequence[Entry]]
+        if last and len(last.messages) >= previous:
+            compacted, sent_before = is_new, last.plan.entries.copy
+        else:
+            compacted = plan.compacted_at > previous
+            sent_before = partial(self._planner.sent_at, previous, room)
+        self._last = Fitted(
+            plan,
+            list(self._messages),
+            opening,
+            apart_tokens + self._groups[-1].passing_tokens,
+            sum(self._sizes),
+            compacted,
+            list if last and last.opening != opening else sent_before,
+        )
+        if is_new:
+            self._last.log()
 
     def _catch_up(self, messages: Sequence[Any]) -> None:
         """Read what is new or changed, and regroup from the first change that matters."""
@@ -381,24 +349,6 @@ def _is_alike(new: Message, old: Message) -> bool:
     if new.role == old.role == "system" and not (new.is_aside or old.is_aside):
         return (new.tokens, new.label) == (old.tokens, old.label)
     return new == old
-
-
-def _fate(index: int, entry: Entry | None, plan: Plan) -> tuple[str, str]:
-    if entry is None:
-        if index in plan.repeated:
-            return "kept", "asked about, and repeated before the request"
-        if index in plan.ghosted:
-            return "ghosted", "faded; a line in a note stands for it"
-        return "dropped", "faded"
-    reason = plan.reasons.get(index, "recent" if plan.compacted_at else "fits")
-    if entry.cut:
-        return "shortened", f"{reason}, cut to fit"
-    thoughts = [
-        [p.kind for p in parts].count("thinking") for parts in (entry.parts, entry.message.parts)
-    ]
-    if thoughts[0] < thoughts[1]:
-        return "shortened", f"{reason}, without its thinking"
-    return "kept", reason
 
 
 class _Meter:

@@ -18,6 +18,8 @@ from memory_messages import MESSAGE_TOKENS, Entry, size
 
 __all__: list[str] = []  # for the library's own use
 
+COMPANION = "goes with a message that stays"
+
 
 class _Addition(NamedTuple):
     """What was added to a draft in one go, so that it can be taken back."""
@@ -65,7 +67,7 @@ class Draft(Layout):
     def add(self, shown: Mapping[int, list[Entry]], lines: Iterable[Line] = ()) -> bool:
         """Add all of these or none, with what a reader needs so as not to misread them."""
         shown = {k: e for k, e in shown.items() if size(e) > size(self.shown.get(k, ()))}
-        lines = list(lines)
+        lines, chosen = list(lines), set(shown)
         self._accompany(shown, lines)
         lines = [(k, g) for k, g in dict.fromkeys(lines) if k not in shown and not self.has(k, g)]
         costs = [self.meter.count(f"#100 {self.text_of(ghost)}\n") for _, ghost in lines]
@@ -79,7 +81,7 @@ class Draft(Layout):
         self.used += tokens
         self.shown.update(shown)
         for k in shown:
-            self.reasons.setdefault(k, self.reason)
+            self.reasons.setdefault(k, self.reason if k in chosen or not chosen else COMPANION)
         for (k, ghost), cost in zip(lines, costs):
             self.lines.setdefault(k, {})[ghost] = []
             self._line_tokens[k] += cost

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 import memory_fit_tuning as tuning
 from memory_fit_asked import Asked
 from memory_fit_digest import Digest
-from memory_fit_draft import Draft
+from memory_fit_draft import COMPANION, Draft
 from memory_fit_history import History
 from memory_messages import Entry, size
 
@@ -46,7 +46,7 @@ def essentials(history: History, max_tokens: int, asked: Asked) -> Draft:
         sizes, step = {k: _first_offer(history, k, room) for k in required}, 1
         while True:
             draft = Draft(history, room, asked)
-            draft.marks_gaps, draft.reason = marks_gaps, "goes with a message that stays"
+            draft.marks_gaps, draft.reason = marks_gaps, COMPANION
             draft.add(_at_sizes(history, fixed, sizes))
             draft.reasons |= fixed | required
             if (excess := draft.measure() - allowed) <= 0:

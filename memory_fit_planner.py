@@ -7,8 +7,10 @@ the sizes of the messages, so a cold call plans only the last one.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
+from itertools import islice
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -174,7 +176,7 @@ class Planner:
         self._points: list[_Point] = []
         self._passed: _Due | None = None  # a past compaction, to go on from
         self._asked = lru_cache(_MOST_KEPT)(partial(_asked_at, self._points, Finder()))
-        self._compaction = lru_cache(_MOST_KEPT)(
+        self._compaction: Callable[[_Due], _Compaction] = lru_cache(_MOST_KEPT)(
             partial(_compact, self._points, self._asked, summarize)
         )
 
@@ -204,6 +206,24 @@ class Planner:
             return self._followed(self._compaction(due))
         except NoRoom:  # what had to stay at an earlier point may not have to now
             return self._compaction(_due_at(self._recent(newest), max_tokens)).plan
+
+    def previous_call(self) -> int:
+        """The length of the history at the model call before this one, or 0."""
+        earlier = islice(reversed(self._points), 1, None)
+        return next((p.digest.group.stop for p in earlier if self._precedes_call(p)), 0)
+
+    def sent_at(self, length: int, max_tokens: int) -> list[Entry]:
+        """What an earlier call would have sent. It asks for no summary, and changes no plan."""
+        earlier = copy(self)
+        earlier._points = [p for p in self._points if p.digest.group.stop <= length]  # noqa: SLF001
+        earlier._compaction = self._unsummarized  # noqa: SLF001
+        try:
+            return earlier.plan(max_tokens).entries if length else []
+        except NoRoom:
+            return []
+
+    def _unsummarized(self, due: _Due) -> _Compaction:
+        return replace(self._compaction(due), summarize=None)
 
     def _recent(self, point: _Point) -> list[_Point]:
         return self._points[max(0, point.stop - tuning.HOT_GROUPS) : point.stop]

@@ -8,7 +8,8 @@
 Each fits every model call into the budget, system prompt and tools included, and gives the model
 the recall tool. The stored history stays whole. Further arguments are those of `MemoryContext`.
 With `memory=`, a `UserMemory` or a function from the run's context to one, it also remembers the
-user. A framework is imported only when its function is called.
+user. What each returns has the `stats` and `explain()` of its newest model call. A framework is
+imported only when its function is called.
 """
 
 from __future__ import annotations
@@ -42,8 +43,8 @@ class _Contexts:
         self._max_tokens, self._options = max_tokens, options
         self._held: dict[Hashable, MemoryContext] = {}
         self._lock = threading.Lock()
-        tool = MemoryContext(max_tokens, **options).recall_tool("anthropic")  # checks the options
-        self.name, self.description, self.schema = tool.values()
+        self.newest = MemoryContext(max_tokens, **options)  # which checks the options
+        self.name, self.description, self.schema = self.newest.recall_tool("anthropic").values()
 
     def __getitem__(self, key: Hashable) -> MemoryContext:
         with self._lock:
@@ -53,10 +54,28 @@ class _Contexts:
                 del self._held[next(iter(self._held))]
             return context
 
+    def fit(self, key: Hashable, history: Sequence[Any], system: Any, tools: Any) -> list[Any]:
+        context = self[key]
+        sent, self.newest = context.fit(history, system=system, tools=tools), context
+        return sent
+
     def recall(self, key: Hashable, history: Sequence[Any], arguments: Any) -> str:
         given = arguments if isinstance(arguments, dict) else {"query": arguments}
         known = {name: given[name] for name in self.schema["properties"] if name in given}
         return self[key].recall(history, **known)
+
+
+class _Visible:
+    """What an adapter shows of its newest model call, in whichever conversation that was."""
+
+    _contexts: _Contexts
+
+    @property
+    def stats(self) -> dict[str, Any]:
+        return self._contexts.newest.stats
+
+    def explain(self) -> list[dict[str, Any]]:
+        return self._contexts.newest.explain()
 
 
 def _with_text(system: Any, text: str, block: dict[str, str]) -> Any:
@@ -89,9 +108,7 @@ def for_langchain(max_tokens: int, *, memory: Source = None, **options: Any) -> 
         if known:
             request = request.override(system_message=given.model_copy(update={"content": system}))
         tools = _langchain_tools(request)
-        return request.override(
-            messages=contexts[history[0].id].fit(history, system=system, tools=tools)
-        )
+        return request.override(messages=contexts.fit(history[0].id, history, system, tools))
 
     def store(request: Any, response: Any) -> Any:
         if not response.result[0].tool_calls or response.structured_response is not None:
@@ -101,7 +118,8 @@ def for_langchain(max_tokens: int, *, memory: Source = None, **options: Any) -> 
     declared = [(contexts.name, contexts.description, contexts.schema, recall)]
     declared += [(n, t.description, t.schema, _answerer(user, n)) for n, t in user.tools.items()]
 
-    class FadingMemory(AgentMiddleware):
+    class FadingMemory(_Visible, AgentMiddleware):
+        _contexts = contexts
         tools = tuple(
             StructuredTool(name=name, description=about, args_schema=schema, func=function)
             for name, about, schema, function in declared
@@ -156,13 +174,15 @@ def for_pydantic_ai(max_tokens: int, *, memory: Source = None, **options: Any) -
             given = replace(given, instruction_parts=parts)
         system = [part.content for part in given.instruction_parts or ()]
         tools = [t for t in (*given.function_tools, *given.output_tools) if not t.defer_loading]
-        messages = contexts[run.conversation_id].fit(history, system=system, tools=tools)
+        messages = contexts.fit(run.conversation_id, history, system, tools)
         return replace(request, messages=messages, model_request_parameters=given)
 
     declared = [(recall, contexts.name, contexts.description, contexts.schema)]
     declared += [(answerer(n), n, t.description, t.schema) for n, t in user.tools.items()]
 
-    class FadingMemory(AbstractCapability[Any]):
+    class FadingMemory(_Visible, AbstractCapability[Any]):
+        _contexts = contexts
+
         def get_toolset(self) -> Any:
             return FunctionToolset([Tool.from_schema(*tool, takes_ctx=True) for tool in declared])
 
@@ -198,7 +218,7 @@ def for_strands(max_tokens: int, *, memory: Source = None, **options: Any) -> An
         known, history = user.prepared(call.agent, call.messages)
         system = _with_text(call.system_prompt, known, {})
         if not call.model.stateful and history:  # or else the server holds the history
-            history = contexts[id(call.agent)].fit(history, system=system, tools=call.tool_specs)
+            history = contexts.fit(id(call.agent), history, system, call.tool_specs)
         return call.replace(messages=history, system_prompt=system)
 
     async def before_call(call: Any) -> Any:
@@ -210,7 +230,8 @@ def for_strands(max_tokens: int, *, memory: Source = None, **options: Any) -> An
     declared = [(contexts.name, contexts.description, contexts.schema)]
     declared += [(name, tool.description, tool.schema) for name, tool in user.tools.items()]
 
-    class FadingMemory(Plugin):
+    class FadingMemory(_Visible, Plugin):
+        _contexts = contexts
         name = "fading-memory"
 
         def init_agent(self, agent: Any) -> None:
@@ -248,8 +269,10 @@ class _InputFilter:
         _RUN_HISTORY.set(list(items))  # the numbers in the notes are places in this list
         system = _with_text(given.instructions, known, {})
         if items and not _is_held_by_server(items):
-            fit, tools = self._contexts[_opening(items)].fit, await _declared_tools(data)
-            sent = await asyncio.to_thread(fit, items, system=system, tools=tools)
+            tools = await _declared_tools(data)
+            sent = await asyncio.to_thread(
+                self._contexts.fit, _opening(items), items, system, tools
+            )
             items = with_own_reasoning(sent, items)
         return replace(given, input=items, instructions=system)
 
@@ -346,6 +369,7 @@ def for_openai_agents(
         team += [to for to in member.handoffs if isinstance(to, Agent) and id(to) not in known]
     own = _InputFilter(contexts, user)
     config = replace(run_config or RunConfig(), call_model_input_filter=own)
+    config.__class__ = type("RunConfig", (_Visible, type(config)), {"_contexts": contexts})
     if memory is not None:
         config.output_guardrails = [*(config.output_guardrails or ()), OutputGuardrail(own.store)]
     return config

@@ -3,10 +3,12 @@
 import json
 import pickle
 import unittest
+from unittest import mock
 
-from log_replay import size
+from log_replay import model_calls, size
 from memory_context import MemoryContext
 from memory_engine import estimate_tokens
+from memory_replay_example import example
 from tests.histories import (
     LONG,
     TASK,
@@ -58,8 +60,30 @@ class TestTheWholeRequest(unittest.TestCase):
                 previous, compactions = view, compactions + stats["compacted"]
         self.assertEqual(len(logs.output), compactions)
 
+    def test_any_worker_reports_what_one_context_would(self):
+        for history in (self.HISTORY, example()):
+            warm, workers = MemoryContext(1500), [MemoryContext(1500) for _ in range(3)]
+            compactions = set()
+            for k, call in enumerate(model_calls(list(history))[:40]):
+                contexts = (warm, workers[k % 3], MemoryContext(1500))
+                views = [context.fit(history[: call.at]) for context in contexts]
+                self.assertEqual([context.stats for context in contexts], [warm.stats] * 3, k)
+                self.assertEqual(views, [views[0]] * 3)
+                compactions.add(warm.stats["compacted"])
+            self.assertEqual(compactions, {False, True})
+
+    def test_a_cold_calls_stats_ask_for_no_summary(self):
+        for call in model_calls(list(self.HISTORY))[20:40]:
+            summarize = mock.Mock(return_value="All is well.")
+            context = MemoryContext(1500, summarize=summarize)
+            view, asked = context.fit(self.HISTORY[: call.at]), summarize.call_count
+            self.assertGreater(context.stats["tokens_cached"], 0)
+            self.assertEqual(context.fit(self.HISTORY[: call.at]), view)
+            self.assertEqual(summarize.call_count, asked)
+        self.assertGreater(asked, 0)
+
     def test_a_changed_system_prompt_is_not_cached(self):
         context = MemoryContext(1500)
-        for minute, cached in ((1, False), (1, True), (2, False)):
+        for minute, cached in ((1, True), (2, False), (2, True)):
             context.fit([{"role": "system", "content": f"It is 09:0{minute}."}, *self.HISTORY])
             self.assertEqual(context.stats["tokens_cached"] > 0, cached)

@@ -11,6 +11,7 @@ import unittest
 from collections import defaultdict
 from dataclasses import replace
 from itertools import count
+from unittest import mock
 
 import memory_frameworks
 from memory_context import MemoryContext
@@ -81,6 +82,21 @@ class Contract:
         script = Script()
         self.check(script, "Ada", *asyncio.run(self.agent(script)(task("Ada"))))
 
+    def test_it_shows_its_newest_call(self):
+        made, real = [], getattr(memory_frameworks, self.LINE)
+
+        def line(*arguments, **options):
+            made.append(real(*arguments, **options))
+            return made[0]
+
+        with mock.patch.object(memory_frameworks, self.LINE, line):
+            run = self.agent(Script())
+        (adapter,) = made
+        self.assertEqual((adapter.stats, adapter.explain()), ({}, []))
+        asyncio.run(run(task("Ada")))
+        self.assertTrue(adapter.stats["tokens_sent"] <= BUDGET < adapter.stats["tokens_in"])
+        self.assertLessEqual({"kept", "ghosted"}, {entry["action"] for entry in adapter.explain()})
+
     def test_two_conversations_at_once(self):
         script = Script()
         run = self.agent(script)
@@ -148,6 +164,8 @@ class Contract:
 
 @needs("langchain")
 class TestLangChain(Contract, unittest.TestCase):
+    LINE = "for_langchain"
+
     def graph(self, script, middleware):
         from langchain.agents import create_agent
         from langchain_core.language_models import BaseChatModel
@@ -201,6 +219,8 @@ class TestLangChain(Contract, unittest.TestCase):
 
 @needs("pydantic_ai")
 class TestPydanticAI(Contract, unittest.TestCase):
+    LINE = "for_pydantic_ai"
+
     def agent(self, script, prompt="instructions", **options):
         from pydantic_ai import Agent, ModelResponse, TextPart, ToolCallPart
         from pydantic_ai.models.function import FunctionModel
@@ -235,6 +255,8 @@ class TestPydanticAI(Contract, unittest.TestCase):
 
 @needs("strands")
 class TestStrands(Contract, unittest.TestCase):
+    LINE = "for_strands"
+
     def agent(self, script, **options):
         from strands import Agent, tool
         from strands.models import Model
@@ -280,6 +302,8 @@ class TestStrands(Contract, unittest.TestCase):
 
 @needs("agents")
 class TestOpenAIAgents(Contract, unittest.TestCase):
+    LINE = "for_openai_agents"
+
     def clerk(self, reply):
         from agents import Agent, Model, ModelResponse, Usage, function_tool
         from openai.types import responses
@@ -420,7 +444,7 @@ class TestOpenAIAgents(Contract, unittest.TestCase):
 
         clerk, mine = self.clerk(None), RunConfig(workflow_name="stock")
         config = memory_frameworks.for_openai_agents(clerk, BUDGET, run_config=mine)
-        self.assertEqual(replace(config, call_model_input_filter=None), mine)
+        self.assertEqual(vars(replace(config, call_model_input_filter=None)), vars(mine))
         with self.assertRaisesRegex(ValueError, "already"):
             memory_frameworks.for_openai_agents(clerk, BUDGET, run_config=config)
         memory_frameworks.for_openai_agents(clerk, BUDGET)
