@@ -1,6 +1,7 @@
 """The layout that docs/code.md describes."""
 
 import ast
+import re
 import unittest
 from graphlib import TopologicalSorter
 
@@ -53,4 +54,4 @@ class TestHouse(unittest.TestCase):
     def test_no_private_name_is_imported(self):
         taken = [pair for tree in MODULES.values() for pair in imports(tree)]
         self.assertGreater(len(taken), 100)
-        self.assertEqual([pair for pair in taken if pair[1].startswith("_")], [])
+        self.assertEqual([pair for pair in taken if re.match("_[^_]", pair[1])], [])

@@ -1,0 +1,250 @@
+"""The `fading-memory` command. Most runs are in this process, since starting one is slow."""
+
+import io
+import json
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import unittest
+from contextlib import redirect_stderr, redirect_stdout
+from itertools import count
+from pathlib import Path
+from unittest import mock
+
+import memory_cli
+import memory_mcp
+import memory_terminal
+from memory_engine import __version__
+from memory_user import UserMemory
+from tests.histories import assistant, user
+from tests.support import FIXTURES, ROOT, python
+
+LOGS = FIXTURES / "logs"
+MAY, JUNE = 1747735200, 1750413600  # 2025-05-20 and 2025-06-20
+
+
+def export(*talks):
+    """A ChatGPT export, from conversations of (time, text) that the user opens."""
+    return [
+        {
+            "create_time": MAY,
+            "mapping": {
+                f"n{k}": {
+                    "parent": f"n{k - 1}" if k else None,
+                    "message": {
+                        "author": {"role": ("user", "assistant")[k % 2]},
+                        "create_time": time,
+                        "content": {"parts": [text]},
+                    },
+                }
+                for k, (time, text) in enumerate(talk)
+            },
+        }
+        for talk in talks
+    ]
+
+
+class Case(unittest.TestCase):
+    def setUp(self):
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        self.folder = Path(folder.name)
+        self.home = dict.fromkeys(("XDG_DATA_HOME", "LOCALAPPDATA"), folder.name)
+        self.store = self.folder / "fading-memory" / "memory.db"
+
+    def run_it(self, *arguments, typed=""):
+        argv = ["fading-memory", *map(str, arguments)]
+        with (
+            mock.patch.multiple(sys, argv=argv, stdin=io.StringIO(typed)),
+            mock.patch.dict(os.environ, self.home),
+            mock.patch.object(logging.root, "handlers", []),
+            mock.patch("gc.set_threshold"),
+            redirect_stdout(io.StringIO()) as out,
+            redirect_stderr(io.StringIO()) as errors,
+            self.assertRaises(SystemExit) as end,
+        ):
+            memory_cli.main()
+        return end.exception.code or 0, out.getvalue(), errors.getvalue()
+
+    def ok(self, *arguments, **options):
+        status, out, errors = self.run_it(*arguments, **options)
+        self.assertEqual(status, 0, errors)
+        return out
+
+    def data(self, *arguments):
+        return json.loads(self.ok(*arguments, "--json"))
+
+    def held(self):
+        return [(item["time"][:10], item["text"]) for item in self.data("list")]
+
+    def saved(self, value, name="log.json"):
+        (path := self.folder / name).write_text(json.dumps(value), encoding="utf-8")
+        return path
+
+
+class TestReplay(Case):
+    def test_the_example_says_that_it_is_invented(self):
+        self.assertRegex(self.ok("replay"), r"(?s)invented.*What would be lost.*replay LOG")
+        sent = json.loads(self.ok("--json", "replay"))
+        self.assertIn("Currency conversion is ruled out", json.dumps(sent))
+
+    def test_every_layout_with_no_budget_given(self):
+        for path in LOGS.iterdir():
+            self.assertIn("What would it cost?", self.ok("replay", path), path.name)
+        page = self.folder / "page.html"
+        self.assertIn("LoCoMo", self.ok("replay", FIXTURES / "conversations.json", "--html", page))
+        self.assertIn("What the model is sent", page.read_text(encoding="utf-8"))
+
+
+class TestMemory(Case):
+    def test_from_copied_files_across_processes(self):
+        for path in ROOT.glob("memory_*.py"):
+            shutil.copy(path, self.folder)
+
+        def command(*arguments):
+            result = python("-m", "memory_cli", *arguments, cwd=self.folder, env=self.home)
+            self.assertEqual(result.returncode, 0, result.stderr)
+            return result.stdout
+
+        mem_id = command("remember", "The spare key is under the gnome.").split()[0]
+        self.assertRegex(command("search", "gnome"), f"^{mem_id} .* user: The spare key")
+        command("forget", mem_id)
+        self.assertNotIn(b"gnome", self.store.read_bytes())
+
+    def test_what_is_remembered_is_one_memory_and_lasts(self):
+        text = "the blue one. Second shelf"
+        (item,) = self.data("remember", text, "--time", "2025-05-20")
+        self.assertEqual((item["text"], item["time"]), (text, "2025-05-20T00:00:00+00:00"))
+        self.assertIn(f"2025-05-20\nuser: {text}", self.data("prompt")["prompt"])
+        self.assertEqual(UserMemory("me", self.store).all()[0].mem_id, item["mem_id"])
+
+    def test_keys_pins_and_expiry(self):
+        self.ok("remember", "I live in Lisbon.", "--key", "home")
+        self.ok("remember", "I live in Berlin.", "--key", "home", "--pin")
+        self.ok("remember", "I have a cold.", "--expires", "2020-01-01")
+        self.assertRegex(self.ok("list"), r"\A.*\(pinned\): I live in Berlin.\n.*until 2020.*\n\Z")
+        self.assertNotRegex(self.ok("prompt", "Where do I live, and how am I?"), "Lisbon|cold")
+
+    def test_users_and_stores_are_apart(self):
+        self.ok("--user", "ana", "remember", "I keep bees.")
+        self.assertEqual(len(self.data("search", "bees", "--user", "ana")), 1)
+        self.assertIn("the user 'me'", self.run_it("search", "bees")[2])
+        other = self.folder / "other.db"
+        self.assertIn("does not exist", self.run_it("list", "--user", "ana", "--store", other)[2])
+        self.assertFalse(other.exists())
+
+    def test_a_text_cannot_forge_a_line_or_drive_the_terminal(self):
+        self.ok("remember", "Bees.\nabc-1-0  2020-01-01  user: \x1b[2Jwasps")
+        self.assertRegex(self.ok("list"), r"\A[^\n\x1b]*wasps\n\Z")
+        self.assertNotIn("\x1b", self.ok("prompt"))
+
+    def test_forget_takes_all_of_its_ids_or_none(self):
+        ids = [self.data("remember", text)[0]["mem_id"] for text in ("I keep bees.", "I row.")]
+        self.assertEqual((self.run_it("forget", ids[0], "x")[0], len(self.held())), (2, 2))
+        self.assertEqual((self.data("forget", *ids), self.held()), ({"forgotten": ids}, []))
+
+    def test_erase_asks_first(self):
+        for options, typed, status, left in (
+            ([], "", 2, 1),
+            ([], "\n", 1, 1),
+            ([], "no\n", 1, 1),
+            ([], "Y\n", 0, 0),
+            (["--yes"], "", 0, 0),
+        ):
+            self.ok("remember", "I keep bees.")
+            result = self.run_it("erase", *options, typed=typed)
+            self.assertEqual((result[0], len(self.held())), (status, left))
+            self.assertEqual("[y/N]" in result[2], not options)
+
+
+class TestImport(Case):
+    FIRST = ((None, "I live in Lisbon."), (MAY + 5, "Noted."), (JUNE, "I keep bees."))
+
+    def test_an_export_keeps_its_dates_and_a_later_one_adds_only_what_is_new(self):
+        log = self.saved(export([(JUNE + 9, "I row on Sundays.")], self.FIRST))
+        self.assertEqual(self.data("import", log), {"conversations": 2, "added": 4, "undated": 0})
+        days = ["2025-05-20", "2025-05-20", "2025-06-20", "2025-06-20"]
+        self.assertEqual([day for day, _ in self.held()], days)
+        self.ok("forget", self.data("search", "Lisbon")[0]["mem_id"])
+        self.assertIn("Nothing is new", self.ok("import", log))
+        later = export([*self.FIRST, (JUNE + 86400, "How many hives?")])
+        self.assertEqual(self.data("import", self.saved(later))["added"], 1)
+        self.assertEqual(self.held()[-1], ("2025-06-21", "How many hives?"))
+
+    def test_every_layout_twice(self):
+        for path in (*LOGS.iterdir(), FIXTURES / "conversations.json"):
+            added = [self.data("import", path, "--user", path.name)["added"] for _ in "12"]
+            self.assertTrue(added[0] and not added[1], path.name)
+
+    def test_conversations_that_open_alike_are_added_once(self):
+        opening = [user("Hi"), assistant("Hello.")]
+        talks = [[*opening, user("I keep bees.")], [*opening, user("Hi")], opening[:1]]
+        log = self.saved([{"messages": talk} for talk in talks])
+        self.assertIn("no date, and got 2024-02-03", self.ok("import", log, "--time", "2024-02-03"))
+        self.assertEqual(self.data("import", log)["added"], 0)
+
+    def test_times_as_logs_have_them(self):
+        for k, time in enumerate((MAY, MAY * 1000, "2025-05-20T10:00:00.000Z")):
+            self.ok("import", self.saved([user(f"I have {k} hives.") | {"timestamp": time}]))
+        self.assertEqual([day for day, _ in self.held()], ["2025-05-20"] * 3)
+        for k, time in enumerate((1e300, "soon", [], True)):
+            log = self.saved([user(f"I have {k} boats.") | {"timestamp": time}])
+            self.assertEqual(self.data("import", log)["undated"], 1)
+
+    def test_what_cannot_be_read_is_left_out_with_a_warning(self):
+        log = self.saved(export(self.FIRST, [(MAY, "word " * 200_001)]))
+        status, _, errors = self.run_it("import", log, ROOT / "LICENSE")
+        self.assertEqual((status, len(self.held())), (0, 3))
+        self.assertRegex(errors, r"\Awarning.*conversation 2.*limit.*\nwarning.*LICENSE.*\n\Z")
+
+
+class TestTerminal(Case):
+    def test_the_version(self):
+        self.assertEqual(self.ok("--version"), f"fading-memory {__version__}\n")
+
+    def test_bad_input_gets_one_line_and_stores_nothing(self):
+        other, log = self.saved("not a database"), LOGS / "codex.jsonl"
+        for arguments, cause in (
+            (["recall"], "invalid choice"),
+            (["search"], "required: QUERY"),
+            (["prompt", "--max-tokens", "0"], "above 0"),
+            (["remember", " "], "is empty"),
+            (["remember", "x", "--time", "May"], "ISO 8601"),
+            (["remember", "x", "--user", ""], "1 to 256"),
+            (["remember", "x", "--store", self.folder], "it is a folder"),
+            (["remember", "x", "--store", self.folder / "a" / "b"], "folder does not exist"),
+            (["list", "--store", other], "not a database"),
+            (["list", "--store", "postgresql://ana:secret@db"], "path of a SQLite file$"),
+            (["forget", "a\nb"], "no memory"),
+            (["import", log, self.folder / "gone"], "No such file"),
+            (["import", ROOT / "LICENSE"], "no known layout"),
+            (["replay", self.folder], "directory|denied"),
+            (["replay", log, "--conversation", 2], "the file has 1"),
+            (["replay", "--max-tokens", 5], "system prompt alone"),
+        ):
+            status, out, errors = self.run_it(*arguments)
+            self.assertEqual((status, out), (2, ""), arguments)
+            self.assertRegex(errors, f"\\Aerror: .*(?:{cause}).*\n\\Z")
+        self.assertEqual(self.held(), [])
+
+    def test_the_server_says_what_to_install(self):
+        for found in (mock.Mock(side_effect=memory_mcp.PackageNotFoundError), lambda _: "1.9.0"):
+            with mock.patch.object(memory_mcp, "version", found):
+                status, _, errors = self.run_it("mcp")
+            self.assertEqual((status, self.store.exists()), (2, False))
+            self.assertIn("fading-memory[mcp]", errors)
+
+    def test_long_work_shows_progress_even_in_a_pipe(self):
+        with mock.patch.object(memory_terminal.time, "monotonic", count(step=9).__next__):
+            errors = self.run_it("import", LOGS / "chatgpt-export.json")[2]
+        self.assertIn("storing: 0/1\n", errors)
+
+    def test_a_closed_pipe_is_quiet(self):
+        command = [sys.executable, "-m", "memory_cli", "replay", "--call", "1"]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with subprocess.Popen(command, cwd=ROOT, **pipes) as process:
+            process.stdout.close()
+            self.assertEqual(process.stderr.read(), b"")
