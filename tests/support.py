@@ -22,6 +22,11 @@ ROOT = Path(__file__).resolve().parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 
 
+def some(cases, step=3):
+    """A sample of a property's seeded cases, or all of them with FADING_MEMORY_THOROUGH."""
+    return list(cases)[:: 1 if os.environ.get("FADING_MEMORY_THOROUGH") else step]
+
+
 def needs(package):
     """Skip without this package, unless FADING_MEMORY_SDKS says that they are all there."""
     is_there = find_spec(package.partition(".")[0]) and find_spec(package)

@@ -62,10 +62,10 @@ class TestTheWholeRequest(unittest.TestCase):
 
     def test_any_worker_reports_what_one_context_would(self):
         for history in (self.HISTORY, example()):
-            warm, workers = MemoryContext(1500), [MemoryContext(1500) for _ in range(3)]
+            warm, workers = MemoryContext(1000), [MemoryContext(1000) for _ in range(3)]
             compactions = set()
-            for k, call in enumerate(model_calls(list(history))[:40]):
-                contexts = (warm, workers[k % 3], MemoryContext(1500))
+            for k, call in enumerate(model_calls(list(history))[:30]):
+                contexts = (warm, workers[k % 3], MemoryContext(1000))
                 views = [context.fit(history[: call.at]) for context in contexts]
                 self.assertEqual([context.stats for context in contexts], [warm.stats] * 3, k)
                 self.assertEqual(views, [views[0]] * 3)

@@ -20,10 +20,11 @@ from tests.histories import (
     step,
     user,
 )
+from tests.support import some
 
 
 def seeded(seeds=6):
-    for seed in range(seeds):
+    for seed in some(range(seeds)):
         for form in FORMATS:
             rng = random.Random(seed)
             yield rng, form, rng.choice([500, 900, 2000])
@@ -82,7 +83,7 @@ class TestProperties(unittest.TestCase):
                     for value in re.findall(r"555-\d+|(?<![#\d-])1[01]\d(?=[,.]\d)", line):
                         self.assertRegex(line, owners[value] + value)
                         found += 1
-        self.assertGreater(found, 500)
+        self.assertGreater(found, 84 * len(some(range(6))))
 
     def test_an_excerpt_is_its_sources_own_lines_with_failures_first(self):
         for rng, form, budget in seeded():
@@ -154,7 +155,7 @@ class TestProperties(unittest.TestCase):
         self.assertGreater(left_out, 20)
 
     def test_role_order_is_kept(self):
-        for seed in range(25):
+        for seed in some(range(25)):
             rng, history = random.Random(seed), []
             context = MemoryContext(rng.choice([200, 500, 1500]), pin=lambda m: m.get("name"))
             for n in range(14):

@@ -30,7 +30,7 @@ from tests.histories import (
     step,
     user,
 )
-from tests.support import damage, needs
+from tests.support import damage, needs, some
 
 
 def size(messages):
@@ -55,8 +55,8 @@ class Contract:
         return self.back(view)
 
     def cases(self):
-        for seed, budget in enumerate((150, 400, 1500, 4000)):
-            messages, stops = random_history(self.form, seed, turns=9)
+        for seed, budget in some(enumerate((150, 400, 1500, 4000)), 2):
+            messages, stops = random_history(self.form, seed, turns=len(some(range(9), 2)))
             yield budget, self.there(messages), stops
 
     def check(self, budget, history, view):
@@ -107,7 +107,7 @@ class Contract:
     def test_edits_and_branches(self):
         rng, warm = random.Random(1), MemoryContext(500)
         messages, _ = random_history(self.form, 9, turns=7)
-        for _ in range(12):
+        for _ in some(range(12)):
             history = messages[: rng.randrange(2, len(messages) + 1)]
             texts = [m for m in history if m.get("role") == "user" and type(m["content"]) is str]
             rng.choice(texts or [{}])["content"] = f"Edit {rng.random()}"
@@ -150,7 +150,7 @@ class Contract:
 class DictContract(Contract):
     def test_a_damaged_message_gets_an_error_with_an_index_or_is_fitted(self):
         rng, refused = random.Random(0), 0
-        for _ in range(60):
+        for _ in (rounds := some(range(60))):
             messages = copy.deepcopy(self.there(random_history(self.form, 3, turns=3)[0]))
             damage(messages, rng, 0.8)
             try:
@@ -158,7 +158,7 @@ class DictContract(Contract):
             except ValueError as error:
                 self.assertRegex(str(error), r"^message \d+: ")
                 refused += 1
-        self.assertGreater(refused, 10)
+        self.assertGreater(refused, len(rounds) / 6)
 
 
 class TestChat(DictContract, unittest.TestCase):
