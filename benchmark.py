@@ -484,7 +484,7 @@ def _kilobytes(engine: MemoryEngine, marks: list[int]) -> list[Cell]:
     return sizes
 
 
-def speed_tables() -> list[Table]:
+def speed_tables(shrink: int = 1) -> list[Table]:
     with tempfile.TemporaryDirectory() as folder:
         rows: list[list[Cell]] = [
             [
@@ -493,7 +493,7 @@ def speed_tables() -> list[Table]:
                 _decision_ms(held) if held <= 10_000 else None,
                 *_store_ms(Path(folder), held),
             ]
-            for held in progress((100, 10_000, 100_000), "time")
+            for held in progress((100, 10_000 // shrink, 100_000 // shrink), "time")
         ]
     columns = [
         "items held",
@@ -504,8 +504,8 @@ def speed_tables() -> list[Table]:
         "ms a load",
     ]
     cases = [
-        ("ebbinghaus", EbbinghausMemoryEngine(), 10**6),
-        ("recommended", recommended_engine(600), 10**4),
+        ("ebbinghaus", EbbinghausMemoryEngine(), 10**6 // shrink),
+        ("recommended", recommended_engine(600), 10**4 // shrink),
     ]
     memory: list[list[Cell]] = [
         [name, turns, *_kilobytes(engine, [turns // 10, turns // 2, turns])]
@@ -566,6 +566,7 @@ def _arguments() -> Namespace:
     add("--users", metavar="PATH", help="add UserMemory on a benchmark of long-term memory")
     add("--embed", metavar="MODULE", help="with --users: a module that has embed(texts)")
     add("--speed", action="store_true", help="add time and memory")
+    add("--quick", action="store_true", help="with --speed: at a twentieth of the sizes")
     add("--no-sessions", action="store_true", help="leave out the generated sessions")
     add("--json", action="store_true", help="print the tables as JSON")
     add("--html", metavar="FILE", help="also write a page with the tables and charts")
@@ -573,6 +574,8 @@ def _arguments() -> Namespace:
     args = parser.parse_args()
     if args.held_out and not args.locomo:
         parser.error("--held-out needs --locomo")
+    if args.quick and not args.speed:
+        parser.error("--quick needs --speed")
     if args.embed and not (args.users and find_spec(args.embed)):
         parser.error("--embed needs --users, and a module that Python can find")
     if args.no_sessions and not (
@@ -603,7 +606,8 @@ def _blocks(args: Namespace) -> list[Block]:
     blocks += [log_table(logs, args.budget, TRIMMERS)] if logs else []
     embed = import_module(args.embed).embed if args.embed else None
     blocks += [users_table(args.users, embed)] if args.users else []
-    return [*blocks, *speed_tables(), user_speed_table()] if args.speed else blocks
+    shrink = 20 if args.quick else 1
+    return [*blocks, *speed_tables(shrink), user_speed_table(shrink)] if args.speed else blocks
 
 
 def main() -> None:

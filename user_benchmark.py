@@ -152,17 +152,18 @@ def _costs(path: Path, talk: _Talk) -> list[Cell]:
     return [*times, forgetting, peak / 2**20, path.stat().st_size / 2**20]
 
 
-def user_speed_table() -> Table:
+def user_speed_table(shrink: int = 1) -> Table:
+    sessions, users = 500 // shrink, 1000 // shrink
     talk, rows = _Talk(), list[list[Cell]]()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "users.db")
-        for n in progress(range(500), "one user's sessions"):
+        for n in progress(range(sessions), "one user's sessions"):
             UserMemory("ana", path).add(talk.session(), time=date(2025, 1, 1) + timedelta(n))
-            if n + 1 in (50, 500):
+            if n + 1 in (sessions // 10, sessions):
                 rows.append([f"one user, {n + 1} sessions", *_costs(path, talk)])
-        for n in progress(range(999), "other users"):
+        for n in progress(range(users - 1), "other users"):
             UserMemory(f"user {n}", path).add(talk.session())
-        rows.append(["the same, among 1,000 users", *_costs(path, talk)])
+        rows.append([f"the same, among {users:,} users", *_costs(path, talk)])
     columns = ["database", "ms an add", "ms a prompt", "ms a forget", "peak MiB", "MiB on disk"]
     note = (
         "An add is a session of 10 messages and 9 KB. Each other user has one. Peak: Python's own."

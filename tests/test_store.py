@@ -27,6 +27,15 @@ KILLS = int(os.environ.get("FADING_MEMORY_KILLS", "4"))
 AWKWARD = "a\0b \ud800 \ud83d\ude00 😀 ␛0041 \\u0000 '); DROP TABLE fading_memory; -- %s ?"
 
 
+def processes():
+    """New processes that share no connection with this one, and where possible start quickly."""
+    if "forkserver" not in multiprocessing.get_all_start_methods():
+        return multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.test_user_storage", "psycopg", "psycopg2"])
+    return context
+
+
 def connect(driver, schema, autocommit, **options):
     connection = importlib.import_module(driver).connect(
         POSTGRES, options=f"-c search_path={schema}", **options
@@ -278,7 +287,7 @@ class Suite:
             self.assertRaisesRegex(StoreError, error, action)
 
     def test_eight_processes_lose_no_update(self):
-        with multiprocessing.get_context("spawn").Pool(8) as pool:
+        with processes().Pool(8) as pool:
             pool.starmap(add_one_at_a_time, [(self.database, worker) for worker in range(8)], 1)
         self.store = self.open()
         engine = self.loaded(session="shared")
@@ -286,7 +295,7 @@ class Suite:
 
     def test_a_killed_writer_loses_nothing_acknowledged(self):
         context, rng, self.store = (
-            multiprocessing.get_context("spawn"),
+            processes(),
             random.Random(0),
             self.open(),
         )

@@ -1,7 +1,6 @@
 """`UserMemory` in each database. FADING_MEMORY_POSTGRES is PostgreSQL's connection string."""
 
 import functools
-import multiprocessing
 import random
 import shutil
 import sqlite3
@@ -18,7 +17,7 @@ from memory_store import MemoryStore, database_of
 from memory_user import UserMemory
 from tests.histories import user
 from tests.support import FIXTURES
-from tests.test_store import AWKWARD, KILLS, POSTGRES, connect
+from tests.test_store import AWKWARD, KILLS, POSTGRES, connect, processes
 from tests.test_user import TODAY, crowd, texts
 
 TABLES = ("", "_records", "_index", "_vectors", "_conversations", "_prompts")
@@ -104,7 +103,7 @@ class Suite:
         self.assertEqual(len(self.open().all()), 13)
 
     def test_a_killed_writer_leaves_an_add_whole_or_not_at_all(self):
-        context, rng = multiprocessing.get_context("spawn"), random.Random(0)
+        context, rng = processes(), random.Random(0)
         acknowledged, memory = context.RawValue("q", 0), self.open("victim")
         for _ in range(max(3, KILLS // 10)):
             before = acknowledged.value
