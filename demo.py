@@ -28,7 +28,6 @@ from report import (
     Table,
     as_html,
     as_text,
-    check_writable,
     clip,
     forgetting_curves,
     item_timeline,
@@ -145,7 +144,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="for the generated session")
     parser.set_defaults(json=False)
     args = parser.parse_args()
-    check_writable(args.html, inputs=[args.log])
+    memory_replay.check_page(args)
     log = memory_replay.opened(args.log) if args.log else None
     if log and (args.conversation or 1) > len(log.chats):
         parser.error(f"--conversation is {args.conversation}, and the file has {len(log.chats)}")

@@ -1,142 +1,16 @@
 """The `fading-memory` command. From a clone or from copied files, run `python3 -m memory_cli`."""
 
-from __future__ import annotations
-
-import logging
-from argparse import SUPPRESS, ArgumentParser, Namespace, RawDescriptionHelpFormatter
-from collections.abc import Callable
-from typing import NoReturn
-
-import memory_cli_user as user
-import memory_replay
-from memory_cli_import import import_logs
-from memory_engine import __version__
-from memory_mcp import serve
-from memory_replay_example import example
-from memory_store import StoreError
-from memory_terminal import check_writable, complain, positive, run
+import sys
 
 __all__: list[str] = []  # the command is the interface
 
-_BAD_INPUT = 2  # the exit code
-_EXAMPLES = """examples:
-  fading-memory replay session.jsonl --max-tokens 32000
-  fading-memory remember "I moved to Berlin in May."
-  fading-memory prompt "Where do I live?"
-  fading-memory import conversations.json"""
-_YOUR_OWN = """That was an invented session. To see one of your own: fading-memory replay LOG
-Claude Code keeps its logs in ~/.claude/projects, and Codex in ~/.codex/sessions."""
-_TIME = "ISO 8601, such as 2026-05-20"
 
-Command = Callable[[Namespace], int | None]
-
-
-class _Parser(ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        complain(f"{message}; see {self.prog} --help")
-        self.exit(_BAD_INPUT)
-
-
-def _replay(args: Namespace) -> None:
-    check_writable(args.html, inputs=[args.log])
-    if args.log is None:
-        layout, histories = "the example, an invented coding session", [example()]
-    else:
-        log = memory_replay.opened(args.log)
-        layout, histories = log.layout, log.histories()
-    memory_replay.show(layout, histories, args, memory_replay.telling_room)
-    if args.log is None and not args.json:
-        print(f"\n{_YOUR_OWN}")
-
-
-def _serve(args: Namespace) -> None:
-    serve(lambda: user.opened(args))
-
-
-def _memory_options(parser: ArgumentParser) -> ArgumentParser:
-    """They have no default here, so that they can stand before a command or after it."""
-    add = parser.add_argument
-    add("--user", default=SUPPRESS, metavar="ID", help=f"whose memory; default: {user.DEFAULT}")
-    add(
-        "--store",
-        default=SUPPRESS,
-        metavar="FILE",
-        help="a SQLite file; default: in your data folder",
-    )
-    add("--json", default=SUPPRESS, action="store_true", help="print JSON")
-    return parser
-
-
-def _parser() -> ArgumentParser:
-    parser = _Parser(
-        prog="fading-memory",
-        description="Keep a conversation within its budget, and remember a user, with no model.",
-        epilog=_EXAMPLES,
-        formatter_class=RawDescriptionHelpFormatter,
-    )
-    parser.set_defaults(user=user.DEFAULT, store=None, json=False)
-    parser.set_defaults(command=lambda _: parser.print_help())
-    _memory_options(parser)
-    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-
-    def command(name: str, does: Command, about: str) -> ArgumentParser:
-        own = commands.add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.")
-        own.set_defaults(command=does)
-        return own if does is _replay else _memory_options(own)
-
-    memory_replay.add_arguments(
-        command("replay", _replay, "show what fit would cost, lose and send on a log"),
-        "from Claude Code, Codex, ChatGPT or a provider's API, or - for stdin; default: an example",
-        "about a quarter of the largest prompt",
-    )
-
-    add = command("remember", user.remember, "store a text, word for word").add_argument
-    add("text", metavar="TEXT")
-    add("--key", help="a name for what it is about; it replaces the last text with that key")
-    add("--pin", action="store_true", help="put it in every prompt")
-    add("--time", help=f"when it was said, in {_TIME}; default: now")
-    add("--expires", metavar="TIME", help="when it stops being true")
-
-    add = command("search", user.search, "list the memories that match, best first").add_argument
-    add("query", metavar="QUERY")
-    add("--limit", type=positive, default=10, metavar="N", help="default: %(default)s")
-
-    add = command("prompt", user.prompt, "print the text for a system prompt").add_argument
-    add("request", nargs="?", default="", metavar="REQUEST", help="what the user asks now")
-    add("--max-tokens", type=positive, default=1000, metavar="N", help="default: %(default)s")
-
-    command("list", user.list_all, "list every memory, oldest first")
-
-    add = command("forget", user.forget, "erase a memory for good").add_argument
-    add("ids", nargs="+", metavar="ID", help="as search and list print it")
-
-    add = command("erase", user.erase, "erase all that is stored of the user").add_argument
-    add("--yes", action="store_true", help="do not ask first")
-
-    add = command(
-        "import", import_logs, "store a log's conversations, with their dates"
-    ).add_argument
-    add("logs", nargs="+", metavar="LOG", help="a ChatGPT export's conversations.json, or any log")
-    add("--time", help=f"for conversations that have no date, in {_TIME}; default: now")
-
-    command("mcp", _serve, "serve the memory to an MCP client, over stdio")
-    return parser
-
-
-def _dispatch() -> int | None:
-    args = _parser().parse_args()
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("memory_terminal").setLevel(logging.INFO)  # progress, when not at a terminal
-    command: Command = args.command
-    try:
-        return command(args)
-    except StoreError as error:
-        raise ValueError(error) from None
-
-
-def main() -> NoReturn:
-    run(_dispatch, on_error=_BAD_INPUT)
+def main() -> None:
+    try:  # loading the library is most of a short command's time, so Ctrl-C may come now
+        from memory_cli_commands import run_command
+    except KeyboardInterrupt:
+        sys.exit(130)
+    run_command()
 
 
 if __name__ == "__main__":

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import logging
+import os
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from pathlib import Path
 from typing import Any
 
 import memory_replay
@@ -67,6 +69,15 @@ def _conversation(chat: Chat, fallback: datetime) -> _Conversation:
     return _Conversation(turns_of([message for message, _ in chat]), times[1:], any(given))
 
 
+def _files(path: str) -> list[str]:
+    """A folder stands for the conversations of the ChatGPT export in it."""
+    if not os.path.isdir(path):
+        return [path]
+    if not (found := sorted(map(str, Path(path).glob("conversations*.json")))):
+        raise ValueError(f"{path}: is a folder with no conversations.json; name the logs in it")
+    return found
+
+
 def _read(path: str, fallback: datetime, errors: list[str]) -> Iterator[_Conversation]:
     try:
         chats = memory_replay.opened(path).chats
@@ -95,7 +106,7 @@ def _read_all(paths: list[str], fallback: datetime) -> list[_Conversation]:
 def import_logs(args: Namespace) -> None:
     """Each conversation is stored whole or not at all, so a stopped import can be run again."""
     path, fallback = store_path(args), read_time("--time", args.time)
-    talks = _read_all(args.logs, fallback)
+    talks = _read_all([file for log in args.logs for file in _files(log)], fallback)
     with opened(args) as memory:
         store = account_of(memory).store_unseen
         added = [

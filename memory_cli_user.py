@@ -89,15 +89,16 @@ def _remark(args: Namespace, what: str) -> None:
 
 
 def remember(args: Namespace) -> None:
-    if not args.text.strip():
+    text = sys.stdin.read() if args.text == ["-"] else " ".join(args.text)
+    if not text.strip():
         raise ValueError("the text is empty")
     with opened(args) as memory:
-        _show(args, add_statement(memory, args.text, args.time, args.key, args.pin, args.expires))
+        _show(args, add_statement(memory, text, args.time, args.key, args.pin, args.expires))
 
 
 def search(args: Namespace) -> None:
     with _existing(args) as memory:
-        found = memory.search(args.query, args.limit)
+        found = memory.search(" ".join(args.query), args.limit)
     _show(args, found)
     if not found:
         _remark(args, "nothing matches")
@@ -113,7 +114,7 @@ def list_all(args: Namespace) -> None:
 
 def prompt(args: Namespace) -> None:
     with _existing(args) as memory:
-        text = memory.prompt(args.request, args.max_tokens)
+        text = memory.prompt(" ".join(args.request), args.max_tokens)
     answer(args, {"prompt": text}, text)
     if not text:
         _remark(args, f"nothing to show in {args.max_tokens:,} tokens")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Sequence
 from itertools import count
 from typing import Any
@@ -20,6 +21,10 @@ __all__: list[str] = []  # for the library's own use
 
 _SHAREGPT_ROLES = {"human": "user", "observation": "tool", "function": "tool"}
 _SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant")
+
+# What ChatGPT's page draws: a name that it links, and citations, pictures and the like.
+_ENTITY = re.compile(r'\ue200entity\ue202\["\w*", ?"([^"\ue200]*)"[^\ue200\ue201]*\ue201')
+_WIDGET = re.compile(r"\ue200[^\ue200\ue201]*\ue201|[\ue203-\ue206]|【[\d:]+†[^【】]*】")
 
 
 class _Transcript:
@@ -72,6 +77,7 @@ def _chatgpt_content(place: str, content: dict[str, Any]) -> str | list[dict[str
     ]
     texts = (part.get("text") if isinstance(part, dict) else part for part in parts)
     text = "\n".join(text for text in texts if text and isinstance(text, str))
+    text = _WIDGET.sub("", _ENTITY.sub(r"\1", text))
     urls = (part.get("asset_pointer") for part in parts if isinstance(part, dict))
     images = [{"type": "image_url", "image_url": {"url": url}} for url in urls if url]
     if not images:

@@ -7,6 +7,7 @@ import json
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from memory_logs import Log, latest, read_log
 from memory_logs_files import History
@@ -16,7 +17,7 @@ from memory_replay_reading import prompt_text
 from memory_replay_tables import summary
 from memory_report import as_text, clip
 from memory_report_html import as_html, write
-from memory_terminal import positive, progress
+from memory_terminal import check_writable, positive, progress
 
 __all__: list[str] = []  # for the library's own use
 
@@ -39,6 +40,15 @@ def add_arguments(parser: ArgumentParser, about_log: str, default_budget: str) -
     add("--exact", action="store_true", help="replay every call of a long log, not a sample")
     add("--all", action="store_true", help="list every message of a long log")
     add("--html", metavar="FILE", help="also write a page with pictures")
+
+
+def check_page(args: Namespace) -> None:
+    """Someone who takes `--html` for a switch names their log after it."""
+    check_writable(args.html, inputs=[args.log])
+    if args.html and Path(args.html).is_file():
+        with open(args.html, "rb") as file:
+            if not b"<".startswith(file.read(1)):
+                raise ValueError(f"--html would write over {args.html}, which is not a page")
 
 
 def opened(path: str) -> Log:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -46,6 +46,10 @@ _IS_TASTE = re.compile(
 _WANTS_FOR_NOW = re.compile(
     r"I(?:'m| am|'d| would)?(?: also)? (?:looking for|(?:like|love) (?:to|some)|need (?:some|help)"
     r"|wondering|curious)|.{0,20}\b(?:[Tt]hank|I'll (?:\w+ly|try|check|make sure))"
+).match
+_IS_TERMINALS = re.compile(  # what Claude Code sends in the user's name
+    r"\s*(?:<command-(?:name|message)>|\[Request interrupted by user|Base directory for this skill:"
+    r"|This session is being continued from a previous conversation)"
 ).match
 _INTRODUCES = re.compile(  # where a pasted document starts
     r"\b(?:following|below|e-?mail|text|article|letter|message|document|post|page|review|passage"
@@ -115,7 +119,8 @@ def read_all(messages: Sequence[Any]) -> list[Message]:
 def _words_of(message: Message) -> str:
     """Without what a harness, a tool or `fit` wrote, and without reasoning or remarks on a call."""
     if message.role == "user":
-        return judged(message, amid_output=False).text("said").strip()
+        parts = [p for p in judged(message, amid_output=False).parts if not _IS_TERMINALS(p.text)]
+        return replace(message, parts=parts).text("said").strip()
     if message.role != "model" or not all(call.is_hosted for call in message.calls):
         return ""
     rest = stored_in(message).rest

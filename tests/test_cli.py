@@ -121,6 +121,12 @@ class TestMemory(Case):
         self.assertIn(f"2025-05-20\nuser: {text}", self.data("prompt")["prompt"])
         self.assertEqual(UserMemory("me", self.store).all()[0].mem_id, item["mem_id"])
 
+    def test_words_need_no_quotes_and_may_be_piped(self):
+        self.ok("remember", "I", "keep", "bees")
+        self.ok("remember", "-", typed="I row on Sundays.\n")
+        self.assertEqual([text for _, text in self.held()], ["I keep bees", "I row on Sundays."])
+        self.assertIn("I keep bees", self.ok("search", "keep", "bees"))
+
     def test_keys_pins_and_expiry(self):
         self.ok("remember", "I live in Lisbon.", "--key", "home")
         self.ok("remember", "I live in Berlin.", "--key", "home", "--pin")
@@ -174,6 +180,15 @@ class TestImport(Case):
         self.assertEqual(self.data("import", self.saved(later))["added"], 1)
         self.assertEqual(self.held()[-1], ("2025-06-21", "How many hives?"))
 
+    def test_an_unzipped_export_without_its_markup_or_a_terminals_words(self):
+        reply = (
+            'Try \ue200entity\ue202["city","Porto",0]\ue201.\ue200cite\ue202turn0\ue201【4†source】'
+        )
+        talk = [(MAY, "Where to?"), (MAY, reply), (MAY, "[Request interrupted by user]")]
+        self.saved(export(talk), "conversations-000.json")
+        self.ok("import", self.folder)
+        self.assertEqual([text for _, text in self.held()], ["Where to?", "Try Porto."])
+
     def test_every_layout_twice(self):
         for path in (*LOGS.iterdir(), FIXTURES / "conversations.json"):
             added = [self.data("import", path, "--user", path.name)["added"] for _ in "12"]
@@ -221,6 +236,8 @@ class TestTerminal(Case):
             (["forget", "a\nb"], "no memory"),
             (["import", log, self.folder / "gone"], "No such file"),
             (["import", ROOT / "LICENSE"], "no known layout"),
+            (["import", ROOT / "docs"], "no conversations.json"),
+            (["replay", "--html", other], "would write over"),
             (["replay", self.folder], "directory|denied"),
             (["replay", log, "--conversation", 2], "the file has 1"),
             (["replay", "--max-tokens", 5], "system prompt alone"),
@@ -241,6 +258,17 @@ class TestTerminal(Case):
         with mock.patch.object(memory_terminal.time, "monotonic", count(step=9).__next__):
             errors = self.run_it("import", LOGS / "chatgpt-export.json")[2]
         self.assertIn("storing: 0/1\n", errors)
+
+    def test_ctrl_c_while_it_loads_is_quiet(self):
+        real = __import__
+
+        def interrupted(name, *arguments):
+            if name == "memory_cli_commands":
+                raise KeyboardInterrupt
+            return real(name, *arguments)
+
+        with mock.patch("builtins.__import__", interrupted):
+            self.assertEqual(self.run_it("list"), (130, "", ""))
 
     def test_a_closed_pipe_is_quiet(self):
         command = [sys.executable, "-m", "memory_cli", "replay", "--call", "1"]
