@@ -160,7 +160,7 @@ def read_log(path: FilePath) -> Log:
     """Read a log in whichever layout it has. Conversations with no message are left out."""
     log = memory_logs.read_log(path)
     is_labelled = log.layout == memory_logs.LOCOMO
-    return Log(log.layout, conversations_in(log.records) if is_labelled else log.histories())
+    return Log(log.layout, conversations_in(log.samples) if is_labelled else log.histories())
 
 
 def load_log(path: FilePath) -> list[History] | list[Conversation]:

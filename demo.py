@@ -21,6 +21,7 @@ from baselines import LRU, POLICIES, Factory
 from data_loader import Conversation, conversations_in
 from memory_engine import recommended_engine
 from memory_logs import LOCOMO
+from memory_replay_arguments import add_arguments, check_page
 from metrics import evidence_held, frr
 from report import (
     Block,
@@ -138,13 +139,11 @@ def _show(blocks: list[Block], page: str | None) -> None:
 
 def main() -> None:
     parser = make_parser(__doc__)
-    memory_replay.add_arguments(
-        parser, "a chat log, or a LoCoMo file", "2000 beyond the system prompt"
-    )
+    add_arguments(parser, "a chat log, or a LoCoMo file", "2000 beyond the system prompt")
     parser.add_argument("--seed", type=int, default=0, help="for the generated session")
     parser.set_defaults(json=False)
     args = parser.parse_args()
-    memory_replay.check_page(args)
+    check_page(args)
     log = memory_replay.opened(args.log) if args.log else None
     if log and (args.conversation or 1) > len(log.chats):
         parser.error(f"--conversation is {args.conversation}, and the file has {len(log.chats)}")
@@ -153,7 +152,7 @@ def main() -> None:
     elif args.call or args.json:
         parser.error("--call and --json need an agent's log")
     elif log:
-        talk = conversations_in(log.records)[(args.conversation or 1) - 1]
+        talk = conversations_in(log.samples)[(args.conversation or 1) - 1]
         _show(conversation_blocks(talk, args.max_tokens or 2000), args.html)
     else:
         _show(session_blocks(args.seed, args.max_tokens), args.html)

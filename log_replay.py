@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from memory_context import MemoryContext
@@ -19,7 +19,8 @@ from memory_replay_reading import (
     system_size,
     text_of,
 )
-from memory_replay_rivals import Stepped, window
+from memory_replay_rivals import TRIMMERS as _SHARED
+from memory_replay_rivals import Trimmer, window
 
 __all__ = [
     "TRIMMERS",
@@ -27,6 +28,7 @@ __all__ = [
     "Fit",
     "History",
     "Replay",
+    "Trimmer",
     "measure",
     "model_calls",
     "prompt_text",
@@ -35,8 +37,6 @@ __all__ = [
     "system_size",
     "text_of",
 ]
-
-Trimmer = Callable[[int], Fit]  # from max_tokens to a function that trims
 
 
 def _masking(max_tokens: int) -> Fit:
@@ -71,10 +71,10 @@ def _fed_back(max_tokens: int) -> Fit:
 
 
 TRIMMERS: dict[str, Trimmer] = {
-    "fit": lambda max_tokens: MemoryContext(max_tokens).fit,
+    "fit": _SHARED["fit"],
     "fit, fed back": _fed_back,
-    "window": window,
-    "stepped": Stepped,
+    "window": _SHARED["window"],
+    "stepped": _SHARED["stepped"],
     "masking": _masking,
 }
 

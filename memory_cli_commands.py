@@ -8,10 +8,8 @@ from collections.abc import Callable
 from typing import NoReturn
 
 import memory_cli_user as user
-import memory_replay
-from memory_cli_import import import_logs
 from memory_engine import __version__
-from memory_replay_example import example
+from memory_replay_arguments import add_arguments, check_page
 from memory_store import StoreError
 from memory_terminal import complain, positive, run
 
@@ -36,8 +34,14 @@ class _Parser(ArgumentParser):
         self.exit(_BAD_INPUT)
 
 
+# These three load what they need when they run: `fit` and asyncio would slow every command's start.
+
+
 def _replay(args: Namespace) -> None:
-    memory_replay.check_page(args)
+    import memory_replay
+    from memory_replay_example import example
+
+    check_page(args)
     if args.log is None:
         layout, histories = "the example, an invented coding session", [example()]
     else:
@@ -48,8 +52,14 @@ def _replay(args: Namespace) -> None:
         print(f"\n{_YOUR_OWN}")
 
 
+def _import(args: Namespace) -> None:
+    from memory_cli_import import import_logs
+
+    import_logs(args)
+
+
 def _serve(args: Namespace) -> None:
-    from memory_mcp import serve  # asyncio is slow to load, and no other command needs it
+    from memory_mcp import serve
 
     serve(lambda: user.opened(args))
 
@@ -86,7 +96,7 @@ def _parser() -> ArgumentParser:
         own.set_defaults(command=does)
         return own if does is _replay else _memory_options(own)
 
-    memory_replay.add_arguments(
+    add_arguments(
         command("replay", _replay, "show what fit would cost, lose and send on a log"),
         "from Claude Code, Codex, ChatGPT or a provider's API, or - for stdin; default: an example",
         "about a quarter of the largest prompt",
@@ -115,9 +125,7 @@ def _parser() -> ArgumentParser:
     add = command("erase", user.erase, "erase all that is stored of the user").add_argument
     add("--yes", action="store_true", help="do not ask first")
 
-    add = command(
-        "import", import_logs, "store a log's conversations, with their dates"
-    ).add_argument
+    add = command("import", _import, "store a log's conversations, with their dates").add_argument
     add("logs", nargs="+", metavar="LOG", help="an unzipped ChatGPT export, or any log")
     add("--time", help=f"for conversations that have no date, in {_TIME}; default: now")
 

@@ -15,7 +15,7 @@ from typing import Any
 import memory_replay
 from memory_cli_user import answer, counted, opened, store_path
 from memory_logs import latest
-from memory_logs_files import Chat, name_of
+from memory_logs_files import Chat, history_of, name_of
 from memory_terminal import progress
 from memory_user import account_of
 from memory_user_reading import Turn, records_of, turns_of
@@ -66,7 +66,7 @@ def _conversation(chat: Chat, fallback: datetime) -> _Conversation:
     times = [next(filter(None, given), fallback)]
     for time in given:
         times.append(time or times[-1])
-    return _Conversation(turns_of([message for message, _ in chat]), times[1:], any(given))
+    return _Conversation(turns_of(history_of(chat)), times[1:], any(given))
 
 
 def _files(path: str) -> list[str]:

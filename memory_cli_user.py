@@ -11,6 +11,7 @@ from datetime import datetime
 from pathlib import Path
 
 from memory_report import printable
+from memory_terminal import why_no_file
 from memory_user import Memory, UserMemory, add_statement
 from memory_user_prompt import flat
 
@@ -33,8 +34,7 @@ def store_path(args: Namespace) -> Path:
     if not args.store or "://" in args.store:  # a URL may hold a password, so it is not repeated
         raise ValueError("--store takes the path of a SQLite file")
     path = Path(os.path.expanduser(args.store))  # no shell reads an MCP client's configuration
-    if path.is_dir() or not path.parent.is_dir():
-        cause = "it is a folder" if path.is_dir() else "its folder does not exist"
+    if cause := why_no_file(path):
         raise ValueError(f"cannot use {path} as the store: {cause}")
     return path.absolute()  # so that no name is one of SQLite's own, as :memory: is
 

@@ -275,14 +275,17 @@ class MemoryContext:
         else:
             compacted = plan.compacted_at > previous
             sent_before = partial(self._planner.sent_at, previous, room)
+        if last and last.opening != opening:
+            sent_before = list  # none of it can be cached
+        apart_tokens += self._groups[-1].passing_tokens
         self._last = Fitted(
             plan,
             list(self._messages),
             opening,
-            apart_tokens + self._groups[-1].passing_tokens,
-            sum(self._sizes),
+            apart_tokens,
+            apart_tokens + sum(self._sizes),
             compacted,
-            list if last and last.opening != opening else sent_before,
+            sent_before,
         )
         if is_new:
             self._last.log()

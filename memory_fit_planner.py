@@ -214,11 +214,13 @@ class Planner:
 
     def sent_at(self, length: int, max_tokens: int) -> list[Entry]:
         """What an earlier call would have sent. It asks for no summary, and changes no plan."""
+        if not length:
+            return []
         earlier = copy(self)
         earlier._points = [p for p in self._points if p.digest.group.stop <= length]  # noqa: SLF001
         earlier._compaction = self._unsummarized  # noqa: SLF001
         try:
-            return earlier.plan(max_tokens).entries if length else []
+            return earlier.plan(max_tokens).entries
         except NoRoom:
             return []
 

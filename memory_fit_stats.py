@@ -23,9 +23,13 @@ class Fitted:
     messages: Sequence[Message]
     opening: object  # the tools, the system prompt and the first system messages
     apart_tokens: int
-    history_tokens: int
+    tokens_in: int
     compacted: bool
     sent_before: Callable[[], Sequence[Entry]]  # it may have to be planned, so only when asked for
+
+    @property
+    def tokens_sent(self) -> int:
+        return self.apart_tokens + size(self.plan.entries)
 
     @cached_property
     def stats(self) -> dict[str, Any]:
@@ -34,8 +38,8 @@ class Fitted:
         pairs = zip(before[same:], entries[same:])
         same += sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
         return {
-            "tokens_in": self.apart_tokens + self.history_tokens,
-            "tokens_sent": self.apart_tokens + size(entries),
+            "tokens_in": self.tokens_in,
+            "tokens_sent": self.tokens_sent,
             "tokens_cached": self.apart_tokens + size(entries[:same]) if before else 0,
             "compacted": self.compacted,
             "summary": self.plan.summary,
@@ -48,9 +52,9 @@ class Fitted:
             "%s %d messages of %d tokens to %d of %d",
             "compacted" if self.compacted else "went on from an earlier compaction:",
             len(self.messages),
-            self.apart_tokens + self.history_tokens,
+            self.tokens_in,
             len(self.plan.entries),
-            self.apart_tokens + size(self.plan.entries),
+            self.tokens_sent,
         )
         if self.plan.summary == "cut":
             _LOG.warning("the summary was too long for its room, and was cut")

@@ -18,6 +18,7 @@ from memory_logs_files import (
     History,
     NotRecords,
     Records,
+    history_of,
     lower_keys,
     name_of,
     read_records,
@@ -44,10 +45,10 @@ Watch = Callable[[Records], Iterable[tuple[str, Any]]]  # passes them on, and ma
 class Log(NamedTuple):
     layout: str
     chats: list[Chat]
-    records: Records
+    samples: Records  # LoCoMo's, which also hold its questions
 
     def histories(self) -> list[History]:
-        return [[message for message, _ in chat] for chat in self.chats]
+        return [history_of(chat) for chat in self.chats]
 
 
 def read_log(path: FilePath, watch: Watch = iter) -> Log:
@@ -59,7 +60,7 @@ def read_log(path: FilePath, watch: Watch = iter) -> Log:
         raise ValueError(f"{error}, so it is in no known layout. {_KNOWN_LAYOUTS}") from None
     if not any(chats):
         raise ValueError(f"{name_of(path)}: has the layout of {layout}, but holds no messages")
-    return Log(layout, [chat for chat in chats if chat], records)
+    return Log(layout, [chat for chat in chats if chat], records if layout == LOCOMO else [])
 
 
 def latest(logs: list[list[T]]) -> list[list[T]]:
@@ -133,7 +134,7 @@ def _checked(place: str, chat: Chat, places: Sequence[str] = ()) -> Chat:
     """Have `fit` read the chat, and say where in the file any message that it refuses stands."""
     try:
         if chat:
-            MemoryContext(sys.maxsize, count_tokens=len).fit([message for message, _ in chat])
+            MemoryContext(sys.maxsize, count_tokens=len).fit(history_of(chat))
     except MessageError as error:
         where = places[error.index] if places else f"{place}, message {error.index}"
         raise ValueError(f"{where}: {error.cause}") from None

@@ -33,6 +33,10 @@ class Dated(NamedTuple):
 Chat = list[Dated]
 
 
+def history_of(chat: Chat) -> History:
+    return [message for message, _ in chat]
+
+
 def _read_text(path: FilePath, name: str) -> str:
     with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
         size = os.fstat(file.fileno()).st_size  # 0 for a pipe

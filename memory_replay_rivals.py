@@ -1,10 +1,11 @@
-"""The windows that a replay compares `fit` with."""
+"""What a replay trims with: `fit`, and the windows that it is compared with."""
 
 from __future__ import annotations
 
 from bisect import bisect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
+from memory_context import MemoryContext
 from memory_logs_files import History
 from memory_messages import size as tokens_in
 from memory_messages_groups import Group
@@ -16,6 +17,8 @@ from memory_replay_reading import (
 )
 
 __all__: list[str] = []  # for the library's own use
+
+Trimmer = Callable[[int], Fit]  # from max_tokens to a function that trims
 
 
 def _newest(groups: list[Group], room: float) -> int:
@@ -84,3 +87,10 @@ class Stepped:
             )
             self._rest = [group for group in rest if group.start >= start]
             self._used = sum(tokens_in(group.given) for group in self._rest)
+
+
+TRIMMERS: dict[str, Trimmer] = {
+    "fit": lambda max_tokens: MemoryContext(max_tokens).fit,
+    "stepped": Stepped,
+    "window": window,
+}

@@ -3,28 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from operator import itemgetter
 
-from memory_context import MemoryContext
 from memory_replay_calls import Replay, sample
 from memory_replay_measures import CACHED_PRICE, FRESH_PRICE
 from memory_replay_prompt import Prompt
-from memory_replay_reading import Fit
-from memory_replay_rivals import Stepped, window
+from memory_replay_rivals import TRIMMERS
 from memory_report import Block, Cell, Table
 from memory_terminal import progress
 
 __all__: list[str] = []  # for the library's own use
 
-_TRIMMERS = {"fit": "fit", "stepped": "stepped window", "window": "plain window"}
-_MAKERS: dict[str, Callable[[int], Fit]] = {
-    "fit": lambda max_tokens: MemoryContext(max_tokens).fit,
-    "stepped": Stepped,
-    "window": window,
-}
+_LABELS = {"fit": "fit", "stepped": "stepped window", "window": "plain window"}
 _LOSSES = {
     "said": "Said: the user's newest messages, word for word",
     "told": "Told: the model's paragraphs, from the whole log",
@@ -36,13 +28,13 @@ Counts = dict[str, Counter[str]]  # by trimmer
 
 
 def _replayed(replays: list[Replay], chosen: list[set[int]], shown: Prompt) -> Counts:
-    counts: Counts = {name: Counter() for name in _TRIMMERS}
+    counts: Counts = {name: Counter() for name in _LABELS}
     max_tokens = shown.context.max_tokens
     for name, total in counts.items():
-        with closing(progress(range(sum(map(len, chosen))), f"{_TRIMMERS[name]}, calls")) as ticks:
+        with closing(progress(range(sum(map(len, chosen))), f"{_LABELS[name]}, calls")) as ticks:
             for replay, points in filter(itemgetter(1), zip(replays, chosen)):
                 is_shown = name == "fit" and replay is shown.replay  # so that it is read only once
-                fit = shown.context.fit if is_shown else _MAKERS[name](max_tokens)
+                fit = shown.context.fit if is_shown else TRIMMERS[name](max_tokens)
                 total.update(replay.counts(max_tokens, fit, points, partial(next, ticks)))
     return counts
 
@@ -63,7 +55,7 @@ def _cost_table(counts: Counts) -> Table:
     whole = counts["fit"]
     totals = {"send everything": (whole["all saved"], whole["all cached"], whole["all bill"])}
     for name, n in counts.items():
-        totals[_TRIMMERS[name]] = (n["all saved"] - n["saved"], n["cached"], n["bill"])
+        totals[_LABELS[name]] = (n["all saved"] - n["saved"], n["cached"], n["bill"])
     rows: list[list[Cell]] = [
         [
             name,
@@ -97,7 +89,7 @@ def _loss_table(counts: Counts) -> Table:
     note = "Each is counted at every call. This is what the prompt holds, not how the agent fares."
     if absent := [key for key in _LOSSES if key not in measured]:
         note += f" These calls have nothing to measure for: {', '.join(absent)}."
-    return Table("What would be lost?", ["Still shown", *_TRIMMERS.values()], rows, note)
+    return Table("What would be lost?", ["Still shown", *_LABELS.values()], rows, note)
 
 
 def summary(layout: str, replays: list[Replay], shown: Prompt, is_exact: bool) -> list[Block]:

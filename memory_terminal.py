@@ -34,11 +34,17 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def why_no_file(path: Path) -> str:
+    """What keeps a file from standing there, or nothing."""
+    if path.is_dir():
+        return "it is a folder"
+    return "" if path.parent.is_dir() else "its folder does not exist"
+
+
 def check_writable(*paths: str | None, inputs: Sequence[str | None] = ()) -> None:
     """Refuse an output path that cannot work now, and not after the long run."""
     for path in map(Path, filter(None, paths)):
-        if path.is_dir() or not path.parent.is_dir():
-            cause = "it is a folder" if path.is_dir() else "its folder does not exist"
+        if cause := why_no_file(path):
             raise ValueError(f"cannot write {path}: {cause}")
         if path.resolve() in (Path(name).resolve() for name in inputs if name):
             raise ValueError(f"cannot write {path}: it is the input")

@@ -246,7 +246,7 @@ def add_statement(
     memory: UserMemory, text: str, time: Time, key: str | None, pinned: bool, expires: Time
 ) -> list[Memory]:
     """For the command. What somebody asks to have remembered is one lasting memory, unless long."""
-    if len(text) > _TOOL_CHARS or not text.strip():
+    if len(text) > _TOOL_CHARS:
         return memory.add(text, time=time, key=key, pinned=pinned, expires=expires)
     (record,) = _terms(time, key, pinned, expires).records(Turn(text, "person"), is_one=True)
     return _memories([account_of(memory).store_one(record)])

@@ -131,17 +131,21 @@ def _words_of(message: Message) -> str:
 
 def unseen(turns: list[Turn], seen: list[str], is_whole: bool = False) -> list[Turn]:
     """The new turns of a conversation: of its whole history, perhaps edited, or of its end."""
-    marks = [turn.mark for turn in turns]
-    starts = (k for k, mark in enumerate(seen) if marks[:1] == [mark])
-    start = next((k for k in starts if seen[k:] == marks[: len(seen) - k]), 0)
-    if len(turns) == 1:  # said again later, it is new
-        start = max(0, len(seen) - 1)
-    left, new = Counter(seen if is_whole else seen[start:]), []
+    left, new = Counter(seen if is_whole else seen[_start_of(turns, seen) :]), []
     for turn in turns:
         left[turn.mark] -= 1
         if left[turn.mark] < 0:
             new.append(turn)
     return new
+
+
+def _start_of(turns: list[Turn], seen: list[str]) -> int:
+    """Where these turns start among those that were seen."""
+    if len(turns) == 1:  # said again later, it is new
+        return max(0, len(seen) - 1)
+    marks = [turn.mark for turn in turns]
+    starts = (k for k, mark in enumerate(seen) if marks[:1] == [mark])
+    return next((k for k in starts if seen[k:] == marks[: len(seen) - k]), 0)
 
 
 def records_of(turn: Turn, time: str) -> list[Record]:

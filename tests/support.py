@@ -27,6 +27,11 @@ def some(cases, step=3):
     return list(cases)[:: 1 if os.environ.get("FADING_MEMORY_THOROUGH") else step]
 
 
+def fewer(count, step=3):
+    """A count of rounds or turns, reduced as `some` reduces cases."""
+    return len(some(range(count), step))
+
+
 def needs(package):
     """Skip without this package, unless FADING_MEMORY_SDKS says that they are all there."""
     is_there = find_spec(package.partition(".")[0]) and find_spec(package)

@@ -20,7 +20,7 @@ from tests.histories import (
     step,
     user,
 )
-from tests.support import some
+from tests.support import fewer, some
 
 
 def seeded(seeds=6):
@@ -83,7 +83,7 @@ class TestProperties(unittest.TestCase):
                     for value in re.findall(r"555-\d+|(?<![#\d-])1[01]\d(?=[,.]\d)", line):
                         self.assertRegex(line, owners[value] + value)
                         found += 1
-        self.assertGreater(found, 84 * len(some(range(6))))
+        self.assertGreater(found, 84 * fewer(6))
 
     def test_an_excerpt_is_its_sources_own_lines_with_failures_first(self):
         for rng, form, budget in seeded():

@@ -1,7 +1,6 @@
 """The layout that docs/code.md describes."""
 
 import ast
-import re
 import unittest
 from graphlib import TopologicalSorter
 
@@ -54,4 +53,5 @@ class TestHouse(unittest.TestCase):
     def test_no_private_name_is_imported(self):
         taken = [pair for tree in MODULES.values() for pair in imports(tree)]
         self.assertGreater(len(taken), 100)
-        self.assertEqual([pair for pair in taken if re.match("_[^_]", pair[1])], [])
+        private = [pair for pair in taken if pair[1].startswith("_") and pair[1] != "__version__"]
+        self.assertEqual(private, [])

@@ -21,7 +21,7 @@ from scenarios import SCENARIOS
 from session_generator import Event, Session, SessionConfig, generate_session
 from simulate import run_simulation
 from tests.histories import FORMATS, TASK, assistant, chatter, exchange, random_history, user
-from tests.support import FIXTURES, play, some
+from tests.support import FIXTURES, fewer, play, some
 
 LOCOMO = FIXTURES / "conversations.json"
 
@@ -208,7 +208,7 @@ class TestLogReplay(unittest.TestCase):
             )
 
     def test_a_sample_gives_each_of_its_calls_what_a_whole_replay_does(self):
-        replay = Replay(random_history("chat", 2, turns=len(some(range(30))))[0])
+        replay = Replay(random_history("chat", 2, turns=fewer(30))[0])
         for trimmer in (TRIMMERS[name] for name in ("fit", "stepped", "window")):
             halves = [{at for at in replay.points if at // 20 % 2 == odd} for odd in (0, 1)]
             counts = [replay.counts(900, trimmer(900), only) for only in (*halves, replay.points)]

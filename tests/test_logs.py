@@ -12,7 +12,7 @@ from data_loader import load_log
 from log_replay import model_calls
 from tests import formats
 from tests.histories import TASK, assistant, chatter, passages, shown, user
-from tests.support import FIXTURES, ROOT, damage, python, some
+from tests.support import FIXTURES, ROOT, damage, fewer, python
 
 LOGS = FIXTURES / "logs"
 
@@ -167,7 +167,7 @@ class TestLayouts(unittest.TestCase):
     @mock.patch("memory_logs._LOG", mock.Mock())
     def test_damage_is_never_a_crash(self):
         rng, refused = random.Random(0), 0
-        for name in (names := sorted(path.name for path in LOGS.iterdir()) * len(some(range(60)))):
+        for name in (names := sorted(path.name for path in LOGS.iterdir()) * fewer(60)):
             damage(lines := records(name), rng, 0.85)
             try:
                 self.assertTrue(load(lines))

@@ -30,7 +30,7 @@ from tests.histories import (
     step,
     user,
 )
-from tests.support import damage, needs, some
+from tests.support import damage, fewer, needs, some
 
 
 def size(messages):
@@ -56,7 +56,7 @@ class Contract:
 
     def cases(self):
         for seed, budget in some(enumerate((150, 400, 1500, 4000)), 2):
-            messages, stops = random_history(self.form, seed, turns=len(some(range(9), 2)))
+            messages, stops = random_history(self.form, seed, turns=fewer(9, 2))
             yield budget, self.there(messages), stops
 
     def check(self, budget, history, view):

@@ -20,7 +20,7 @@ from unittest import mock
 from memory_engine import MemoryEngine, RecencyOnlyBaseline
 from memory_search import SearchIndex
 from memory_store import ConflictError, MemoryStore, StoreError
-from tests.support import FIXTURES, POLICIES, fact, play, random_calls, some
+from tests.support import FIXTURES, POLICIES, fact, fewer, play, random_calls
 
 POSTGRES = os.environ.get("FADING_MEMORY_POSTGRES")
 KILLS = int(os.environ.get("FADING_MEMORY_KILLS", "4"))
@@ -95,7 +95,7 @@ class Suite:
         for seed, (name, policy) in enumerate([*POLICIES.items()] * 2):
             make = functools.partial(policy, token_budget=90 if seed < len(POLICIES) else None)
             rng, steady, restarted, session = random.Random(seed), make(), make(), f"{name}{seed}"
-            for call in random_calls(seed, len(some(range(150)))):
+            for call in random_calls(seed, fewer(150)):
                 self.assertEqual(play(restarted, [call]), play(steady, [call]))
                 if rng.random() < 0.15:
                     store.save(session, restarted)
