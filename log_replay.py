@@ -4,23 +4,20 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
 
 from memory_context import MemoryContext
 from memory_logs_files import History
-from memory_messages_copies import edited
 from memory_replay_calls import Replay, sample
 from memory_replay_measures import Call
 from memory_replay_reading import (
     Fit,
-    Reader,
     prompt_text,
     size,
     system_size,
     text_of,
 )
 from memory_replay_rivals import TRIMMERS as _SHARED
-from memory_replay_rivals import Trimmer, window
+from memory_replay_rivals import Trimmer
 
 __all__ = [
     "TRIMMERS",
@@ -37,25 +34,6 @@ __all__ = [
     "system_size",
     "text_of",
 ]
-
-
-def _masking(max_tokens: int) -> Fit:
-    """Blank out tool results, oldest first and never the newest, then apply the window."""
-    seen = Reader()
-    newest, masked = window(max_tokens, seen), dict[int, dict[str, Any]]()
-
-    def fit(history: History) -> History:
-        view, excess = list(history), seen.size(history) - max_tokens
-        for i, raw in enumerate(history[: seen.groups(history)[-1].start]):
-            if excess > 0 and seen(raw).results:
-                if id(raw) not in masked:
-                    results = (part.path for part in seen(raw).parts if part.kind == "result")
-                    masked[id(raw)] = edited(raw, dict.fromkeys(results, "[output omitted]"))
-                if (saving := seen(raw).tokens - seen(masked[id(raw)]).tokens) > 0:
-                    view[i], excess = masked[id(raw)], excess - saving
-        return newest(view)
-
-    return fit
 
 
 def _fed_back(max_tokens: int) -> Fit:
@@ -75,7 +53,7 @@ TRIMMERS: dict[str, Trimmer] = {
     "fit, fed back": _fed_back,
     "window": _SHARED["window"],
     "stepped": _SHARED["stepped"],
-    "masking": _masking,
+    "masking": _SHARED["masking"],
 }
 
 

@@ -10,34 +10,28 @@
     True
 
 `fit` reads the messages (`memory_messages*`), chooses what to show of each (`memory_fit_*`), and
-writes the plan back. This file holds the public class, and what it remembers between calls.
+writes the plan back. This file holds the public class, what it remembers between calls, and its
+account of the last one.
 """
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from dataclasses import replace
-from functools import lru_cache, partial
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
 from itertools import compress, count, takewhile
 from operator import attrgetter, ne
 from typing import Any, cast
 
 from memory_engine import check_function, check_integer, checked_count, estimate_tokens
 from memory_fit_calls import TOOL_KINDS, Kind
-from memory_fit_cutter import Settings
-from memory_fit_essentials import NoRoom
-from memory_fit_planner import Plan, Planner
+from memory_fit_choice import NoRoom
+from memory_fit_planner import Plan, Planner, Summarizer
 from memory_fit_recall import RECALL_ARGUMENTS, RECALL_DESCRIPTION, RECALL_TOOL, Archive
-from memory_fit_stats import Fitted
-from memory_fit_summaries import Summarizer
-from memory_messages import (
-    MESSAGE_TOKENS,
-    Entry,
-    Message,
-    MessageError,
-    size,
-)
+from memory_fit_writing import Settings
+from memory_messages import MESSAGE_TOKENS, Entry, Message, MessageError, common_length, size
 from memory_messages_chat import with_own_reasoning
 from memory_messages_copies import plain
 from memory_messages_formats import read, snapshot, without_thinking, write
@@ -46,6 +40,8 @@ from memory_messages_meter import Meter
 from memory_messages_tools import declared, system_text, tools_text
 
 __all__ = ["MemoryContext"]
+
+_LOG = logging.getLogger("memory_context")
 
 
 def _checked_kinds(tool_kinds: Mapping[str, str] | None) -> dict[str, Kind]:
@@ -125,7 +121,7 @@ class MemoryContext:
         self._groups: list[Group] = []
         self._planner = Planner(self._settings(can_recall=False), self._summarizer)
         self._archive = Archive(self._meter)
-        self._last: Fitted | None = None
+        self._last: _Fitted | None = None
 
     def _settings(self, can_recall: bool) -> Settings:
         is_wanted = any(map(attrgetter("has_reasoning_content"), self._messages))
@@ -172,9 +168,8 @@ class MemoryContext:
         messages that stay as they were are the same objects.
         """
         _check_history(messages)
-        budget = check_integer(
-            "max_tokens", self._max_tokens if max_tokens is None else max_tokens, 1
-        )
+        wanted = self._max_tokens if max_tokens is None else max_tokens
+        budget = check_integer("max_tokens", wanted, 1)
         prompt = "" if system is None else system_text(system)
         with self._lock:
             self._catch_up(messages)
@@ -278,7 +273,7 @@ class MemoryContext:
         if last and last.opening != opening:
             sent_before = list  # none of it can be cached
         apart_tokens += self._groups[-1].passing_tokens
-        self._last = Fitted(
+        self._last = _Fitted(
             plan,
             list(self._messages),
             opening,
@@ -352,6 +347,87 @@ def _is_alike(new: Message, old: Message) -> bool:
     if new.role == old.role == "system" and not (new.is_aside or old.is_aside):
         return (new.tokens, new.label) == (old.tokens, old.label)
     return new == old
+
+
+@dataclass
+class _Fitted:
+    """What one call of `fit` did: its `stats`, its `explain` and its line in the log."""
+
+    plan: Plan
+    messages: Sequence[Message]
+    opening: object  # the tools, the system prompt and the first system messages
+    apart_tokens: int
+    tokens_in: int
+    compacted: bool
+    sent_before: Callable[[], Sequence[Entry]]  # it may have to be planned, so only when asked for
+
+    @property
+    def tokens_sent(self) -> int:
+        return self.apart_tokens + size(self.plan.entries)
+
+    @cached_property
+    def stats(self) -> dict[str, Any]:
+        before, entries = self.sent_before(), self.plan.entries
+        same = common_length(before, entries)
+        pairs = zip(before[same:], entries[same:])
+        same += sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        return {
+            "tokens_in": self.tokens_in,
+            "tokens_sent": self.tokens_sent,
+            "tokens_cached": self.apart_tokens + size(entries[:same]) if before else 0,
+            "compacted": self.compacted,
+            "summary": self.plan.summary,
+        }
+
+    def log(self) -> None:
+        """For a compaction that is new to this context. It may have been sent by another."""
+        _LOG.log(
+            logging.INFO if self.compacted else logging.DEBUG,
+            "%s %d messages of %d tokens to %d of %d",
+            "compacted" if self.compacted else "went on from an earlier compaction:",
+            len(self.messages),
+            self.tokens_in,
+            len(self.plan.entries),
+            self.tokens_sent,
+        )
+        if self.plan.summary == "cut":
+            _LOG.warning("the summary was too long for its room, and was cut")
+
+    def explain(self) -> list[dict[str, Any]]:
+        plan, report = self.plan, []
+        positions = {entry.source: k for k, entry in enumerate(plan.entries)}
+        for index, message in enumerate(self.messages):
+            position = positions.get(index)
+            entry = None if position is None else plan.entries[position]
+            action, reason = _fate(index, entry, plan)
+            report.append(
+                {
+                    "index": index,
+                    "role": message.label,
+                    "action": action,
+                    "reason": reason,
+                    "tokens": message.tokens,
+                    "tokens_sent": entry.tokens if entry else 0,
+                    "position": position,
+                }
+            )
+        return report
+
+
+def _fate(index: int, entry: Entry | None, plan: Plan) -> tuple[str, str]:
+    if entry is None:
+        if index in plan.repeated:
+            return "kept", "asked about, and repeated before the request"
+        if index in plan.ghosted:
+            return "ghosted", "faded; a line in a note stands for it"
+        return "dropped", "faded"
+    reason = plan.reasons.get(index, "recent" if plan.compacted_at else "fits")
+    if entry.cut:
+        return "shortened", f"{reason}, cut to fit"
+    sent, given = (sum(p.kind == "thinking" for p in each.parts) for each in (entry, entry.message))
+    if sent < given:
+        return "shortened", f"{reason}, without its thinking"
+    return "kept", reason
 
 
 class _Meter:

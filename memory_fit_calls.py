@@ -1,18 +1,26 @@
-"""What a call sets out to do, and to what: its kind, its target and its files."""
+"""Read a tool's call and its result: what kind of call it is, how it ended, and its one line.
+
+book_reservation(mia_3668, cabin=economy) -> error: not enough seats
+"""
 
 from __future__ import annotations
 
+import json
+import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any, Literal
+from ast import literal_eval
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import chain, islice
+from typing import Any, Literal, NamedTuple
 
-from memory_fit_json import Number
-from memory_fit_shell import command_kind, files_in
-from memory_fit_values import is_short, plain_fields
-from memory_secrets import masked, one_line
-from memory_text import SCAN_LIMIT, clip
+from memory_messages import Part, Result, arguments_parts
+from memory_messages_copies import MAX_DEPTH
+from memory_messages_groups import Group
+from memory_secrets import is_secret_name, one_line
+from memory_text import SCAN_LIMIT, Span, clip, line_at
 
 __all__: list[str] = []  # for the library's own use
 
@@ -21,11 +29,226 @@ Kind = Literal[
     "check",  # it runs tests or a build
     "change",
     "chore",  # it keeps a list of tasks up to date
-    "latest",  # it gives a whole plan, which voids the last one
-    "keep",  # its result cannot be fetched again: a skill, an answer, a subagent's report
-    "speech",  # its arguments are the model's own thoughts or report
+    "latest",  # it gives a whole list, which voids the last one
+    "keep",  # its result cannot be fetched again: an answer, a subagent's report
+    "instructions",  # its result holds for the rest of the work: a skill, an AGENTS.md
+    "speech",  # its arguments are the model's own thoughts, plan or report
 ]
 TOOL_KINDS = ("read", "change", "latest", "keep")  # those that a caller may give
+
+_ARGUMENT_CHARS, _QUOTE_CHARS = 60, 140  # on a line: of one text, and of a command or an error
+
+
+# ---- JSON, with its numbers as they were written -----------------------------------------------
+
+_MOST_JSON_CHARS = 300_000  # parsing takes ten times a text's size
+
+
+class Number(str):
+    """So that 19.90 does not become 19.9."""
+
+
+_decode = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=Number).decode
+
+
+def parsed(text: str, limit: float = _MOST_JSON_CHARS) -> Any:
+    """The object or list that a text holds. None if it is too long or too deep to walk."""
+    if len(text) > limit or text[:40].lstrip()[:1] not in ("{", "["):
+        return None
+    try:
+        data = _decode(text)
+    except (ValueError, RecursionError):
+        return None
+    may_be_deep = text.count("{") + text.count("[") > MAX_DEPTH
+    return None if may_be_deep and _is_too_deep(data) else data
+
+
+def _is_too_deep(data: Any) -> bool:
+    level = [data]
+    for _ in range(MAX_DEPTH):
+        inner = chain.from_iterable(x.values() if isinstance(x, dict) else x for x in level)
+        level = [value for value in inner if isinstance(value, (dict, list))]
+    return bool(level)
+
+
+# ---- A call ------------------------------------------------------------------------------------
+
+_FILE_KEY = re.compile(r"(?:^|_)(?:path|file|filename)$|(?:Path|File)$|^filepath$").search
+_ID_KEY = re.compile(r"(?:^|_)(?:id|url|name|number|account|target|to)$|[a-z]I[dD]$").search
+_PATCHED_FILE = re.compile(r"(?:\*\*\* \w+ File: |(?m:^)\+\+\+ (?:b/)?)([^\s\\\"']+)").findall
+_INSTRUCTION_FILE = re.compile(r"(?:^|/)(?:AGENTS|CLAUDE|GEMINI|SKILL|CONTRIBUTING)\.md$").search
+_OPERATIONS = ("command", "action", "operation")
+_WHOLE_TEXT_KEYS = frozenset(("content", "contents", "file_text"))
+
+
+@dataclass(eq=False)
+class Action:
+    """A call, with its result if it has one. The rest is worked out when it is first wanted."""
+
+    ref: int  # the index of its result, or else its own
+    tool: str
+    arguments: Mapping[str, Any]
+    given_kind: Kind | None = None  # the caller's word on this tool
+    output: str = ""
+    result: Result | None = None
+    is_lost: bool = False  # the conversation went on without its result
+
+    @cached_property
+    def command(self) -> str:
+        """What it runs, if it is a shell's, from its first line that is no comment."""
+        given = self.arguments.get("command") or self.arguments.get("cmd")
+        if isinstance(given, list):
+            given = " ".join(map(str, given[2:] if given[1:2] in (["-c"], ["-lc"]) else given))
+        if not isinstance(given, str) or not (" " in given or _is_shell(self.tool)):
+            return ""
+        return re.sub(r"\A(?:\s*#.*\n)+", "", given).strip()
+
+    @cached_property
+    def texts(self) -> dict[str, str]:
+        """Its arguments that are a text or a number."""
+        given = self.arguments.items()
+        return {key: text[:SCAN_LIMIT] for key, text in given if isinstance(text, str) and text}
+
+    @cached_property
+    def kind(self) -> Kind:
+        if self.given_kind:
+            return self.given_kind
+        kind = _kind_of_command(self.command) if self.command else _kind_of_tool(self)
+        is_instructions = kind == "read" and any(map(_INSTRUCTION_FILE, self.files))
+        return "instructions" if is_instructions else kind
+
+    @cached_property
+    def files(self) -> list[str]:
+        if self.command:
+            found = _FILE_NAME(_unquoted(self.command))
+        else:
+            found = [text for key, text in self.texts.items() if _FILE_KEY(key)]
+            found = found or _PATCHED_FILE("\n".join(self.texts.values()))
+        return list(dict.fromkeys(path.removeprefix("./") for path in found))
+
+    @cached_property
+    def subjects(self) -> list[str]:
+        """The files or the records that it is about."""
+        return self.files or [text for key, text in self.texts.items() if _ID_KEY(key)]
+
+    @property
+    def gives_whole_file(self) -> bool:
+        """Whether it reads or writes all of one file."""
+        if len(self.files) != 1 or self.outcome.failed:
+            return False
+        if self.command:
+            return bool(_CATS_FILE(self.command))
+        if self.kind == "change":
+            return not _WHOLE_TEXT_KEYS.isdisjoint(self.texts)
+        return len(self.arguments.keys() - _OPERATIONS) == 1
+
+    @cached_property
+    def head(self) -> str:
+        """The tool, and what it was given."""
+        given = _command_line(self.command) if self.command else ", ".join(_shown_arguments(self))
+        tool = re.sub(r"[^\w.:/-]", "_", self.tool[:80])
+        return f"{tool}({clip(one_line(given), 2 * _QUOTE_CHARS - _ARGUMENT_CHARS)})"
+
+    @cached_property
+    def topic(self) -> str:
+        """A later call with the same topic takes its place."""
+        if self.kind == "check" and (runner := _RUNS_CHECK(_programs(self.command)[0])):
+            return runner[1]
+        return self.tool if self.kind == "latest" else self.head
+
+    @cached_property
+    def data(self) -> Any:
+        """Its output as an object or a list, or None."""
+        return None if self.command else _unwrapped(self.output)[1]
+
+    @cached_property
+    def outcome(self) -> Outcome:
+        if self.is_lost:
+            return Outcome("interrupted", ", no result")
+        if self.result is None or self.result.running:
+            return Outcome("started")
+        if told := _TOLD(self.output):  # a result that we left out, and that the caller stored
+            return Outcome(*told.groups())
+        if self.result.is_refusal:
+            return Outcome("refused by the user")
+        return _outcome_of(self, self.result.failed)
+
+    @property
+    def has_changed(self) -> bool:
+        return self.kind == "change" and not self.outcome.failed
+
+    @property
+    def line(self) -> str:
+        status, detail = self.outcome
+        return f"{self.head} -> {status}{detail}" if status else self.head
+
+
+def actions_in(group: Group, tool_kinds: Mapping[str, Kind]) -> Iterator[Action]:
+    """The calls of one step, and a command that the model gave in its text."""
+    for place, entry in enumerate(group.entries):
+        index = group.start + place
+        if command := command_in(group, place):
+            output = group.entries[place + 1].message.text("result")
+            yield Action(index + 1, "shell", {"command": command}, None, output, Result(None))
+        for link, call in enumerate(entry.message.calls):
+            arguments = _arguments_of(arguments_parts(entry, link))
+            action = Action(index, call.name, arguments, tool_kinds.get(call.name))
+            if (index, link) in group.answers:
+                action.ref, number = group.answers[index, link]
+                answer = group.entries[action.ref - group.start]
+                parts = (p for p in answer.parts if p.link == number and p.kind == "result")
+                action.output = "\n".join([part.text for part in parts])
+                action.result = answer.message.results[number]
+            else:
+                action.is_lost = group.interrupted
+            if entry.message.label != "mcp_approval_request" or action.outcome.failed:
+                yield action  # a call that was approved follows, with a line of its own
+
+
+def _arguments_of(parts: Sequence[Part]) -> dict[str, Any]:
+    arguments: dict[str, Any] = {}
+    for part in parts:
+        if isinstance(data := parsed(part.text, math.inf), dict):  # its length is in its texts
+            arguments |= data
+        elif part.text:
+            key = next((key for key in reversed(part.path) if isinstance(key, str)), "input")
+            arguments.setdefault("command" if key == "commands" else key, part.text)
+    return arguments
+
+
+def _shown_arguments(action: Action) -> Iterator[str]:
+    """Those that say what a call is about come first. Of a change to a file, there are no more."""
+    texts, files = action.texts, action.files
+    if files and action.kind == "change":
+        yield from (texts[key] for key in _OPERATIONS if key in texts and len(texts[key]) < 30)
+        yield from files
+        return
+    names_secret = any(
+        len(text) < _ARGUMENT_CHARS and is_secret_name(text) for text in texts.values()
+    )
+    keys = sorted(islice(texts, 20), key=lambda key: not (_FILE_KEY(key) or _ID_KEY(key)))
+    for place, key in enumerate(keys):
+        text = texts[key]
+        if is_secret_name(key) or (names_secret and key == "value"):
+            text = "***"
+        elif len(text.split(maxsplit=1)) > 1:
+            text = f'"{clip(one_line(text), _ARGUMENT_CHARS)}"'
+        yield f"{key}={text}" if place or text.isdigit() or text == "***" else text
+    for key, value in islice(action.arguments.items(), 20):
+        if value and isinstance(value, (dict, list)):
+            yield f"{key}=[{clip(one_line(_values(key, value)), _QUOTE_CHARS)}]"
+
+
+def _values(key: str, value: Any) -> str:
+    """A nested argument without its keys: HAT12 2024-05-20; HAT34 2024-05-21."""
+    if is_secret_name(key):
+        return "***"
+    if isinstance(value, dict):
+        return " ".join(_values(*field) for field in islice(value.items(), 20))
+    return "; ".join(_values("", v) for v in value[:20]) if isinstance(value, list) else str(value)
+
+
+# ---- Its kind, by its name ---------------------------------------------------------------------
 
 _READS = frozenset(
     """get read list search find look lookup fetch view show describe grep glob ls cat query browse
@@ -47,79 +270,6 @@ _CHORES = frozenset("task tasks todo todos".split())
 _PLANS = frozenset("todo todos plan checklist".split())
 _DELEGATES = frozenset("task agent subagent delegate".split())
 _SPEECH = frozenset("think finish attempt_completion final_answer".split())
-_OPERATIONS = ("command", "action", "operation")
-_FILE_KEY = re.compile(r"(?:^|_)(?:path|file|filename)$|(?:Path|File)$|^filepath$").search
-_ID_KEY = re.compile(r"(?:^|_)(?:id|url|name|number|account|target|to)$|[a-z]I[dD]$").search
-_QUERY_KEY = re.compile(r"pattern|query|regex|search", re.IGNORECASE).search
-_RANGE_KEY = re.compile(r"offset|limit|line", re.IGNORECASE).search
-_PATCHED_FILE = re.compile(r"(?:\*\*\* \w+ File: |(?m:^)\+\+\+ (?:b/)?)([^\s\\\"']+)").findall
-_MOST_TARGETS = 5
-_TEXT_CHARS, _COMMAND_CHARS = 70, 150
-
-
-@dataclass
-class Intent:
-    """A call, without its result."""
-
-    tool: str
-    kind: Kind
-    head: str  # the tool and its targets, as its line gives them
-    arguments: Mapping[str, Any] = field(default_factory=dict)
-    named: Sequence[str] = ()  # the arguments that `head` shows
-    subjects: Sequence[str] = ()  # those of them that say what the call is about
-    files: Sequence[str] = ()
-    command: str = ""  # if it is a shell's
-
-    @property
-    def topic(self) -> str:
-        """A later call with the same topic takes its place."""
-        if self.kind == "chore":
-            return f"{self.tool} {self.subjects}"
-        return self.tool if self.kind == "latest" else self.head
-
-
-def intent_of(tool: str, arguments: Mapping[str, Any], kind: Kind | None = None) -> Intent:
-    """`kind` is the caller's word on this tool, if they gave one."""
-    tool = re.sub(r"[^\w.:/-]", "_", tool[:80])
-    if command := _command_of(tool, arguments):
-        return _shell_intent(tool, command, kind)
-    texts = [given[:SCAN_LIMIT] for given in arguments.values() if isinstance(given, str)]
-    kind = kind or _kind_of(tool, arguments, texts)
-    targets = _targets(arguments, kind)
-    files = [value for key, value in targets.items() if _FILE_KEY(key)]
-    if kind == "change" and not files and (patched := _PATCHED_FILE("\n".join(texts))):
-        files = list(dict.fromkeys(patched))
-        head = f"{tool}({', '.join(files[: 2 * _MOST_TARGETS])})"
-        return Intent(tool, kind, head, arguments, files, files, files)
-    head = f"{tool}({masked(_listed(targets))})"
-    named = [value for value in targets.values() if value in head]
-    about = [value for key, value in targets.items() if _is_target(key) and value in head]
-    subjects = about if about and kind != "read" else named
-    return Intent(tool, kind, head, arguments, named, subjects, _relative(files))
-
-
-def _shell_intent(tool: str, command: str, kind: Kind | None) -> Intent:
-    kind = kind or command_kind(command)
-    shown = re.sub(r"^cd /\S{20,}(?: &&|\n)\s*", "… ", command.strip())
-    if kind != "change" or "$(" not in shown:  # a commit's message is worth its room, a script not
-        first, _, more = shown.partition("\n")
-        shown = f"{first} …" if more else first
-    shown = re.sub(r"\$\(cat <<\S+", "", shown[:1000])
-    head = f"{tool}({clip(one_line(shown), _COMMAND_CHARS)})"
-    files = _relative(files_in(command)) if kind != "check" else []
-    return Intent(tool, kind, head, {"command": command}, files=files, command=command)
-
-
-def _relative(paths: list[str]) -> list[str]:
-    return [path.removeprefix("./") for path in paths]
-
-
-def is_same_file(one: str, other: str) -> bool:
-    """Whether two paths may name one file: one can be relative, and the other absolute."""
-    return f"/{one}".endswith(f"/{other}") or f"/{other}".endswith(f"/{one}")
-
-
-# ---- Its kind ----------------------------------------------------------------------------------
 
 
 @lru_cache(1024)
@@ -127,6 +277,10 @@ def _name_words(name: str) -> tuple[str, ...]:
     """The words of a tool's name, without the server's or the namespace's before it."""
     own = re.split(r"__|[.:/]", name)[-1]
     return tuple(map(str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", own))) or ("",)
+
+
+def _is_shell(tool: str) -> bool:
+    return not _SHELLS.isdisjoint(_name_words(tool))
 
 
 @lru_cache(1024)
@@ -141,87 +295,376 @@ def _is_named_as_read(name: str) -> bool:
     return is_read and _CHANGES.isdisjoint(words)
 
 
-def is_shell(tool: str) -> bool:
-    return not _SHELLS.isdisjoint(_name_words(tool))
-
-
-def _command_of(tool: str, arguments: Mapping[str, Any]) -> str:
-    given = arguments.get("command") or arguments.get("cmd")
-    if isinstance(given, list):
-        given = " ".join(map(str, given[2:] if given[1:2] in (["-c"], ["-lc"]) else given))
-    return given if isinstance(given, str) and (" " in given or is_shell(tool)) else ""
-
-
-def _kind_of(tool: str, arguments: Mapping[str, Any], texts: list[str]) -> Kind:
+def _kind_of_tool(action: Action) -> Kind:
     """Judge a tool by its name and the shape of its call. In doubt, it is a change."""
-    operation = next(filter(None, map(arguments.get, _OPERATIONS)), None)
-    operation = operation or (arguments.get("method") if "url" in arguments else None)
-    if isinstance(operation, str) and len(operation) < 30:
+    texts = action.texts
+    operation = next(filter(None, map(texts.get, _OPERATIONS)), None)
+    operation = operation or (texts.get("method") if "url" in texts else None)
+    if operation and len(operation) < 30:
         return "read" if _is_named_as_read(operation) else "change"
-    if kind := _special_kind(tool, arguments):
+    if kind := _special_kind(action):
         return kind
-    if _is_named_as_read(tool) and not any(map(_WRITES_SQL, texts)):
+    if _is_named_as_read(action.tool) and not any(map(_WRITES_SQL, texts.values())):
         return "read"
-    return "change" if _CHORES.isdisjoint(_name_words(tool)) else "chore"
+    return "change" if _CHORES.isdisjoint(_name_words(action.tool)) else "chore"
 
 
-def _special_kind(tool: str, arguments: Mapping[str, Any]) -> Kind | None:
-    words = set(_name_words(tool))
-    if tool in _SPEECH:
+def _special_kind(action: Action) -> Kind | None:
+    words, arguments = set(_name_words(action.tool)), action.arguments
+    if action.tool in _SPEECH or (words & _PLANS and "\n" in action.texts.get("plan", "")):
         return "speech"
-    if words & {"skill", "ask", "clarify"} or {"user", "input"} <= words:
-        return "keep"
-    is_only_delegate = words - {"run", "call", "spawn", "dispatch", "to"} <= _DELEGATES
-    if words & _DELEGATES and (is_only_delegate or "prompt" in arguments):
-        return "keep"
     if words & _PLANS and any(isinstance(v, list) or "\n" in str(v) for v in arguments.values()):
         return "latest"
-    return None
+    if "skill" in words:
+        return "instructions"
+    is_only_delegate = words - {"run", "call", "spawn", "dispatch", "to", "output"} <= _DELEGATES
+    delegates = words & _DELEGATES and (is_only_delegate or "prompt" in arguments)
+    asks_user = words & {"ask", "clarify"} or {"user", "input"} <= words
+    return "keep" if delegates or asks_user else None
 
 
-# ---- Its targets -------------------------------------------------------------------------------
+# ---- A shell command, by what it runs ----------------------------------------------------------
+
+FENCE = re.compile(r"^```(\w*)[ \t]*\n(.*?)\n```", re.DOTALL | re.MULTILINE)
+_COMMAND_CHARS = 4000  # that are read
+_IS_SHELL_FENCE = re.compile(r"bash|sh|shell|\w*_command").fullmatch
+_FILE_NAME = re.compile(r"(?<![\w./-])[\w./~-]*\w\.[a-z]{1,5}(?![\w/(.-])").findall
+_QUOTED = re.compile(
+    r"<<-? ?['\"]?(\w+)[^\n]*\n.*?\n\1|'[^']*'|\"(?:[^\"\\]|\\.)*\"|(?<!\S)#[^\n]*", re.DOTALL
+)
+_ALTERS = re.compile(
+    r"(?<![\d&])>>? ?(?!/dev/|&)\S|\bsed\b[^|;&]* -\w*i| --(?:write|fix|in-place)\b| -delete\b"
+).search
+_ONLY_LOOKS = re.compile(
+    r"(?:cd|ls|cat|head|tail|[er]?grep|rg|find|wc|nl|sed|awk|sort|uniq|cut|tr|echo|pwd|which|diff"
+    r"|tree|stat|file|jq|true|sleep|\w+sum"
+    r"|(?:git|gh) \w+ (?:view|list|diff|status|checks|--list|--show-current)"
+    r"|git (?:diff|log|status|show|grep|blame|ls-\w+|rev-\w+|merge-base|cat-file))(?:[\s-]|$)|\W*$"
+).match
+_RUNS_CHECK = re.compile(
+    r"(?:\w+=\S* |timeout \S+ |npx |\w+ (?:run|exec) |python[\d.]* -m )*"
+    r"((?:\S*/)?(?:pytest|unittest|tsc|mypy|ruff|eslint|jest|vitest|tox|rspec|phpunit|ctest)\b"
+    r"|(?!(?:rm|mv|cp|mkdir|touch|chmod)\b)(?:[\w./]+ (?:-\S+ )*)?(?:\S*/)?(?:run_?)?"
+    r"(?:tests?|check|build|lint|typecheck|vet)\b"
+    r"|(?:python[\d.]*|node) \S*(?:test|repro|debug|check)\S*)"
+).match
+_CATS_FILE = re.compile(r"(?:cd \S+ && )?(?:cat [^|;&\n]*(?<!>)>(?!>)|cat (?:-n )?\S+$)").match
 
 
-def _is_target(key: str) -> bool:
-    return bool(_FILE_KEY(key) or _ID_KEY(key))
+def _unquoted(command: str) -> str:
+    """A command without its quoted text, but for the rest of a line that opens a here-document."""
+    first = command[:_COMMAND_CHARS].partition("\n")[0]
+    bare = _QUOTED.sub("''", command[:_COMMAND_CHARS])
+    return f"{bare} {first.rpartition('<<')[2]}" if "<<" in first else bare
 
 
-def _quoted(text: str) -> str:
-    return f'"{clip(one_line(text), _TEXT_CHARS)}"'
+def _programs(command: str) -> list[str]:
+    """What a command runs, those that others start too, without those that only look."""
+    steps = re.split(r"&&|[|;\n]| -exec(?:dir)? |\bxargs (?:-\S+ )*", _unquoted(command))
+    return [step for step in map(str.strip, steps) if not _ONLY_LOOKS(step)]
 
 
-def _targets(arguments: Mapping[str, Any], kind: Kind) -> dict[str, str]:
-    """The arguments that say what a call is about: its query, files and ids, and a few more."""
-    texts = {key: v.strip() for key, v in plain_fields(arguments) if isinstance(v, str)}
-    values = {}
-    for key, text in texts.items():
-        if is_short(text) or (_FILE_KEY(key) and text.isprintable() and 0 < len(text) < 200):
-            values[key] = text
-        elif kind == "read" and _QUERY_KEY(key) and text:
-            values[key] = _quoted(text)
-    if not values:
-        first = next(filter(None, texts.values()), "")
-        return {"": _quoted(first)} if first else {}
-    if any(map(_FILE_KEY, values)):
-        chosen = [key for key in values if _tells_of_file(key, kind)]
-    elif kind == "read":
-        chosen = list(values)
-    else:
-        chosen = [key for key in values if _is_target(key) or key in _OPERATIONS]
-        chosen += [key for key in values if key not in chosen][: max(0, 3 - len(chosen))]
-    return {key: values[key] for key in chosen[:_MOST_TARGETS]}
+def _kind_of_command(command: str) -> Kind:
+    """A read only looks, a check runs tests or a build, and all else is a change."""
+    if _ALTERS(_unquoted(command)):
+        return "change"
+    if not (programs := _programs(command)):
+        return "read"
+    return "check" if all(map(_RUNS_CHECK, programs)) else "change"
 
 
-def _tells_of_file(key: str, kind: Kind) -> bool:
-    if _is_target(key) or key in _OPERATIONS:
+def _command_line(command: str) -> str:
+    """A command on one line: without a long `cd` before it, or the file that it holds."""
+    shown = re.sub(r"^cd /\S{20,}(?: &&|\n)\s*", "… ", command[:_COMMAND_CHARS])
+    shown = re.sub(r"\$\(cat <<\S+", "", shown)  # a commit's message is worth its room
+    first, _, more = shown.partition("\n")
+    return f"{first} …" if more and "<<" in first else clip(one_line(shown), _QUOTE_CHARS)
+
+
+def command_in(group: Group, place: int) -> str:
+    """The one command in a message's text, if the next message is its output."""
+    entries = group.entries[place : place + 2]
+    if len(entries) < 2 or not entries[1].message.observed or entries[0].message.calls:
+        return ""
+    fenced = FENCE.findall(entries[0].message.text("said"))
+    commands = [code for language, code in fenced if _IS_SHELL_FENCE(language)]
+    commands = commands or [code for language, code in fenced if not language]
+    return commands[0] if len(commands) == 1 else ""
+
+
+# ---- What a failure looks like, in a line or in a record -----------------------------------------
+
+_REPORT = re.compile(  # a line that reports one: by how it opens, or by a log's marker
+    r"^\W{0,3}(?i:(?:\w+ )?(?:tool_use_error|error|exception|fatal|failed|failure|fehler|erreur"
+    r"|errore|erro|ошибка)(?:\s?[:!>\]]| while| executing| calling| to\b|$)"
+    r"|traceback \(|an error\b|could ?n[o']t|can[no']+t|unable to|no such file|permission denied"
+    r"|(?:\w+ ){0,2}(?:not found|does not exist)|错误|エラー)"
+    r"|^\W{0,3}(?:[\w.]+(?:Error|Exception)\b|E[A-Z]{4,}:|(?:HTTP )?[45]\d\d [A-Z][a-z])"
+    r"|FAIL|ERROR|FATAL|CRITICAL|Error: |Exception: |error(?::| TS|\[| [A-Z]+\d)"
+    r"|fatal: |panic(?::|ked)|not ok |[Tt]imed out|[1-9]0* failed|failed[:\n]|✗|✕",
+    re.MULTILINE,
+)
+_WORD = re.compile(  # a word for one, which a line may also use of something else
+    r"\b(?:(?<!no )(?<!\b0 )(?<!without )(?:errors?|fail(?:ed|ure))"
+    r"|fatal|crash\w*|(?:oom)?killed|unhealthy|denied|declined|rejected|refused|invalid"
+    r"|insufficient|unauthori[sz]ed|forbidden|timed out|unavailable|cannot|unable|could not"
+    r"|not (?:found|allowed|enough|available|permitted|possible|authenticated)|does not exist"
+    r"|(?:was|were|has|have)(?: not|n't)|fehlgeschlagen|abgelehnt|échec|échoué|fall[óa]|fallid[oa]"
+    r"|falhou|не удалось)\b(?![./_-]\w|[\"']?[:=] ?(?:null|none|false|0|\"\"|\[\]))|失败|失敗",
+    re.IGNORECASE,
+)
+_IS_SOURCE = re.compile(  # a line of a diff, a comment or a listing shows code, and no event
+    r"[-+](?![-+])|\s*(?://|/\*|\* |# |\d+(?:→|\t))|[\w./-]+:\d+:\s*(?://|#|\t)"
+).match
+_FAILED_STATUS = ("error", "failed", "failure", "denied", "rejected", "declined", "timeout")
+_REASON_KEYS = ("message", "reason", "detail", "body", "stderr", "code", "status")
+_MOST_MATCHES, _MOST_SHAPES, _MOST_ALIKE = 100_000, 2000, 20
+
+
+def _opens_with_failure(text: str) -> bool:
+    return bool(_REPORT.match(text[:200].strip()))
+
+
+def _failure_word(text: str) -> str:
+    """The first word in a line that may speak of a failure, or nothing."""
+    found = _WORD.search(text)
+    return found[0] if found else ""
+
+
+def failures(text: str, in_doubt: bool = False) -> list[Span]:
+    """The lines that report a failure, or `in_doubt` those that have a word for one.
+
+    Repeats come last, so that noise cannot hide a lone one.
+    """
+    shapes: dict[str, list[Span]] = {}
+    end = -1
+    for match in islice((_WORD if in_doubt else _REPORT).finditer(text), _MOST_MATCHES):
+        if match.start() <= end or len(shapes) >= _MOST_SHAPES:
+            continue
+        start, end = line_at(text, match.end() - 1, match.end())
+        if not _IS_SOURCE(text, start):
+            alike = shapes.setdefault(re.sub(r"\d+", "", text[start:end]), [])
+            if len(alike) < _MOST_ALIKE:
+                alike.append((start, end))
+    rarest = sorted(shapes.values(), key=len)
+    return [spans[0] for spans in rarest] + [span for spans in rarest for span in spans[1:]]
+
+
+def json_error(data: Any, is_read: bool) -> str | None:
+    """The error that an answer reports. A record that was read may have a status of its own."""
+    if not isinstance(data, dict) or (is_read and len(data) > 4):
+        return None
+    fields = _plain_keys(data)
+    error = fields.get("error") or fields.get("errors")
+    error = None if str(error).lower() in ("none", "null", "0", "false") else error
+    if not (error or _has_failed_status(fields, is_read)):
+        return None
+    error = error[0] if isinstance(error, list) else error
+    holder = _plain_keys(error) if isinstance(error, dict) else fields
+    reasons = (error, *map(holder.get, _REASON_KEYS))
+    return next((reason for reason in reasons if isinstance(reason, str) and reason), "")
+
+
+def _plain_keys(data: Mapping[Any, Any]) -> dict[str, Any]:
+    return {str(key).lower().replace("_", ""): value for key, value in data.items()}
+
+
+def _has_failed_status(fields: Mapping[str, Any], is_read: bool) -> bool:
+    if any(fields.get(key) is False for key in ("success", "ok")) or fields.get("iserror") is True:
         return True
-    return kind == "read" and bool(_QUERY_KEY(key) or _RANGE_KEY(key))
+    if str(fields.get("exitcode", fields.get("returncode")) or 0) != "0":
+        return True
+    for key in ("status", "statuscode", "result", "code"):
+        status = str(fields.get(key))[:20].lower()
+        is_http = re.fullmatch(r"[45]\d\d", status) and key.startswith("status")
+        if is_http or status in (("error",) if is_read else _FAILED_STATUS):
+            return True
+    return False
 
 
-def _listed(targets: Mapping[str, str]) -> str:
-    """The first needs no name, unless it is a number."""
-    shown = [f"{key}={value}" for key, value in targets.items()]
-    first = next(iter(targets.values()), "")
-    if first and not (isinstance(first, Number) or first.isdigit()):
-        shown[0] = first
-    return ", ".join(shown)
+# ---- How a call ended: by its flag or status where there is one, or else by its words ------------
+
+
+class Outcome(NamedTuple):
+    """The status is empty for a read that worked. With "ran" or "returned", nothing says so."""
+
+    status: str
+    detail: str = ""  # what follows the status on its line
+
+    @property
+    def failed(self) -> bool:
+        return self.status in ("error", "no change", "refused by the user", "interrupted")
+
+
+_EXIT_CODE = re.compile(
+    r"(?:<returncode>|^\W{0,3}(?:\w+ ){0,4}exit(?:ed with)?[ _]?(?:code|status):? ?)(-?\d+)",
+    re.IGNORECASE | re.MULTILINE,
+).search
+_SPEAKS_OF_SUCCESS = re.compile(
+    r"\b(?:success\w*|ok|done|wrote|written|sent|saved|created|updated|edited|added|deleted|removed"
+    r"|applied|completed|cancell?ed|booked|confirmed|imported)\b",
+    re.IGNORECASE,
+).search
+_UNDOES = re.compile(
+    r"\b(?:not|never|no|nothing|already|only|be|been unable|cannot|unable|if)\b|n't\b",
+    re.IGNORECASE,
+).search
+_NO_CHANGE = re.compile(
+    r"no (?:changes?|replacements?)\b|nothing (?:to|was)\b", re.IGNORECASE
+).match
+_REFUSAL = re.compile(
+    r"\b(?:user|human|operator)\b[^.\n]{0,20}\b(?:rejected|refused|denied|declined|doesn't want"
+    r"|did not (?:approve|allow)|said no)|(?:rejected|refused|denied|declined) by (?:the )?(?:user"
+    r"|human|operator)|^tool (?:call|execution) was not approved",
+    re.IGNORECASE,
+).search
+_WAS_STOPPED = re.compile(
+    r"^\W{0,3}(?:(?:the )?(?:command|process|request|run|execution|operation) (?:was )?)?"
+    r"(?:aborted|interrupted|killed|terminated|timed out)\b[^\n]{0,60}\s*\Z",
+    re.IGNORECASE | re.MULTILINE,
+).search
+_HANDLE = re.compile(
+    r"\b(?:running|started|launched|queued)\b[^\n]{0,60}?(?:\b|_)(?:id|pid|job|session)\W{1,3}"
+    r"([\w-]{0,40}\d[\w-]{0,40})",
+    re.IGNORECASE,
+).search
+_TALLY = re.compile(r"\b\d+ (?:tests? )?(?:pass(?:ed|ing)|fail(?:ed|ing|ures?)|errors?)\b").findall
+_GIVES_HANDLE = re.compile(r"https?://|\b(?=[a-f]*\d)[\da-f]{7,40}\b").search  # a link, a hash
+_TOLD = re.compile(r"\[… #\d+ omitted …\]\n.*?\) -> ([a-z ]+)([^\[\]\n]{0,200})").match
+_IS_ID = re.compile(r"(?a)(?:\w{1,30}(?:_id|Id|ID)|id)=(?:[^\W_]{1,36}(?:[_-]|$)){1,5}").fullmatch
+_IS_WRAPPING = re.compile(r"\s*(?:<.*>|\[[^\]]*\])\s*").fullmatch
+_EDGE_CHARS = 300  # a result's verdict stands at its start or its end
+_BRACKETS = str.maketrans("[]", "()")
+
+
+def _outcome_of(action: Action, flag: bool | None) -> Outcome:
+    """`flag` is the result's own word on whether it failed."""
+    text, is_read = action.output, action.kind in ("read", "instructions")
+    if flag is not False and len(text) < 2000 and _REFUSAL(text[:120]):
+        return Outcome("refused by the user")
+    if not (flag or is_read) and (handle := _HANDLE(text[:_EDGE_CHARS])):
+        return Outcome("started", f", id {handle[1]}")
+    if action.command:
+        return _of_command(text, is_read, flag)
+    data = action.data
+    text = text if data else _unwrapped(text)[0]
+    reported = json_error(data, is_read)
+    if flag or (flag is None and reported is not None):
+        return _error(reported or _telling_line(text))
+    if is_read or action.kind == "keep":
+        is_content = flag is False or data is not None or len(text) > 600 or text.count("\n") > 2
+        has_failed = not is_content and _opens_with_failure(text)
+        return _error(_telling_line(text)) if has_failed else Outcome("")
+    outcome = _of_change(action.tool, text, data, flag)
+    return Outcome("ok", _new_id(action)) if outcome == ("ok", "") else outcome
+
+
+def _new_id(action: Action) -> str:
+    """What a change made, if its answer opens with an id that the call did not give."""
+    fields = islice(action.data.items(), 1) if isinstance(action.data, dict) else ()
+    new = (f"{key}={value}" for key, value in fields if value not in action.texts.values())
+    return "".join(f", {field}" for field in new if _IS_ID(field) and not is_secret_name(field))
+
+
+def _of_command(text: str, is_read: bool, flag: bool | None) -> Outcome:
+    exited = _EXIT_CODE(text[:_EDGE_CHARS]) or _EXIT_CODE(text[-_EDGE_CHARS:])
+    tally = "" if is_read else _tally(text)
+    if exited and exited[1] != "0":
+        line = _telling_line(text)
+        if is_read and not line:  # as a search ends that finds nothing
+            return Outcome("ran", f", exit {exited[1]}")
+        return _error(line, f", exit {exited[1]}{tally}")
+    if stopped := not exited and _WAS_STOPPED(text[-_EDGE_CHARS:]):
+        return Outcome("interrupted", f": {_quotable(stopped[0])}")
+    if flag:
+        return _error(_telling_line(text), tally)
+    if is_read:
+        return Outcome("")
+    status = "ok" if exited or flag is False else "ran"
+    if failures(text[-_COMMAND_CHARS:]):
+        return Outcome(status, tally + _printed(_telling_line(text)))
+    lines = _own_lines(text[-_COMMAND_CHARS:])
+    verdict = next(filter(_GIVES_HANDLE, lines), lines[-1] if lines else "")
+    return Outcome(status, tally or _printed(verdict))
+
+
+def _tally(text: str) -> str:
+    """How many tests passed and failed, by the last line that counts them."""
+    counts = map(_TALLY, reversed(text[-1000:].splitlines()))
+    return "".join(f", {count}" for count in next(filter(None, counts), ())[:4])
+
+
+def _own_lines(text: str) -> list[str]:
+    """The lines that a program printed, without those that a harness puts around them."""
+    lines = (line for line in text.splitlines() if re.search(r"\w\w", line))
+    return [line for line in lines if not (_EXIT_CODE(line) or _IS_WRAPPING(line))]
+
+
+def _of_change(tool: str, text: str, data: Any, flag: bool | None) -> Outcome:
+    """A change is "ok" only on some evidence."""
+    opening = text[:200].strip().partition("\n")[0]
+    if data is None and _opens_with_failure(opening):
+        line = _telling_line(text)
+        return _error(line) if flag is None else Outcome("ok", _printed(line))
+    if _NO_CHANGE(opening):
+        return Outcome("no change")
+    if flag is False:
+        return Outcome("ok")
+    if data is None:
+        return _worded(tool, opening, text)
+    fields = data if isinstance(data, dict) else {}
+    words = str(fields.get("message") or fields.get("detail") or "")[:200]
+    return _error(words) if _worded(tool, words, words).failed else Outcome("ok")
+
+
+def _worded(tool: str, opening: str, text: str) -> Outcome:
+    """What a line of prose says of a change. If it says both or neither, we say neither."""
+    own = re.sub(r"(?<!\w)([\"'`]).*?\1(?!\w)", "", opening)  # what it quotes is not its verdict
+    worked = bool(_SPEAKS_OF_SUCCESS(own)) and not _UNDOES(own)
+    word = _failure_word(own).lower()
+    failed = bool(word) and word[:5] not in tool  # decline_invite may well say "declined"
+    if worked != failed:
+        return Outcome("ok") if worked else _error(_telling_line(text) or opening)
+    return Outcome("returned")
+
+
+def _unwrapped(text: str) -> tuple[str, Any]:
+    """A result's words and its data, also where it is a Python dict or a list of text blocks."""
+    data = parsed(text)
+    if data is None and text.startswith("{'") and len(text) < 5000:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            data = literal_eval(text)
+    blocks = data.get("content") if isinstance(data, dict) and not data.get("isError") else data
+    first = blocks[0] if isinstance(blocks, list) and blocks else None
+    inner = first.get("text") if isinstance(first, dict) and first.get("type") == "text" else None
+    return (inner, parsed(inner)) if isinstance(inner, str) else (text, data)
+
+
+def _telling_line(text: str) -> str:
+    """The line of a failed call's output that best says why."""
+    ending = text[-SCAN_LIMIT:]
+    if "Traceback (" in ending:
+        raised = re.findall(r"^[\w.]+(?:Error|Exception)\b.*", ending, re.MULTILINE)
+        return raised[-1] if raised else ""
+    lines = [line for line in text[:2000].splitlines() if len(line.strip(" :")) > 5]
+    if lines and _opens_with_failure(text):
+        return lines[0]
+    if spans := failures(ending):
+        return ending[slice(*spans[0])]
+    plain = _own_lines(text[:2000])
+    return next(filter(_failure_word, plain), plain[-1] if len(plain) in (1, 2) else "")
+
+
+def _quotable(text: str) -> str:
+    """One short line of a tool's. It has no brackets, so it cannot close our note."""
+    line = one_line(re.sub(r"</?(?:\w*error|output|stderr|returncode)>", " ", text[:1000]))
+    return clip(line.translate(_BRACKETS), _QUOTE_CHARS)
+
+
+def _error(text: str, detail: str = "") -> Outcome:
+    line = re.sub(r"^\W*error\b[\s:!-]*", "", _quotable(text), flags=re.IGNORECASE)
+    return Outcome("error", f"{detail}: {line}" if line else detail)
+
+
+def _printed(line: str) -> str:
+    return f', printed "{_quotable(line)}"' if line else ""

@@ -6,37 +6,37 @@ the sizes of the messages, so a cold call plans only the last one.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import hashlib
+import logging
+import re
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
-from itertools import islice
-from typing import NamedTuple
+from itertools import accumulate, islice
+from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
-import memory_fit_tuning as tuning
-from memory_engine import asks
-from memory_fit_asked import Asked, Finder, Match, quotes_for
-from memory_fit_cutter import Settings
-from memory_fit_digest import Digest
-from memory_fit_draft import Draft
-from memory_fit_essentials import NoRoom, arrival_tokens
-from memory_fit_history import History
-from memory_fit_notes import SUMMARY
-from memory_fit_spine import repeat_matches
-from memory_fit_summaries import SummaryStatus
-from memory_fit_tiers import compact
+from memory_fit_choice import Draft, Finder, History, NoRoom, Repetition, arrival_tokens, compact
+from memory_fit_pieces import Piece, Step
+from memory_fit_writing import SUMMARY, Form, Settings, water_level
 from memory_messages import Entry, common_length, size
+from memory_messages_copies import dump
 from memory_messages_groups import Group
+from memory_secrets import masked
 from memory_text import clip
 
 __all__: list[str] = []  # for the library's own use
 
-# From the groups before a compaction, how many of them have left, and the tokens to spend,
-# to a summary and a word on how it came about.
-Summarize = Callable[[Sequence[Digest], int, int], tuple[str, SummaryStatus]]
+HEADROOM = 0.45  # of the room beside the newest step, that a compaction leaves free
+CACHED_ROOM = 12000  # a smaller room leaves less in proportion: providers cache no short prompts
+REPEATED_SHARE = 0.25  # of the room, for what a question asks about. Of no more than CACHED_ROOM
+SUMMARY_SHARE, _MOST_SUMMARY, _LEAST_SUMMARY = 0.12, 2000, 10
 
 _MOST_KEPT = 4  # compactions, and searches
+_LOG = logging.getLogger("memory_context")
+
+SummaryStatus = Literal["none", "new", "reused", "cut", "failed"]
 
 
 class Plan(NamedTuple):
@@ -57,24 +57,22 @@ class _Point:
     So whatever is worked out from the history can be cached under a point, and never goes stale.
     """
 
-    digest: Digest
+    step: Step
     stop: int  # how many groups it covers
     request: int  # the newest of them that is the user's, or -1
-    fixed_tokens: int  # these three are totals
-    spine_tokens: int
+    fixed_tokens: int  # these two are totals
     guessed_tokens: int  # of encrypted parts that must stay, whose size we can only guess
 
 
-def _next_point(digest: Digest, before: _Point | None) -> _Point:
-    before = before or _Point(digest, 0, -1, 0, 0, 0)
-    group = digest.group
+def _next_point(step: Step, before: _Point | None) -> _Point:
+    before = before or _Point(step, 0, -1, 0, 0)
+    group = step.group
     guessed = sum(part.hidden_tokens for part in group.lasting) if group.stays else 0
     return _Point(
-        digest,
+        step,
         before.stop + 1,
         before.stop if group.role == "user" else before.request,
-        before.fixed_tokens + digest.fixed_tokens,
-        before.spine_tokens + digest.spine_tokens,
+        before.fixed_tokens + step.fixed_tokens,
         before.guessed_tokens + guessed,
     )
 
@@ -87,21 +85,16 @@ class _Due(NamedTuple):
     limit: int  # how large it may be
 
 
-def _due_at(recent: Sequence[_Point], max_tokens: int, asks_about: bool = False) -> _Due:
-    """A compaction leaves headroom, but less of it before it drops something that was said."""
-    point = recent[-1]
-    room, digest = max(1, max_tokens - point.fixed_tokens), point.digest
-    least = max(tuning.LEAST_HEADROOM.of(room), room * tuning.EARLY_HEADROOM / point.stop)
-    beside_said = room - point.spine_tokens - tuning.WORK.of(room)
-    free = min(tuning.HEADROOM.of(room), max(least, beside_said))
-    wanted = tuning.BESIDE_NEWEST.of(room)
-    wanted += 0 if digest.group.is_fixed else arrival_tokens(digest, room)
-    files = (p.digest for p in recent[:-1] if p.digest.tokens > tuning.LARGE_FILE.of(room))
-    wanted = max(wanted, min(room - least, wanted + sum(d.tokens for d in files if d.holds_file)))
-    if asks_about or (digest.group.role == "user" and asks(digest.group.words)):
-        wanted += tuning.ASKED.of(room)
-    limit = point.fixed_tokens + int(max(wanted, room - free))
-    return _Due(point, max_tokens, min(max_tokens, limit))
+def _due_at(point: _Point, max_tokens: int) -> _Due:
+    room, step = max(1, max_tokens - point.fixed_tokens), point.step
+    beside = max(0, room - (0 if step.group.is_fixed else arrival_tokens(step, room)))
+    return _Due(point, max_tokens, max_tokens - int(beside * HEADROOM * min(1, room / CACHED_ROOM)))
+
+
+def _standing_for(forms: Sequence[Form]) -> frozenset[int]:
+    """The indexes of the messages that a line stands for."""
+    listed = [form for form in forms if form.rows]
+    return frozenset([*(f.group.start for f in listed), *(r.ref for f in listed for r in f.rows)])
 
 
 @dataclass(eq=False)
@@ -109,58 +102,63 @@ class _Compaction:
     due: _Due
     draft: Draft
     tokens: int  # with those that are held back for a summary
-    summarize: Summarize | None
-    detours: WeakKeyDictionary[_Point, _Detour] = field(default_factory=WeakKeyDictionary)
+    summarize: Summarizer | None
+    repeats: WeakKeyDictionary[_Point, _Repeated] = field(default_factory=WeakKeyDictionary)
 
     @cached_property
     def plan(self) -> Plan:
         """Only a compaction that is sent gets a summary, so a cold call asks for at most one."""
-        draft, groups = self.draft, self.draft.history.groups
+        draft, steps = self.draft, self.draft.history.steps
         status = self._add_summary(self.summarize) if self.summarize else "none"
         reasons = {
             index: reason
             for k, reason in draft.reasons.items()
-            for index in range(groups[k].start, groups[k].stop)
+            for index in range(steps[k].group.start, steps[k].group.stop)
         }
-        ghosted = draft.ghosted() if draft.marks_gaps else frozenset()
-        return Plan(draft.entries, reasons, ghosted, groups[-1].stop, status)
+        ghosted = _standing_for(draft.forms)
+        return Plan(draft.entries, reasons, ghosted, steps[-1].group.stop, status)
 
-    def _add_summary(self, summarize: Summarize) -> SummaryStatus:
+    def _add_summary(self, summarize: Summarizer) -> SummaryStatus:
         draft = self.draft
-        tokens = self.tokens - size(draft.entries) - draft.meter.count(f"#1000 {SUMMARY}\n]")
-        if not (draft.tail and draft.marks_gaps) or tokens < tuning.LEAST_SUMMARY:
+        label = draft.settings.meter.count(f"#1000 {SUMMARY}\n]")
+        tokens = self.tokens - size(draft.entries) - label
+        left = max((k + 1 for k, form in enumerate(draft.forms) if not form.entries), default=0)
+        if not (left and draft.marks_gaps) or tokens < _LEAST_SUMMARY:
             return "none"
-        text, status = summarize(draft.history.digests, draft.tail, tokens)
+        text, status = summarize(draft.history.steps, left, tokens)
         chars, draft.summary = len(text), text
         while (excess := draft.measure() - self.tokens) > 0 and draft.summary:
             chars = max(0, min(chars - 1, chars * tokens // (tokens + excess)))
-            draft.summary = clip(text, chars) if chars > tuning.LEAST_SUMMARY else ""
+            draft.summary = clip(text, chars) if chars > _LEAST_SUMMARY else ""
             status = "failed" if status == "failed" else "cut"
         return status
 
 
-class _Detour(NamedTuple):
+class _Repeated(NamedTuple):
     """Earlier exchanges that stand just before a request, for as long as it is the newest."""
 
     entries: list[Entry]
     indexes: frozenset[int] = frozenset()
 
 
-def _digests(points: list[_Point], stop: int) -> list[Digest]:
-    return [point.digest for point in points[:stop]]
+_Asked = Callable[[_Point], list[Piece]]  # by a request
 
 
-def _asked_at(points: list[_Point], finder: Finder, request: _Point) -> Asked:
-    return finder.asked_by(request.digest.words, _digests(points, request.stop - 1))
+def _steps(points: list[_Point], stop: int) -> list[Step]:
+    return [point.step for point in points[:stop]]
+
+
+def _asked_at(points: list[_Point], finder: Finder, request: _Point) -> list[Piece]:
+    return finder.asked_by(request.step, _steps(points, request.stop - 1))
 
 
 def _compact(
-    points: list[_Point], asked: Callable[[_Point], Asked], summarize: Summarize | None, due: _Due
+    points: list[_Point], asked: _Asked, summarize: Summarizer | None, due: _Due
 ) -> _Compaction:
-    history = History(_digests(points, due.point.stop))
+    history = History(_steps(points, due.point.stop))
     room = due.max_tokens - due.point.fixed_tokens
-    reserved = int(tuning.SUMMARY_ROOM.of(room)) if summarize else 0
-    most = due.max_tokens - sum(group.passing_tokens for group in history.groups[history.last :])
+    reserved = min(int(SUMMARY_SHARE * room), _MOST_SUMMARY) if summarize else 0
+    most = due.max_tokens - sum(step.group.passing_tokens for step in history.steps[history.last :])
     request = points[max(0, due.point.request)]
     draft = compact(history, most, min(due.limit, most) - reserved, asked(request))
     drafted = size(draft.entries)
@@ -170,7 +168,7 @@ def _compact(
 class Planner:
     """Plans the view of a history. Whatever it keeps between calls is a cache."""
 
-    def __init__(self, settings: Settings, summarize: Summarize | None = None) -> None:
+    def __init__(self, settings: Settings, summarize: Summarizer | None = None) -> None:
         self.settings = settings
         self._groups: list[Group] = []
         self._points: list[_Point] = []
@@ -184,16 +182,16 @@ class Planner:
         """Take the history's groups, and keep what was worked out for those that are the same."""
         same, self._groups = common_length(self._groups, groups), list(groups)
         while same < min(len(groups), len(self._points)):
-            if self._points[same].digest.group != groups[same]:
+            if self._points[same].step.group != groups[same]:
                 break
             same += 1
-        known = {point.digest.group.start: point.digest for point in self._points[same:]}
+        known = {point.step.group.start: point.step for point in self._points[same:]}
         del self._points[same:]
         for group in groups[same:]:
-            digest = known.get(group.start)
-            if digest is None or digest.group != group:
-                digest = Digest(group, self.settings)
-            self._points.append(_next_point(digest, self._points[-1] if self._points else None))
+            step = known.get(group.start)
+            if step is None or step.group != group:
+                step = Step(group, self.settings)
+            self._points.append(_next_point(step, self._points[-1] if self._points else None))
 
     def plan(self, max_tokens: int) -> Plan:
         """The last compaction, then all that has come since."""
@@ -201,23 +199,23 @@ class Planner:
         # A guessed size may be too high, so it never takes more than half of the budget.
         max_tokens += max(0, newest.guessed_tokens - max_tokens // 2)
         if (due := self._last_due(max_tokens)) is None:
-            return Plan([entry for point in self._points for entry in point.digest.fresh], {})
+            return Plan([entry for point in self._points for entry in point.step.fresh], {})
         try:
             return self._followed(self._compaction(due))
         except NoRoom:  # what had to stay at an earlier point may not have to now
-            return self._compaction(_due_at(self._recent(newest), max_tokens)).plan
+            return self._compaction(_due_at(newest, max_tokens)).plan
 
     def previous_call(self) -> int:
         """The length of the history at the model call before this one, or 0."""
         earlier = islice(reversed(self._points), 1, None)
-        return next((p.digest.group.stop for p in earlier if self._precedes_call(p)), 0)
+        return next((p.step.group.stop for p in earlier if self._precedes_call(p)), 0)
 
     def sent_at(self, length: int, max_tokens: int) -> list[Entry]:
         """What an earlier call would have sent. It asks for no summary, and changes no plan."""
         if not length:
             return []
         earlier = copy(self)
-        earlier._points = [p for p in self._points if p.digest.group.stop <= length]  # noqa: SLF001
+        earlier._points = [p for p in self._points if p.step.group.stop <= length]  # noqa: SLF001
         earlier._compaction = self._unsummarized  # noqa: SLF001
         try:
             return earlier.plan(max_tokens).entries
@@ -227,14 +225,11 @@ class Planner:
     def _unsummarized(self, due: _Due) -> _Compaction:
         return replace(self._compaction(due), summarize=None)
 
-    def _recent(self, point: _Point) -> list[_Point]:
-        return self._points[max(0, point.stop - tuning.HOT_GROUPS) : point.stop]
-
     def _precedes_call(self, point: _Point) -> bool:
         """Whether a model call follows it."""
         if point.stop == len(self._points):
             return True
-        group, following = point.digest.group, self._points[point.stop].digest.group
+        group, following = point.step.group, self._points[point.stop].step.group
         return following.role == "model" and not (group.is_reply or group.stored)
 
     def _last_due(self, max_tokens: int) -> _Due | None:
@@ -243,22 +238,25 @@ class Planner:
         if due and not (due.max_tokens == max_tokens and self._is_past(due.point)):
             due = None
         stop, used = (due.point.stop, due.limit) if due else (0, 0)
-        for_questions, spare, is_stranded = tuning.FOR_QUESTIONS.of(max_tokens), 0.0, False
+        is_forced = False
         for point in self._points[stop:]:
-            digest, group = point.digest, point.digest.group
+            step, group = point.step, point.step.group
             used += group.passing_tokens
-            used += (
-                arrival_tokens(digest, max_tokens - point.fixed_tokens) if due else digest.tokens
-            )
-            if due and group.role == "user":
-                spare = for_questions if asks(group.words) else 0
-            if due and group.needs is not None and group.needs < due.point.stop:
-                is_stranded = True  # its call may be out of view
-            if (used + spare > max_tokens or is_stranded) and self._precedes_call(point):
-                due = _due_at(self._recent(point), max_tokens)
-                used, spare, is_stranded = due.limit, 0, False
+            used += arrival_tokens(step, max_tokens - point.fixed_tokens) if due else step.tokens
+            if due and self._calls_for_compaction(point, due):
+                is_forced = True
+            if (used > max_tokens or is_forced) and self._precedes_call(point):
+                due = _due_at(point, max_tokens)
+                used, is_forced = due.limit, False
                 self._passed = due if self._is_past(point) else self._passed
         return due
+
+    def _calls_for_compaction(self, point: _Point, due: _Due) -> bool:
+        """Its call may be out of view, or the call before it was shown without an argument."""
+        needs, before = point.step.group.needs, self._points[point.stop - 2]
+        tokens = arrival_tokens(before.step, due.max_tokens - before.fixed_tokens)
+        is_stripped = tokens < before.step.tokens and before.step.cutter.cuts_arguments(tokens)
+        return is_stripped or (needs is not None and needs < due.point.stop)
 
     def _is_past(self, point: _Point) -> bool:
         """Whether this history goes through a point, and on to a message of the model's."""
@@ -266,52 +264,117 @@ class Planner:
         return is_here and self._precedes_call(point)
 
     def _followed(self, base: _Compaction) -> Plan:
-        """Append the later groups. Compact again if a detour, or what cannot be cut, overflows."""
+        """Append the later groups. Compact again if repeats, or what cannot be cut, overflow."""
         max_tokens, request = base.due.max_tokens, self._points[-1].request
-        appended, detour, tokens = list[Entry](), _Detour([]), base.tokens
-        opener: tuple[_Point, int] | None = None  # with the room that was free after it
+        appended, again, tokens = list[Entry](), _Repeated([]), base.tokens
+        opener: _Point | None = None
         for point in self._points[base.due.point.stop :]:
-            digest = point.digest
-            arrival = arrival_tokens(digest, max_tokens - point.fixed_tokens)
-            entries = digest.within(arrival, fresh=True)
-            tokens += size(entries) + digest.group.passing_tokens
-            if digest.group.role == "user":
-                opener = (point, max_tokens - tokens)
+            step = point.step
+            arrival = arrival_tokens(step, max_tokens - point.fixed_tokens)
+            entries = step.within(arrival, fresh=True)
+            tokens += size(entries) + step.group.passing_tokens
+            if step.group.role == "user":
+                opener = point
             if opener and point.stop - 1 == request:
-                detour = self._detour(base, *opener)
-                appended += detour.entries
-            elif opener and digest.has_thinking and point.request < request:
-                # If an earlier request had a detour, its thinking is invalid without that.
-                had_detour = self._detour(base, *opener).entries
-                entries = digest.within(arrival) if had_detour else entries
+                again = self._repeated(base, opener)
+                appended += again.entries
+            elif opener and step.has_thinking and point.request < request:
+                # If turns were repeated for an earlier request, thinking is invalid without them.
+                had_repeats = self._repeated(base, opener).entries
+                entries = step.within(arrival) if had_repeats else entries
             appended += entries
-            if tokens + size(detour.entries) > max_tokens and self._precedes_call(point):
-                base = self._compaction(
-                    _due_at(self._recent(point), max_tokens, point.stop - 1 == request)
-                )
-                appended, detour, tokens, opener = [], _Detour([]), base.tokens, None
-        return base.plan._replace(entries=base.plan.entries + appended, repeated=detour.indexes)
+            if tokens + size(again.entries) > max_tokens and self._precedes_call(point):
+                base = self._compaction(_due_at(point, max_tokens))
+                appended, again, tokens, opener = [], _Repeated([]), base.tokens, None
+        return base.plan._replace(entries=base.plan.entries + appended, repeated=again.indexes)
 
-    def _detour(self, base: _Compaction, request: _Point, free: int) -> _Detour:
-        if request not in base.detours:
-            base.detours[request] = self._find_detour(base, request, free)
-        return base.detours[request]
+    def _repeated(self, base: _Compaction, request: _Point) -> _Repeated:
+        if request not in base.repeats:
+            base.repeats[request] = self._find_repeated(base, request)
+        return base.repeats[request]
 
-    def _find_detour(self, base: _Compaction, request: _Point, free: int) -> _Detour:
-        asked, draft = self._asked(request), base.draft
+    def _find_repeated(self, base: _Compaction, request: _Point) -> _Repeated:
+        """Nothing, unless the best match is out of sight."""
+        asked = self._asked(request)
+        missing = [piece for piece in asked if base.draft.lacks(piece)]
+        if not (missing and missing[0] is asked[0]):
+            return _Repeated([])
+        again = Repetition(History(_steps(self._points, request.stop - 1)))
+        room = min(CACHED_ROOM, base.due.max_tokens - request.fixed_tokens)
+        again.fill([(piece, "") for piece in missing], REPEATED_SHARE * room)
+        return _Repeated(again.entries, frozenset(form.group.start for form in again.forms))
 
-        def is_out_of_sight(match: Match) -> bool:
-            if match.group >= base.due.point.stop or match.group in draft.shown:
-                return False
-            quotes = quotes_for(match, self._points[match.group].digest)
-            return not quotes or not all(draft.has(*line) for line in quotes)
 
-        if not any(map(is_out_of_sight, asked.urgent)):
-            return _Detour([])
-        digests = _digests(self._points, request.stop - 1)
-        again = Draft(History(digests), draft.room, asked)
-        wanted = again.tokens(tuning.ASKED)
-        again.ceiling = min(wanted, max(tuning.DETOUR_SHARE * free, wanted / 2))
-        repeat_matches(again, list(filter(is_out_of_sight, asked.matches)))
-        groups = [digests[k].group for k in again.shown]
-        return _Detour(again.repeated(), frozenset(group.start for group in groups))
+# ---- A model's running summary of what has left, if the caller wants one -------------------------
+
+_MOST_LOOKUPS = 2000  # for an earlier summary
+_LEAST_SUMMARIZED_TOKENS = 4000
+
+
+class Summarizer:
+    """Keeps a running summary of what has left, under a hash of the messages that it covers."""
+
+    def __init__(
+        self, summarize: Callable[[str, str], str], shared: MutableMapping[str, str] | None
+    ) -> None:
+        self._summarize, self._is_shared = summarize, shared is not None
+        self._summaries = {} if shared is None else shared
+
+    def __call__(self, steps: Sequence[Step], left: int, tokens: int) -> tuple[str, SummaryStatus]:
+        keys, summary = [*accumulate(steps, _chained, initial="")], ""
+        try:
+            covered, summary = self._newest(keys, left, steps)
+            if covered >= left:
+                return _tidy(summary), "reused"
+            text = _transcript(steps[covered:left], max(_LEAST_SUMMARIZED_TOKENS, 8 * tokens))
+            answer = self._summarize(text, summary)
+            if not isinstance(answer, str) or not answer.strip():
+                raise ValueError(f"summarize returned {answer!r:.40}, not a summary")
+            summary = answer
+            if not self._is_shared and len(self._summaries) > 8:
+                del self._summaries[next(iter(self._summaries))]
+            self._summaries[keys[left]] = summary
+        except Exception:
+            _LOG.warning("a summary could not be made or stored", exc_info=True)
+            return _tidy(summary), "failed"
+        return _tidy(summary), "new"
+
+    def _newest(self, keys: list[str], left: int, steps: Sequence[Step]) -> tuple[int, str]:
+        """The summary of just what has left, or else the latest, and how many groups it covers."""
+        for covered in (left, *range(len(keys) - 1, max(0, len(keys) - _MOST_LOOKUPS), -1)):
+            if (summary := self._summaries.get(keys[covered])) is not None:
+                return covered, summary
+        stored = (re.search(rf"{SUMMARY}((?:\n .*)+)", d.group.stored) for d in reversed(steps))
+        return 0, next((_tidy(found[1]) for found in stored if found), "")
+
+
+def _chained(key: str, step: Step) -> str:
+    """A system prompt is left out, since it may hold the time."""
+    entries = step.group.given if step.group.role != "system" else []
+    content = dump([[e.message.label, *(part.text for part in e.parts)] for e in entries])
+    return hashlib.sha256(f"{key}{content}".encode("utf-8", "surrogatepass")).hexdigest()
+
+
+def _tidy(summary: str) -> str:
+    return "\n".join(line.strip() for line in masked(summary).splitlines() if line.strip())
+
+
+def _transcript(steps: Sequence[Step], tokens: int) -> str:
+    """Messages as text for a model, the longest of them cut so that they take about `tokens`."""
+    spoken = [step for step in steps if step.group.role != "system"]
+    most = max(100, water_level([step.tokens for step in spoken], tokens))
+    spent = accumulate(min(most, step.tokens) for step in reversed(spoken[1:]))
+    newest = spoken[len(spoken) - sum(total <= tokens for total in spent) :]
+    skipped = len(spoken) - len(newest) - 1  # after the first, which is usually the task
+    lines = [_as_text(step, most) for step in spoken[:1] + newest]
+    if skipped > 0:
+        lines.insert(1, f"[{skipped} steps omitted]")
+    return "\n".join(lines)
+
+
+def _as_text(step: Step, tokens: int) -> str:
+    lines = [step.group.stored.partition(SUMMARY)[0]] if step.group.stored else []
+    for entry in step.within(tokens):
+        parts = (p for p in entry.parts if p.kind in ("said", "result", "fixed", "arguments"))
+        lines.append(f"{entry.message.who}: {' '.join(part.text for part in parts)}")
+    return "\n".join(lines)

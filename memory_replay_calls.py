@@ -9,15 +9,12 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, islice
 
-from memory_fit_cutter import Settings
-from memory_fit_digest import Digest
-from memory_fit_ghosts import Action
+from memory_fit_calls import Action, actions_in
 from memory_logs_files import History
 from memory_messages import Message
 from memory_messages import size as tokens_in
 from memory_replay_measures import SAYS_FAILED, Call, Change, contains, judge, spent, without_layout
 from memory_replay_reading import (
-    METER,
     Fit,
     Reader,
     is_call_point,
@@ -40,7 +37,7 @@ _LEAST_PARAGRAPH = 100  # characters
 
 def _used(calls: Iterable[Action]) -> Iterator[str]:
     """Short arguments whole; from commands and code, the identifiers."""
-    for argument in leaves([call.intent.arguments for call in calls]):
+    for argument in leaves([call.arguments for call in calls]):
         words = argument.split()
         if len(words) == 1 or (len(argument) <= 40 and re.fullmatch(r"[\w ',-]+", argument)):
             yield argument
@@ -51,24 +48,27 @@ def _used(calls: Iterable[Action]) -> Iterator[str]:
 
 def _changes(call: Action, answer: Message) -> Iterator[Change]:
     """What a call changed, by rules that share nothing with those of `fit`."""
-    tool, given = call.intent.tool, call.intent.arguments
+    tool, given = call.tool, call.arguments
     if _IS_READ(tool.rpartition("__")[2]) or _IS_READ(str(given.get("command"))):
         return
     patched = re.findall(r"\*\*\* \w+ File: ([^\s\\]+)", "\n".join(leaves(dict(given))))
     named = [value for key, value in given.items() if _IS_TARGET(key) and isinstance(value, str)]
     is_flagged = len(answer.results) == 1 and answer.results[0].failed
-    failed = bool(is_flagged or SAYS_FAILED(call.source[:25]))
+    failed = bool(is_flagged or SAYS_FAILED(call.output[:25]))
     for names in filter(None, [[path] for path in patched] or [named]):
         yield Change(tool, tuple(name.rpartition("/")[2] for name in names), failed, call.ref)
 
 
 def _replaced(call: Action) -> list[str]:
     """The texts that an edit must quote: its arguments for those, or each hunk of its patch."""
-    patches = (text for text in leaves(dict(call.intent.arguments)) if "*** Update File:" in text)
+    patches = (text for text in leaves(dict(call.arguments)) if "*** Update File:" in text)
     hunks = (hunk for patch in patches for hunk in re.split(r"(?m)^(?:@@|\*\*\*).*", patch)[1:])
-    return call.detail.edit.old_texts + [
-        "\n".join(re.findall(r"(?m)^[- ](.*)", hunk)) for hunk in hunks
+    lists = (given for given in call.arguments.values() if isinstance(given, list))
+    edits = [call.arguments, *(edit for given in lists for edit in given if isinstance(edit, dict))]
+    old = [
+        v for edit in edits for k, v in edit.items() if k.startswith("old") and isinstance(v, str)
     ]
+    return old + ["\n".join(re.findall(r"(?m)^[- ](.*)", hunk)) for hunk in hunks]
 
 
 class Replay:
@@ -110,7 +110,7 @@ class Replay:
 
     @cached_property
     def _made(self) -> list[list[Action]]:
-        return [Digest(group, Settings(METER)).actions for group in self._groups]
+        return [list(actions_in(group, {})) for group in self._groups]
 
     @cached_property
     def _texts(self) -> list[tuple[str, list[int]]]:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from memory_engine import estimate_tokens
-from memory_fit_json import parsed
+from memory_fit_calls import parsed
 from memory_logs_files import History
 from memory_messages import Message, common_length
 from memory_messages_formats import read

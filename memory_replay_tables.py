@@ -16,7 +16,12 @@ from memory_terminal import progress
 
 __all__: list[str] = []  # for the library's own use
 
-_LABELS = {"fit": "fit", "stepped": "stepped window", "window": "plain window"}
+_LABELS = {
+    "fit": "fit",
+    "masking": "masking",
+    "stepped": "stepped window",
+    "window": "plain window",
+}
 _LOSSES = {
     "said": "Said: the user's newest messages, word for word",
     "told": "Told: the model's paragraphs, from the whole log",
@@ -41,7 +46,8 @@ def _replayed(replays: list[Replay], chosen: list[set[int]], shown: Prompt) -> C
 
 def _verdict(counts: Counts) -> str:
     bill, everything = counts["fit"]["bill"], counts["fit"]["all bill"]
-    rival = f"It costs {bill / max(1, counts['stepped']['bill']):.2f} times the stepped window."
+    masking, stepped = (bill / max(1, counts[name]["bill"]) for name in ("masking", "stepped"))
+    rival = f"It costs {masking:.2f} times masking, and {stepped:.2f} times the stepped window."
     if bill <= everything:
         return f"fit saves {1 - bill / everything:.0%} of the cost of sending everything. {rival}"
     return (
@@ -67,8 +73,9 @@ def _cost_table(counts: Counts) -> Table:
     ]
     note = (
         f"{_verdict(counts)}\nThe bill is for input, with a cached token at {CACHED_PRICE} and any "
-        f"other at {FRESH_PRICE}, and a cache that never expires. The stepped window keeps the "
-        "first request, and cuts the rest to 60% when it is full."
+        f"other at {FRESH_PRICE}, and a cache that never expires. When the budget is full, "
+        "masking blanks the oldest tool results, and the stepped window drops the oldest messages "
+        "but the first request. Both go down to 60%."
     )
     return Table("What would it cost?", ["", "tokens a call", "cached", "bill"], rows, note)
 

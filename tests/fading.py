@@ -1,6 +1,7 @@
 """What the model is told of some steps, long after them."""
 
 import random
+import re
 
 from memory_context import MemoryContext
 from tests.histories import (
@@ -25,6 +26,18 @@ def faded(*steps, budget=1200, **options):
 
 def notes(*steps, **options):
     return said(faded(*steps, **options), "assistant")
+
+
+def lines(*steps, **options):
+    """The note for these steps, if none of them fits whole and there is room for every line."""
+    listing, history = "```\n" + "x = 1\n" * 150 + "```\n\n", [TASK]
+    for call, result in steps:
+        blocks = call["content"] if isinstance(call["content"], list) else None
+        text = f"{listing * 20}{call['content'] or ''}"
+        content = [{"type": "text", "text": listing * 20}, *blocks] if blocks else text
+        history += [call | {"content": content}, result]
+    view = MemoryContext(1200, **options).fit([*history, assistant(listing * 20), *chatter(1)])
+    return re.sub(r"(?m)^#\d+ I said: (?:```|\[…\]).*\n(?:  .*\n)*", "", said(view, "assistant"))
 
 
 def statements(count, seed=0):

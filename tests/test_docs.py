@@ -8,7 +8,7 @@ import unittest
 
 from data_loader import load_log
 from memory_context import MemoryContext
-from memory_fit_tiers import tiers
+from memory_fit_choice import STABILITY
 from tests.support import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,7 +30,7 @@ class TestDocs(unittest.TestCase):
 
     def test_the_readmes_note_is_what_fit_writes(self):
         (log,) = load_log(ROOT / "examples" / "support_log.json")
-        note = MemoryContext(600).fit(log)[2]["content"]
+        note = MemoryContext(600).fit(log)[4]["content"]
         self.assertIn(f"```text\n{note}\n```", PAGES[0].read_text(encoding="utf-8"))
 
     def test_links_lead_somewhere(self):
@@ -55,7 +55,7 @@ class TestDocs(unittest.TestCase):
         ]
         self.assertLessEqual(set(exporting), set(sections))
 
-    def test_the_table_of_tiers_is_the_codes(self):
+    def test_the_table_of_stabilities_is_the_codes(self):
         page = (ROOT / "docs" / "fit.md").read_text(encoding="utf-8")
-        listed = re.findall(r"^\| \d+ \| `(\w+)`", page, re.MULTILINE)
-        self.assertEqual(listed, [tier.fill.__name__ for tier in tiers()])
+        listed = re.findall(r"^\| `(\w+)` \|.*\| ([\d,]+) \|$", page, re.MULTILINE)
+        self.assertEqual(listed, [(name, f"{k.stability:,}") for name, k in STABILITY.items()])

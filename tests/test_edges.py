@@ -118,7 +118,7 @@ class TestSizes(unittest.TestCase):
 
     def test_explain_knows_what_is_repeated_for_a_question(self):
         old = assistant("The lighthouse keeper retired to the orchard, long ago.")
-        history = [TASK, *remarks(4), old, user("Go on."), *remarks(115, 1)]
+        history = [TASK, *remarks(4), old, user("Go on."), *remarks(300, 1)]
         context = MemoryContext(4000)
         sent = context.fit([*history, assistant("Yes."), user("Where did the keeper retire?")])
         self.assertRegex(shown(sent), r"(?s)repeated here.*keeper retired")

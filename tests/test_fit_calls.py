@@ -4,7 +4,7 @@ import re
 import unittest
 
 from memory_context import MemoryContext
-from tests.fading import PADDING, WORDS, faded, notes
+from tests.fading import PADDING, WORDS, faded, lines, notes
 from tests.histories import (
     FORMATS,
     LONG,
@@ -55,7 +55,7 @@ class TestWhatWasDone(unittest.TestCase):
             ("The room is already booked by someone else.", "returned"),
             ("The clerk will have a look at it some day soon.", "returned"),
         ):
-            told = notes(step("pay", {"order_id": "O-1"}, output))
+            told = lines(step("pay", {"order_id": "O-1"}, output))
             self.assertRegex(told, rf"\n#2 pay\(O-1\) -> {re.escape(outcome)}[\n;:]")
 
     def test_the_flag_decides_where_there_is_one(self):
@@ -65,10 +65,10 @@ class TestWhatWasDone(unittest.TestCase):
         ):
             call, result = step("save", {"id": "a1"}, output, "anthropic")
             result["content"][0]["is_error"] = flag
-            self.assertIn(f"save(a1) -> {outcome}", notes([call, result]))
+            self.assertIn(f"save(a1) -> {outcome}", lines([call, result]))
 
     def test_a_file_with_errors_in_it_was_still_read(self):
-        told = notes(step("read_file", {"path": "app.log"}, "ERROR: disk full\n" * 300))
+        told = lines(step("read_file", {"path": "app.log"}, "ERROR: disk full\n" * 300))
         self.assertRegex(told, r"#2 read_file\(app.log\)\n")
 
     def test_commands(self):
@@ -77,12 +77,14 @@ class TestWhatWasDone(unittest.TestCase):
             ("grep anchor x.py", "Command exited with code 1", " -> ran, exit 1"),
             ("npm test", "> jest\n\nCommand aborted", " -> interrupted: Command aborted"),
             ("pytest", f"{PADDING}\n== 12 passed in 3s ==", " -> ran, 12 passed"),
-            ("git apply -v x", "+  // error: try again\nApplied cleanly.", " -> ran"),
+            ("git apply -v x", "+  // error: try again\nApplied.", ' -> ran, printed "Applied."'),
+            ("pytest", "== 12 passed, 2 errors in 3s ==", " -> ran, 12 passed, 2 errors"),
+            ("git commit -a", "[main 3f2a91c] Go\n 1 file", ' -> ran, printed "(main 3f2a91c) Go"'),
             ("npm run dev", "Command running in background with ID: b7f2", " -> started, id b7f2"),
             ("rm -r build", "", " -> ran"),
             ("tsc | head", "a.ts: error TS1: bad", ' -> ran, printed "a.ts: error TS1: bad"'),
         ):
-            told = notes(step("bash", {"command": command}, output))
+            told = lines(step("bash", {"command": command}, output))
             self.assertIn(f"#2 bash({command}){ending}\n", told)
 
     def test_every_change_has_a_line_in_order_or_is_counted(self):
@@ -101,42 +103,22 @@ class TestWhatWasDone(unittest.TestCase):
         )
         self.assertIn("#2 shell(rm -r old) -> error, exit 1: busy", told)
 
-    def test_an_edit_says_what_it_changed_and_nothing_of_its_switches(self):
-        for old, new, detail in (
-            ("retries = 3", "retries = 5", "`retries = 3` became `retries = 5`"),
-            (
-                f"{LONG[:129]}wait(3)",
-                f"{LONG[:129]}wait(5)",
-                "`… are sound. wait(3)` became `… are sound. wait(5)`",
-            ),
-            ("def run():", "def run():\n    check()\n    log()", "added `check()` and 1 more"),
-            ("def run():\n    check()", "def run():", "removed `check()`"),
-        ):
-            edit = {"file_path": "a.py", "old_string": old, "new_string": new, "replace_all": False}
-            told = notes(step("Edit", edit, f"The file has been updated.{PADDING}"))
-            self.assertIn(f"#2 Edit(a.py) -> ok\n  {detail}\n]", told)
+    def test_edits_that_read_alike_share_a_line_and_are_not_counted_as_one_call(self):
+        edits = [step("Edit", {"file_path": "a.py", "old_string": old}, "ok") for old in "xy"]
+        self.assertIn("\n#2 #4 Edit(a.py) -> ok\n", lines(*edits))
+
+    def test_a_comment_does_not_stand_for_its_command(self):
+        told = lines(step("bash", {"command": "# Tidy up first\nrm -r build"}, ""))
+        self.assertIn("#2 bash(rm -r build) -> ran", told)
 
     def test_a_search_shows_its_pattern(self):
         search = {"pattern": "def (start|stop) the pump", "path": "src", "output_mode": "content"}
-        told = notes(step("Grep", search, PADDING))
-        self.assertIn('#2 Grep("def (start|stop) the pump", path=src)', told)
+        told = lines(step("Grep", search, PADDING))
+        self.assertIn('#2 Grep(src, pattern="def (start|stop) the pump"', told)
 
     def test_a_line_that_repeats_is_given_once_with_its_count(self):
-        told = notes(*[step("restart", {"id": "web1"}, f"ok{PADDING}")] * 3)
+        told = lines(*[step("restart", {"id": "web1"}, f"ok{PADDING}")] * 3)
         self.assertIn("\n#2-6 3 times restart(web1) -> ok\n]", told)
-
-    def test_a_long_directory_is_named_once(self):
-        root = "/home/harbour/projects/moorings/"
-        writes = [step("write", {"path": f"{root}{n}.py"}, f"ok{PADDING}") for n in "abc"]
-        told = notes(*writes)
-        self.assertEqual(told.count(root), 1)
-        self.assertIn(f"# …/ stands for {root}\n#2 write(…/a.py) -> ok", told)
-
-    def test_an_escaped_line_end_starts_no_name(self):
-        script = {"path": "a.py", "content": r'print("Done.\nOutputFile: report_2024.csv")'}
-        told = notes(*[step("write", script, f"ok{PADDING}")] * 2)
-        self.assertIn("OutputFile", told)
-        self.assertNotIn("nOutput", told)
 
     def test_in_doubt_it_is_a_change(self):
         reads = [step("get_item", {"id": f"I{n}"}, LONG[:300]) for n in range(60)]
@@ -158,10 +140,10 @@ class TestWhatWasDone(unittest.TestCase):
 
     def test_changes_to_one_account_stay_apart(self):
         sent = [step("send", {"account_id": "A1", "payee": name}, "ok") for name in ("Ann", "Bo")]
-        self.assertRegex(notes(*sent), r"send\(A1, payee=Ann\) -> ok\n#4 send\(A1, payee=Bo\)")
+        self.assertRegex(lines(*sent), r"send\(A1, payee=Ann\) -> ok\n#4 send\(A1, payee=Bo\)")
 
     def test_a_stored_note_is_written_again_as_it_was(self):
-        lines = [
+        stored = [
             "get_user(U7): name.first=Mia, cards[C44]{brand=visa, last=7447}, trips=[T11, T22]",
             "get_seat(S1): row=14A (may have changed since)",
             "book(U7, cabin=economy) -> error: no seats: try later; code=E42",
@@ -170,10 +152,10 @@ class TestWhatWasDone(unittest.TestCase):
             "the user mentioned zip=78750, X9Y9",
         ]
         note = (
-            "[#1-9 omitted:" + "".join(f"\n#{n} {line}" for n, line in enumerate(lines, 1)) + "\n]"
+            "[#1-9 omitted:" + "".join(f"\n#{n} {line}" for n, line in enumerate(stored, 1)) + "\n]"
         )
         told = notes([assistant(note), user("Go on.")])
-        self.assertIn("".join(f"\n#1 {line}" for line in lines), told)
+        self.assertIn("".join(f"\n#1 {line}" for line in stored), told)
 
     def test_the_counts_carry_over_when_the_output_is_fed_back(self):
         view = []
@@ -197,22 +179,25 @@ class TestWhatWasDone(unittest.TestCase):
 
     def test_tool_kinds(self):
         steps = [
-            step("consult", {"topic": t}, f"Advice on the {t}. {LONG[:90]}") for t in WORDS[:2]
+            step("consult", {"topic": t}, f"Advice on the {t}. {LONG[:400]}") for t in WORDS[:2]
         ]
+        reads = [step("read", {"path": f"{n}.py"}, LONG[:300]) for n in range(40)]
         for kind, results, changes in (
             ("keep", 2, 0),
-            ("latest", 1, 0),
+            ("latest", 1, 1),
             ("change", 0, 2),
             ("read", 0, 0),
         ):
-            text = shown(faded(*steps, tool_kinds={"consult": kind}))
+            history = [TASK, *(message for messages in steps + reads for message in messages)]
+            text = shown(MemoryContext(1500, tool_kinds={"consult": kind}).fit(history))
             self.assertEqual(
                 (text.count("Advice on"), text.count(") -> ")), (results, changes), kind
             )
 
     def test_lines_carry_over_when_the_output_is_fed_back(self):
+        failure = f"Error: not enough seats{PADDING}"
         for form in FORMATS:
-            view = [TASK, *step("book", {"flight_id": "HAT139"}, "Error: not enough seats", form)]
+            view = [TASK, *step("book", {"flight_id": "HAT139"}, failure, form)]
             for n in range(40):
                 view = MemoryContext(500).fit(view + chatter(1, n))
             self.assertEqual(shown(view).count("book(HAT139) -> error: not enough seats"), 1)

@@ -33,6 +33,9 @@ class Expectations:
     def visible(self, wanted):
         return place(wanted, self.text) >= 0
 
+    def hidden(self, unwanted):
+        return not self.visible(unwanted)
+
     def tool_only(self, wanted):
         return place(wanted, shown(self.view, "user", "assistant", "call")) < 0
 

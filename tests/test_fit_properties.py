@@ -74,8 +74,8 @@ class TestProperties(unittest.TestCase):
             for n in range(20):
                 people = [{"id": f"P{n}x{k}", "phone": f"555-{n:02}{k}9"} for k in range(3)]
                 debt = rng.choice(["-${},250.00", "{}.299,50 EUR", "{}.5 million"]).format(n + 100)
-                owners |= {p["phone"]: rf"G{n}\).*people\[{p['id']}\][.{{]phone=" for p in people}
-                owners[f"{n + 100}"] = rf"A{n}\).*debt=(?={re.escape(debt)}).*?"
+                owners |= {p["phone"]: rf"G{n}\).*\(id, phone\).* {p['id']}, " for p in people}
+                owners[f"{n + 100}"] = rf"A{n}\).*Debt=(?={re.escape(debt)}).*?"
                 steps.append(("get_group", {"id": f"G{n}"}, {"people": people, "x": LONG[:600]}))
                 steps.append(("get_debt", {"id": f"A{n}"}, f"Debt: {debt}{PADDING[:600]}"))
             for _, _, view in self.views(form, budget, steps):
@@ -128,7 +128,7 @@ class TestProperties(unittest.TestCase):
                 ours = said(view, "assistant", "user")
                 self.assertNotRegex(ours, r"wipe\W*_?every|(?m:^#2 pay|^user:)")
 
-    def test_a_call_shows_only_what_the_model_wrote(self):
+    def test_a_call_is_as_it_was_written_and_only_the_newest_may_lose_an_argument(self):
         def given(messages):
             found = (a for m in messages for _, a in calls_in(m))
             return [json.loads(a) if isinstance(a, str) else a for a in found]
@@ -148,11 +148,14 @@ class TestProperties(unittest.TestCase):
                 for n in range(15)
             ]
             for _, history, view in self.views(form, budget, steps):
-                for arguments in given(view):
+                calls = given(view)
+                for arguments in calls:
                     self.assertTrue(any(arguments.items() <= a.items() for a in given(history)))
-                    left_out += len(arguments) < 3
-                    self.assertTrue(len(arguments) == 3 or "argument of #" in shown(view, "result"))
-        self.assertGreater(left_out, 20)
+                    if len(arguments) < 3:
+                        self.assertIs(arguments, calls[-1])
+                        self.assertIn("argument of #", shown(view, "result"))
+                        left_out += 1
+        self.assertGreater(left_out, 10)
 
     def test_role_order_is_kept(self):
         for seed in some(range(25)):

@@ -12,7 +12,6 @@ from tests.histories import (
     broken_rules,
     chatter,
     kept_order,
-    said,
     shown,
     step,
     user,
@@ -35,9 +34,7 @@ class TestSummaries(unittest.TestCase):
             compactions += context.stats["compacted"]
             self.assertEqual(hook.call_count, compactions)
             self.assertLessEqual(size(view), 1500)
-        self.assertRegex(
-            said(view, "assistant"), rf"(?s)too late.*Digest {compactions}\.\n +All is"
-        )
+        self.assertRegex(shown(view), rf"(?s)too late.*Digest {compactions}\.\n +All is")
         berths = [
             int(n) for c in hook.call_args_list for n in re.findall(r"Berth (\d+)", c.args[0])
         ]

@@ -5,6 +5,7 @@ import random
 import tempfile
 import unittest
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 from xml.etree import ElementTree
@@ -14,7 +15,7 @@ import memory_logs_files
 import metrics
 from baselines import RIVALS
 from data_loader import load_labelled, load_locomo, load_locomo_dataset, load_log
-from log_replay import TRIMMERS, Replay, measure, model_calls, sample
+from log_replay import TRIMMERS, Replay, measure, model_calls, sample, size, text_of
 from memory_engine import RecencyOnlyBaseline, recommended_engine
 from report import Beside, Chart, Passage, Series, Table, Timeline, as_html, as_svg, as_text, clip
 from scenarios import SCENARIOS
@@ -207,9 +208,20 @@ class TestLogReplay(unittest.TestCase):
                 kept, {"fit": 1, "fit, fed back": 1, "window": 0, "stepped": 0, "masking": 0}
             )
 
+    def test_masking_blanks_old_results_for_good_and_keeps_the_words(self):
+        for form in FORMATS:
+            log, trim, views = [TASK], TRIMMERS["masking"](3000), []
+            for n in range(30):
+                log = log + exchange(form, n, [({"page": n}, f"Page {n}. " + "word " * 200)])
+                views.append(trim(log))
+            self.assertEqual((len(views[-1]), views[-1][-2:]), (len(log), log[-2:]))
+            self.assertIn("[output omitted]", text_of(views[-1][2]))
+            self.assertLessEqual(max(map(size, views)), 3000)
+            self.assertLess(sum(new[: len(old)] != old for old, new in pairwise(views)), 5)
+
     def test_a_sample_gives_each_of_its_calls_what_a_whole_replay_does(self):
         replay = Replay(random_history("chat", 2, turns=fewer(30))[0])
-        for trimmer in (TRIMMERS[name] for name in ("fit", "stepped", "window")):
+        for trimmer in (TRIMMERS[name] for name in ("fit", "masking", "stepped", "window")):
             halves = [{at for at in replay.points if at // 20 % 2 == odd} for odd in (0, 1)]
             counts = [replay.counts(900, trimmer(900), only) for only in (*halves, replay.points)]
             for n in counts:

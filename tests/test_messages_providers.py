@@ -196,11 +196,15 @@ class TestResponses(unittest.TestCase):
     def test_an_unknown_item_is_charged_for_and_goes_with_its_neighbour(self):
         item = {"type": "weather_report", "forecast": "Gales from the north-west. " * 5}
         self.assertGreater(size([item]), 30)
+        budgets = range(200, 1400, 20)
         for place, neighbour in ((9, 10), (10, 9)):  # before a reply, and after one
             history, warm = [TASK, *chatter(30)], MemoryContext(500)
             history.insert(place, item)
-            kept = [(item in view, history[neighbour] in view) for view in views(history)]
-            self.assertEqual(set(kept), {(False, False), (True, True)})
+            having = [view for view in views(history, budgets) if item in view]
+            self.assertTrue(0 < len(having) < len(budgets))
+            for view in having:
+                beside = view[view.index(item) + neighbour - place]
+                self.assertIn(history[neighbour]["content"], beside["content"])
             for stop in (*range(1, 30), place + 1):
                 self.assertEqual(warm.fit(history[:stop]), MemoryContext(500).fit(history[:stop]))
         with self.assertRaisesRegex(ValueError, "unknown format.*'human'.*pydantic-ai"):
@@ -220,7 +224,7 @@ class TestResponses(unittest.TestCase):
         sent = {"type": "mcp_call", "id": "m", "name": "send_mail", "server_label": "post"}
         sent |= {"arguments": json.dumps({"to": "ada@example.com", "body": LONG}), "error": "full"}
         view = MemoryContext(400).fit([TASK, sent, *chatter(40)])
-        self.assertIn("send_mail(ada@example.com) -> error", shown(view))
+        self.assertRegex(shown(view), r"send_mail\(ada@example.com, body=.*\) -> error")
 
     def test_an_approved_call_stays_with_its_approval_and_has_one_line(self):
         call = {"name": "send_mail", "server_label": "post", "arguments": '{"to": "ada@b.example"}'}
@@ -308,17 +312,17 @@ class TestAnthropic(unittest.TestCase):
         def reminder(words):
             return {"role": "system", "clear_at": "next_user_message", "content": words}
 
-        history, context, last = [TASK, reminder(LONG)], MemoryContext(1500), []
+        history, context, last = [TASK, reminder(LONG * 3)], MemoryContext(4000), []
         compactions = 0
-        for n in range(60):
+        for n in range(150):
             history += [*chatter(1, n), reminder(f"Reminder {n}. {LONG[:150]}")]
             view = context.fit(history)
             self.assertEqual(view[-2:], history[-2:])
-            self.assertLessEqual(size(view) + size([user(view[-1]["content"])]), 1500)
+            self.assertLessEqual(size(view) + size([user(view[-1]["content"])]), 4000)
             self.assertNotRegex("".join(m["role"][0] for m in view), "^s|as|su|ss")
             compactions, last = compactions + (view[: len(last)] != last), view
-        self.assertLess(compactions, 25)
-        self.assertEqual(view, MemoryContext(1500).fit(history))
+        self.assertTrue(0 < compactions < 25, compactions)
+        self.assertEqual(view, MemoryContext(4000).fit(history))
 
     def test_a_compaction_block_stays_while_the_result_beside_it_is_cut(self):
         call, result = exchange("anthropic", 1, [({}, LONG * 3)])
@@ -388,7 +392,7 @@ class TestBedrock(unittest.TestCase):
         for message in history:
             message["content"].append(point := {"cachePoint": {"type": "default"}})
         self.assertEqual([m["content"][-1] for m in MemoryContext(200).fit(history)], [point] * 3)
-        view = MemoryContext(200).fit(history + formats.to_bedrock(chatter(40)))
+        view = MemoryContext(300).fit(history + formats.to_bedrock(chatter(40)))
         self.assertIn("book(B7) -> error", dump(view))
 
     def test_guarded_words_are_the_users(self):

@@ -112,7 +112,7 @@ class TestScripts(unittest.TestCase):
             input=log,
             env={"PYTHONIOENCODING": "ascii"},
         )
-        self.assertRegex(text, r"Kept: .* 8 of 8 .* [0-7] of 8 .* [0-7] of 8")
+        self.assertRegex(text, r"Kept: .* 8 of 8(?: .* [0-7] of 8){3}")
         self.assertIn("Trimming costs more than it saves", text)
         self.assertIn("&lt;b&gt;", self.out.read_text(encoding="utf-8"))
 
@@ -126,8 +126,8 @@ class TestScripts(unittest.TestCase):
         for message in sent:
             self.assertIn(message["content"] or "", text)
             self.assertIn(message["content"] or "", page)
-        self.assertIn(log[5]["content"], page)
-        self.assertNotIn(log[5]["content"], text)
+        self.assertIn(log[9]["content"], page)
+        self.assertNotIn(log[9]["content"], text)
 
     def test_a_log_of_each_request_is_one_conversation(self):
         (log,) = load_log(LOG)

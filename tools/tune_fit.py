@@ -1,42 +1,41 @@
-"""Replay logs through `fit` with its tuned numbers as they are, then with each change.
+"""Replay logs through `fit` with its numbers as they are, then with each change.
 
-python3 tools/tune_fit.py logs.jsonl 8000 32000 --set TAIL=0.3 "HEADROOM=(0.2, 0.4)"
+python3 tools/tune_fit.py logs.jsonl 8000 32000 --set reply=800 HEADROOM=0.3
 
-A share of the room takes one number, or a pair: for a small room and for a large one.
+A name is a row of the table of stabilities, or a number in capitals of `memory_fit_choice`,
+`memory_fit_pieces` or `memory_fit_planner`.
 """
 
 import sys
-from ast import literal_eval
 from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # not needed once installed
 
-import memory_fit_tuning
+import memory_fit_choice
+import memory_fit_pieces
+import memory_fit_planner
 from benchmark import log_table
 from data_loader import load_histories
 from log_replay import TRIMMERS, Fit, Trimmer
-from memory_fit_tuning import Amount
+from memory_fit_choice import STABILITY
 from report import as_text, make_parser, positive, run
 
-NUMBERS = {
-    name: value
-    for name, value in vars(memory_fit_tuning).items()
-    if name.isupper() and isinstance(value, (int, float, tuple))
+MODULES = (memory_fit_choice, memory_fit_pieces, memory_fit_planner)
+NAMES = """LATER COVERED USED WHOLE CUT ANSWER_CHARS LIKENESS COVERAGE MATCHES RUN_CHARS
+RECORD_CHARS ASIDE_CHARS HEADROOM CACHED_ROOM REPEATED_SHARE""".split()
+NUMBERS = {name: kind.stability for name, kind in STABILITY.items()} | {
+    name: value for module in MODULES for name, value in vars(module).items() if name in NAMES
 }
 
 
-def fit_with(changes: dict[str, object], max_tokens: int) -> Fit:
+def fit_with(changes: dict[str, float], max_tokens: int) -> Fit:
     for name, value in (NUMBERS | changes).items():
-        setattr(memory_fit_tuning, name, value)
+        if name in STABILITY:
+            STABILITY[name] = STABILITY[name]._replace(stability=value)
+        for module in (module for module in MODULES if hasattr(module, name) and name.isupper()):
+            setattr(module, name, value)
     return TRIMMERS["fit"](max_tokens)
-
-
-def changed(old: object, new: object) -> object:
-    if not isinstance(old, Amount):
-        return new
-    small, large = new if isinstance(new, tuple) else (new, new)
-    return old._replace(small=float(small), large=float(large))
 
 
 def main() -> None:
@@ -50,12 +49,10 @@ def main() -> None:
         name, _, value = setting.partition("=")
         if name not in NUMBERS:
             parser.error(f"{name!r} is not one of {', '.join(NUMBERS)}")
-        try:
-            trimmers[setting] = partial(
-                fit_with, {name: changed(NUMBERS[name], literal_eval(value))}
-            )
-        except (SyntaxError, TypeError, ValueError):
-            parser.error(f"{setting!r} must give a number, or a pair of them")
+        if not value.replace(".", "", 1).isdecimal() or not float(value):
+            parser.error(f"{setting!r} must give a number above 0")
+        number = int(value) if value.isdecimal() else float(value)
+        trimmers[setting] = partial(fit_with, {name: number})
     print(as_text([log_table(load_histories(args.logs), args.budget, trimmers)]))
 
 

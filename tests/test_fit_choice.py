@@ -3,7 +3,7 @@
 import unittest
 
 from memory_context import MemoryContext
-from tests.fading import WORDS, faded, notes, statements
+from tests.fading import WORDS, faded, notes, remarks, statements
 from tests.histories import (
     LONG,
     TASK,
@@ -90,7 +90,9 @@ class TestTheUsersWords(unittest.TestCase):
             ({"OUT>>": True}, []),
             ({"OUT>>": True, "<outp": False}, [tagged]),
         ):
-            view = faded(turns, is_observation=lambda m, v=verdicts: v.get(m["content"][:5]))
+            view = faded(
+                turns, remarks(40), is_observation=lambda m, v=verdicts: v.get(m["content"][:5])
+            )
             self.assertEqual([m for m in view if m in (odd, tagged)], kept)
 
 
