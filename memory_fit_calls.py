@@ -5,7 +5,6 @@ book_reservation(mia_3668, cabin=economy) -> error: not enough seats
 
 from __future__ import annotations
 
-import json
 import math
 import re
 from ast import literal_eval
@@ -13,13 +12,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from memory_messages import Part, Result, arguments_parts
-from memory_messages_copies import MAX_DEPTH
+from memory_messages_copies import parsed
 from memory_messages_groups import Group
-from memory_secrets import is_secret_name, one_line
+from memory_secrets import is_secret_field, is_secret_name, one_line
 from memory_text import SCAN_LIMIT, Span, clip, line_at
 
 __all__: list[str] = []  # for the library's own use
@@ -39,38 +38,6 @@ TOOL_KINDS = ("read", "change", "latest", "keep")  # those that a caller may giv
 _ARGUMENT_CHARS, _QUOTE_CHARS = 60, 140  # on a line: of one text, and of a command or an error
 
 
-# ---- JSON, with its numbers as they were written -----------------------------------------------
-
-_MOST_JSON_CHARS = 300_000  # parsing takes ten times a text's size
-
-
-class Number(str):
-    """So that 19.90 does not become 19.9."""
-
-
-_decode = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=Number).decode
-
-
-def parsed(text: str, limit: float = _MOST_JSON_CHARS) -> Any:
-    """The object or list that a text holds. None if it is too long or too deep to walk."""
-    if len(text) > limit or text[:40].lstrip()[:1] not in ("{", "["):
-        return None
-    try:
-        data = _decode(text)
-    except (ValueError, RecursionError):
-        return None
-    may_be_deep = text.count("{") + text.count("[") > MAX_DEPTH
-    return None if may_be_deep and _is_too_deep(data) else data
-
-
-def _is_too_deep(data: Any) -> bool:
-    level = [data]
-    for _ in range(MAX_DEPTH):
-        inner = chain.from_iterable(x.values() if isinstance(x, dict) else x for x in level)
-        level = [value for value in inner if isinstance(value, (dict, list))]
-    return bool(level)
-
-
 # ---- A call ------------------------------------------------------------------------------------
 
 _FILE_KEY = re.compile(r"(?:^|_)(?:path|file|filename)$|(?:Path|File)$|^filepath$").search
@@ -78,6 +45,7 @@ _ID_KEY = re.compile(r"(?:^|_)(?:id|url|name|number|account|target|to)$|[a-z]I[d
 _PATCHED_FILE = re.compile(r"(?:\*\*\* \w+ File: |(?m:^)\+\+\+ (?:b/)?)([^\s\\\"']+)").findall
 _INSTRUCTION_FILE = re.compile(r"(?:^|/)(?:AGENTS|CLAUDE|GEMINI|SKILL|CONTRIBUTING)\.md$").search
 _OPERATIONS = ("command", "action", "operation")
+_DESTINATIONS = ("destination", "dest", "target", "to")
 _WHOLE_TEXT_KEYS = frozenset(("content", "contents", "file_text"))
 
 
@@ -218,34 +186,42 @@ def _arguments_of(parts: Sequence[Part]) -> dict[str, Any]:
 
 def _shown_arguments(action: Action) -> Iterator[str]:
     """Those that say what a call is about come first. Of a change to a file, there are no more."""
-    texts, files = action.texts, action.files
+    texts, files, given = action.texts, action.files, dict(islice(action.arguments.items(), 20))
     if files and action.kind == "change":
         yield from (texts[key] for key in _OPERATIONS if key in texts and len(texts[key]) < 30)
         yield from files
+        yield from (
+            f"{key}={texts[key]}" for key in _DESTINATIONS if texts.get(key, files[0]) not in files
+        )
         return
-    names_secret = any(
-        len(text) < _ARGUMENT_CHARS and is_secret_name(text) for text in texts.values()
-    )
-    keys = sorted(islice(texts, 20), key=lambda key: not (_FILE_KEY(key) or _ID_KEY(key)))
-    for place, key in enumerate(keys):
-        text = texts[key]
-        if is_secret_name(key) or (names_secret and key == "value"):
-            text = "***"
+    for place, key in enumerate(
+        sorted(given, key=lambda key: not (_FILE_KEY(key) or _ID_KEY(key)))
+    ):
+        text = _values(key, given)
+        if isinstance(given[key], (dict, list)):
+            text = text and f"[{clip(one_line(text), _QUOTE_CHARS)}]"
         elif len(text.split(maxsplit=1)) > 1:
             text = f'"{clip(one_line(text), _ARGUMENT_CHARS)}"'
-        yield f"{key}={text}" if place or text.isdigit() or text == "***" else text
-    for key, value in islice(action.arguments.items(), 20):
-        if value and isinstance(value, (dict, list)):
-            yield f"{key}=[{clip(one_line(_values(key, value)), _QUOTE_CHARS)}]"
+        if text:
+            is_bare = not place and key in texts and not text.isdigit() and text != "***"
+            yield text if is_bare else f"{key}={text}"
 
 
-def _values(key: str, value: Any) -> str:
-    """A nested argument without its keys: HAT12 2024-05-20; HAT34 2024-05-21."""
-    if is_secret_name(key):
+def _values(key: str, record: Mapping[str, Any]) -> str:
+    """An argument without the keys within it: HAT12 2024-05-20; HAT34 2024-05-21."""
+    if is_secret_field(key, record):
         return "***"
-    if isinstance(value, dict):
-        return " ".join(_values(*field) for field in islice(value.items(), 20))
-    return "; ".join(_values("", v) for v in value[:20]) if isinstance(value, list) else str(value)
+    if isinstance(value := record[key], dict):
+        return " ".join(_values(inner, value) for inner in islice(value, _QUOTE_CHARS))
+    if isinstance(value, list):
+        return "; ".join(_values("", {"": inner}) for inner in value[:_QUOTE_CHARS])
+    return (
+        value[:SCAN_LIMIT]
+        if isinstance(value, str)
+        else ""
+        if value is None
+        else str(value).lower()
+    )
 
 
 # ---- Its kind, by its name ---------------------------------------------------------------------
@@ -401,13 +377,13 @@ _REPORT = re.compile(  # a line that reports one: by how it opens, or by a log's
     r"|(?:\w+ ){0,2}(?:not found|does not exist)|错误|エラー)"
     r"|^\W{0,3}(?:[\w.]+(?:Error|Exception)\b|E[A-Z]{4,}:|(?:HTTP )?[45]\d\d [A-Z][a-z])"
     r"|FAIL|ERROR|FATAL|CRITICAL|Error: |Exception: |error(?::| TS|\[| [A-Z]+\d)"
-    r"|fatal: |panic(?::|ked)|not ok |[Tt]imed out|[1-9]0* failed|failed[:\n]|✗|✕",
+    r"|fatal: |panic(?::|ked)|not ok |[Tt]imed out|[1-9]0* failed|(?<!\b0 )failed[:\n]|✗|✕",
     re.MULTILINE,
 )
 _WORD = re.compile(  # a word for one, which a line may also use of something else
     r"\b(?:(?<!no )(?<!\b0 )(?<!without )(?:errors?|fail(?:ed|ure))"
-    r"|fatal|crash\w*|(?:oom)?killed|unhealthy|denied|declined|rejected|refused|invalid"
-    r"|insufficient|unauthori[sz]ed|forbidden|timed out|unavailable|cannot|unable|could not"
+    r"|fatal|crash\w*|(?:oom)?killed|unhealthy|denied|declined|rejected|refused|invalid|unsuccessful"
+    r"|insufficient|unauthori[sz]ed|forbidden|timed? ?out|unavailable|cannot|unable|could not"
     r"|not (?:found|allowed|enough|available|permitted|possible|authenticated)|does not exist"
     r"|(?:was|were|has|have)(?: not|n't)|fehlgeschlagen|abgelehnt|échec|échoué|fall[óa]|fallid[oa]"
     r"|falhou|не удалось)\b(?![./_-]\w|[\"']?[:=] ?(?:null|none|false|0|\"\"|\[\]))|失败|失敗",
@@ -416,7 +392,6 @@ _WORD = re.compile(  # a word for one, which a line may also use of something el
 _IS_SOURCE = re.compile(  # a line of a diff, a comment or a listing shows code, and no event
     r"[-+](?![-+])|\s*(?://|/\*|\* |# |\d+(?:→|\t))|[\w./-]+:\d+:\s*(?://|#|\t)"
 ).match
-_FAILED_STATUS = ("error", "failed", "failure", "denied", "rejected", "declined", "timeout")
 _REASON_KEYS = ("message", "reason", "detail", "body", "stderr", "code", "status")
 _MOST_MATCHES, _MOST_SHAPES, _MOST_ALIKE = 100_000, 2000, 20
 
@@ -476,8 +451,12 @@ def _has_failed_status(fields: Mapping[str, Any], is_read: bool) -> bool:
         return True
     for key in ("status", "statuscode", "result", "code"):
         status = str(fields.get(key))[:20].lower()
-        is_http = re.fullmatch(r"[45]\d\d", status) and key.startswith("status")
-        if is_http or status in (("error",) if is_read else _FAILED_STATUS):
+        is_http = re.fullmatch(r"[45]\d\d", status) and (key.startswith("status") or not is_read)
+        if (
+            is_http
+            or status == "error"
+            or (not is_read and _failure_word(status.replace("_", " ")))
+        ):
             return True
     return False
 
@@ -513,11 +492,11 @@ _NO_CHANGE = re.compile(
     r"no (?:changes?|replacements?)\b|nothing (?:to|was)\b", re.IGNORECASE
 ).match
 _REFUSAL = re.compile(
-    r"\b(?:user|human|operator)\b[^.\n]{0,20}\b(?:rejected|refused|denied|declined|doesn't want"
-    r"|did not (?:approve|allow)|said no)|(?:rejected|refused|denied|declined) by (?:the )?(?:user"
-    r"|human|operator)|^tool (?:call|execution) was not approved",
+    r"\W*(?:\w+[:>] ?)?(?:(?:the )?(?:user|human|operator) (?:has )?(?:rejected|refused|denied"
+    r"|declined|doesn't want|did not (?:approve|allow)|said no)|tool \w+ was not approved"
+    r"|(?:\S+ ){0,6}(?:rejected|refused|denied|declined) by (?:the )?(?:user|human|operator))",
     re.IGNORECASE,
-).search
+).match
 _WAS_STOPPED = re.compile(
     r"^\W{0,3}(?:(?:the )?(?:command|process|request|run|execution|operation) (?:was )?)?"
     r"(?:aborted|interrupted|killed|terminated|timed out)\b[^\n]{0,60}\s*\Z",
@@ -532,6 +511,7 @@ _TALLY = re.compile(r"\b\d+ (?:tests? )?(?:pass(?:ed|ing)|fail(?:ed|ing|ures?)|e
 _GIVES_HANDLE = re.compile(r"https?://|\b(?=[a-f]*\d)[\da-f]{7,40}\b").search  # a link, a hash
 _TOLD = re.compile(r"\[… #\d+ omitted …\]\n.*?\) -> ([a-z ]+)([^\[\]\n]{0,200})").match
 _IS_ID = re.compile(r"(?a)(?:\w{1,30}(?:_id|Id|ID)|id)=(?:[^\W_]{1,36}(?:[_-]|$)){1,5}").fullmatch
+_COMPLAINS = re.compile(r"[a-z]+: .{0,200}(?:No such|denied|not found|cannot).{0,200}\s*").fullmatch
 _IS_WRAPPING = re.compile(r"\s*(?:<.*>|\[[^\]]*\])\s*").fullmatch
 _EDGE_CHARS = 300  # a result's verdict stands at its start or its end
 _BRACKETS = str.maketrans("[]", "()")
@@ -545,7 +525,8 @@ def _outcome_of(action: Action, flag: bool | None) -> Outcome:
     if not (flag or is_read) and (handle := _HANDLE(text[:_EDGE_CHARS])):
         return Outcome("started", f", id {handle[1]}")
     if action.command:
-        return _of_command(text, is_read, flag)
+        is_secret = len(text.split(maxsplit=1)) == 1 and is_secret_name(action.head)
+        return _of_command("" if is_secret else text, is_read, flag)
     data = action.data
     text = text if data else _unwrapped(text)[0]
     reported = json_error(data, is_read)
@@ -579,7 +560,7 @@ def _of_command(text: str, is_read: bool, flag: bool | None) -> Outcome:
     if flag:
         return _error(_telling_line(text), tally)
     if is_read:
-        return Outcome("")
+        return _error(text) if flag is None and not exited and _COMPLAINS(text) else Outcome("")
     status = "ok" if exited or flag is False else "ran"
     if failures(text[-_COMMAND_CHARS:]):
         return Outcome(status, tally + _printed(_telling_line(text)))
@@ -589,9 +570,10 @@ def _of_command(text: str, is_read: bool, flag: bool | None) -> Outcome:
 
 
 def _tally(text: str) -> str:
-    """How many tests passed and failed, by the last line that counts them."""
-    counts = map(_TALLY, reversed(text[-1000:].splitlines()))
-    return "".join(f", {count}" for count in next(filter(None, counts), ())[:4])
+    """How many tests passed and failed, by the last line that counts any."""
+    lines = map(_TALLY, reversed(text[-_COMMAND_CHARS:].splitlines()))
+    counts = (counts for counts in lines if any(count[0] != "0" for count in counts))
+    return "".join(f", {count}" for count in next(counts, ())[:4])
 
 
 def _own_lines(text: str) -> list[str]:
@@ -614,7 +596,9 @@ def _of_change(tool: str, text: str, data: Any, flag: bool | None) -> Outcome:
         return _worded(tool, opening, text)
     fields = data if isinstance(data, dict) else {}
     words = str(fields.get("message") or fields.get("detail") or "")[:200]
-    return _error(words) if _worded(tool, words, words).failed else Outcome("ok")
+    if _worded(tool, words, words).failed:
+        return _error(words)
+    return Outcome("returned" if next(iter(fields.values()), None) is False else "ok")
 
 
 def _worded(tool: str, opening: str, text: str) -> Outcome:

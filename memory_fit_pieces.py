@@ -13,7 +13,7 @@ from itertools import groupby, islice
 from typing import Any, Literal
 
 from memory_engine import asks, is_rule
-from memory_fit_calls import FENCE, Action, Number, actions_in, command_in, failures
+from memory_fit_calls import FENCE, Action, actions_in, command_in, failures
 from memory_fit_recall import RECALL_TOOL
 from memory_fit_writing import (
     LEFT_OUT,
@@ -27,12 +27,13 @@ from memory_fit_writing import (
     stored_lines,
 )
 from memory_messages import Entry, Part, size
+from memory_messages_copies import Number
 from memory_messages_groups import Group
 from memory_messages_notes import split_thinking
 from memory_messages_order import repaired
 from memory_ranking import Passage, passages
 from memory_search import terms_of
-from memory_secrets import is_secret_name, masked, one_line
+from memory_secrets import is_secret_field, is_secret_name, masked, one_line
 from memory_text import SCAN_LIMIT, Span, clip, is_code, paragraphs, sentences
 
 __all__: list[str] = []  # for the library's own use
@@ -275,13 +276,15 @@ class Step:
 
     @cached_property
     def words(self) -> list[Piece]:
-        """The user's. One that differs only in its numbers, as scheduled ones do, covers it."""
+        """The user's. One with the same rules that differs only in its numbers covers it."""
         found: list[Piece] = []
         for spot, text in self._spoken():
             for span in _runs(text, 2 * RUN_CHARS):
-                kind = "request" if found else _kind_of_words(text[slice(*span)])
+                said = text[slice(*span)]
+                rules = [] if found else [said[slice(*rule)] for rule in _rule_spans(said)]
+                kind = "request" if found else "rule" if rules else "user"
                 run = self.passage(kind, spot, text, span, max(0, len(found) - 1))
-                run.slots = run.writes = [("words", re.sub(r"\d+", "", run.text))]
+                run.slots = run.writes = [(re.sub(r"\d+", "", run.text), *rules)]
                 found.append(run)
         return found
 
@@ -318,8 +321,8 @@ class Step:
     @cached_property
     def quotes(self) -> list[Quote]:
         if self.group.stored:
-            lines = filter(None, map(_QUOTE, stored_lines(self.group.stored)))
-            return [self._quote(self.group.start, line[2], line[1]) for line in lines]
+            lines = ((place, _QUOTE(line)) for place, line in self._stored_lines)
+            return [self._quote(self.group.start, q[2], q[1], place) for place, q in lines if q]
         found = []
         for place, text in _said_by_model(self.group):
             message, text = self.group.entries[place].message, split_thinking(text)[1]
@@ -333,9 +336,9 @@ class Step:
                 found.append(self._quote(action.ref, text, "I"))
         return [quote for quote in found if quote.runs]
 
-    def _quote(self, ref: int, text: str, speaker: str) -> Quote:
+    def _quote(self, ref: int, text: str, speaker: str, first: int = 0) -> Quote:
         runs, is_aside = [], bool(self.actions) and len(text) < ASIDE_CHARS
-        for place, span in enumerate(_runs(text, RUN_CHARS)):
+        for place, span in enumerate(_runs(text, RUN_CHARS), first):
             said = text[slice(*span)]
             kind = "aside" if is_aside or is_code(text, span) else "reply"
             slots = [re.sub(r"\d+", "", said)]
@@ -345,16 +348,22 @@ class Step:
     @cached_property
     def listings(self) -> list[Listing]:
         if self.group.stored:
-            lines = (line for line in stored_lines(self.group.stored) if not _QUOTE(line))
-            return [Listing(self.group.start, self._stored_line(line), []) for line in lines]
+            lines = (self._stored_line(*line) for line in self._stored_lines if not _QUOTE(line[1]))
+            return [Listing(self.group.start, line, []) for line in lines]
         actions = (a for a in self.actions if a.kind != "speech" and a.tool != RECALL_TOOL)
         return [self._listing(action) for action in actions]
 
-    def _stored_line(self, text: str) -> Piece:
+    @cached_property
+    def _stored_lines(self) -> list[tuple[int, str]]:
+        """They are all of one age, so each has its place from the end: the earlier fade first."""
+        lines = list(stored_lines(self.group.stored))
+        return [(len(lines) - 1 - k, line) for k, line in enumerate(lines)]
+
+    def _stored_line(self, place: int, text: str) -> Piece:
         head, arrow, _ = text.partition("\n")[0].partition(") -> ")
         kind = "change" if arrow else "record" if "=" in text else "read"
         slots = [head.partition("): ")[0] + ")"]
-        return Piece(self, kind, "line", text, names=_NAMES(text), slots=slots, writes=slots)
+        return Piece(self, kind, "line", text, place, (), _NAMES(text), slots, slots)
 
     def _listing(self, action: Action) -> Listing:
         """A call that failed covers only other failures."""
@@ -426,11 +435,6 @@ def _rule_spans(text: str) -> list[Span]:
     return [span for span, sentence in said if is_rule(sentence)]
 
 
-def _kind_of_words(text: str) -> str:
-    said = (text[slice(*span)] for span in sentences(text))
-    return "rule" if any(map(is_rule, said)) else "user"
-
-
 def _said_by_model(group: Group) -> Iterator[tuple[int, str]]:
     """The words of each of the model's messages. A reply in chunks stands with the last."""
     chunks = ""
@@ -454,7 +458,7 @@ _IS_PROSE = re.compile(  # a sentence can be written without spaces, too
     r"[\u0e00-\u0e7f\u3040-\u9fff\uac00-\ud7af]{7}|[。，！？：\[\]{}\x00-\x1f\x7f-\x9f\u200b-\u200f]"
     r"|: |^[A-Za-z]+(?:[^A-Za-z\d/][A-Za-z]+){6}"
 ).search
-_PAIR = re.compile(r"(?<!\S)(\w{1,30})=([^\s,;]{1,80})(?=[\s,;]|$)(?!,\d)")
+_PAIR = re.compile(r"(?<!\S)(\w{1,30})=([^\s,;]{1,80})(?=[,;] | +\w+=|[ \r]*$)", re.MULTILINE)
 _FIELD = re.compile(r"^[ \t*•-]*(\w[\w ]{0,30})\**[:：]\** +(\S[^\n]{0,80}?)[ \r]*$", re.MULTILINE)
 
 
@@ -510,16 +514,18 @@ def _flat(data: Any) -> str:
     rows = _rows(data)
     if len(rows) > 1 and all(isinstance(r, dict) and list(r) == list(rows[0]) for r in rows):
         keys = list(filter(_is_value, rows[0]))
-        cells = (", ".join(_field(key, row[key]) for key in keys) for row in rows)
+        cells = (", ".join(_field(key, row) for key in keys) for row in rows)
         return f"({', '.join(keys)}): {'; '.join(cells)}"
     if isinstance(data, dict) and not rows:
-        shown = ((key, _field(key, value)) for key, value in data.items() if _is_value(key))
-        return ", ".join(f"{key}={text}" for key, text in shown if text not in ("…", "null"))
-    return ", ".join(_field("", value) for value in rows or data)
+        texts = {key: _field(key, data) if _is_value(key) else "…" for key in data}
+        fields = [f"{key}={text}" for key, text in texts.items() if text not in ("…", "null")]
+        return ", ".join(fields + ["…"] * ("…" in texts.values()))
+    return ", ".join(_field("", {"": value}) for value in rows or data)
 
 
-def _field(key: str, value: Any) -> str:
-    if is_secret_name(key):
+def _field(key: str, record: Mapping[str, Any]) -> str:
+    value = record[key]
+    if is_secret_field(key, record):
         return "***"
     if isinstance(value, str):
         return value if isinstance(value, Number) or _is_value(value) else "…"

@@ -12,10 +12,10 @@ from itertools import groupby
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from memory_fit_calls import FENCE, Kind, Number, command_in, json_error, parsed
+from memory_fit_calls import FENCE, Kind, command_in, json_error
 from memory_fit_recall import RECALL_TOOL, shorter_page
 from memory_messages import MESSAGE_TOKENS, Entry, Part, Path, size
-from memory_messages_copies import dump
+from memory_messages_copies import Number, dump, parsed
 from memory_messages_groups import Group
 from memory_messages_meter import Meter
 from memory_messages_order import Page, between_turns, repaired, reseated

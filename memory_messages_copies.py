@@ -1,4 +1,7 @@
-"""Copy a caller's messages, which may be an SDK's objects, and edit the copies by path."""
+"""Copy a caller's messages, which may be an SDK's objects, and edit the copies by path.
+
+It also reads the JSON within them.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ import math
 from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import fields, is_dataclass
+from itertools import chain
 from typing import Any
 
 from memory_messages import Edits, Insert, Path
@@ -100,3 +104,35 @@ def edited(raw: Any, edits: Edits, make_block: Callable[[Any], Any] = plain) -> 
             value = make_block(value) if len(path) == 2 and type(value) is dict else plain(value)
         raw = _with_edit(raw, path, value)
     return raw
+
+
+# ---- JSON, with its numbers as they were written -----------------------------------------------
+
+_MOST_JSON_CHARS = 300_000  # parsing takes ten times a text's size
+
+
+class Number(str):
+    """So that 19.90 does not become 19.9."""
+
+
+_decode = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=Number).decode
+
+
+def parsed(text: str, limit: float = _MOST_JSON_CHARS) -> Any:
+    """The object or list that a text holds. None if it is too long or too deep to walk."""
+    if len(text) > limit or text[:40].lstrip()[:1] not in ("{", "["):
+        return None
+    try:
+        data = _decode(text)
+    except (ValueError, RecursionError):
+        return None
+    may_be_deep = text.count("{") + text.count("[") > MAX_DEPTH
+    return None if may_be_deep and _is_too_deep(data) else data
+
+
+def _is_too_deep(data: Any) -> bool:
+    level = [data]
+    for _ in range(MAX_DEPTH):
+        inner = chain.from_iterable(x.values() if isinstance(x, dict) else x for x in level)
+        level = [value for value in inner if isinstance(value, (dict, list))]
+    return bool(level)

@@ -7,9 +7,9 @@ from functools import lru_cache
 from typing import Any
 
 from memory_engine import estimate_tokens
-from memory_fit_calls import parsed
 from memory_logs_files import History
 from memory_messages import Message, common_length
+from memory_messages_copies import parsed
 from memory_messages_formats import read
 from memory_messages_groups import Group, regroup
 from memory_messages_meter import Meter

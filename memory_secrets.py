@@ -1,67 +1,130 @@
-"""What is plainly a password, a key or a card number. Our own lines never repeat one."""
+"""What is plainly a password, a key or a card number. Our own lines never repeat one.
+
+A secret is known by its own shape, by its place in a command, or by the name before it.
+"""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
+from typing import Any
 
 __all__: list[str] = []  # for the library's own use
 
-_SECRET_NAME = (
-    r"pass(?:word|wort|wd|phrase|code)|(?<![a-z])(?:pwd|pin|cvv|cvc|ssn|otp)(?![a-z])|secret"
-    r"|(?<![\w ])pass(?=[\"']?(?:=|$))|(?-i:[A-Z]_(?:KEY|PASS)\b)"
-    r"|(?<!page_)(?<!page)(?<!next_)(?<!next)token(?![a-z])|credential|authorization|cookie"
-    r"|(?:api|access|private|license|auth)[ _-]?key|card[ _-]?(?:number|no\b)|security[ _]code"
+MASK = "***"
+
+_PASSWORD = (  # even a plain word is a secret under these names
+    r"pass(?:word|wort|wd|phrase|code)|(?<![a-z])pwd?|(?<=_)pass"
     r"|contraseña|mot de passe|пароль|密码"
 )
-is_secret_name = lru_cache(1024)(re.compile(_SECRET_NAME, re.IGNORECASE).search)
-_NAMED_SECRET = re.compile(
-    rf"((?:{_SECRET_NAME})\w{{0,20}}(?:(?: [\w'-]+){{0,4}} (?:is|ist|es|to)\b:?|[\"'*]*\s?[:=：是])"
-    r"\s*(?:bearer |basic )?|bearer |--password |://[^\s/:@]{1,60}:(?=\S{1,80}@)"
-    rf"|(?:{_SECRET_NAME}) (?=\S{{0,20}}\d)|curl [^\n]{{0,200}}?-u \S{{1,60}}?:"
-    r"|mysql [^\n]{0,200}?-p(?=\S)|sshpass -p ?)"
-    r"(?:\"[^\"\n]{1,200}\"|'[^'\n]{1,200}'|(?<=:)[^\s@\"']+(?=@)|[^\s\"',;&()]+(?![^\s\"',;&)]))",
+_CODE = r"(?<![a-z])(?:pin|cv[vc]|ssn|otp)|card[ _-]?(?:number|no)|security[ _]code"
+_KEY = (
+    r"secret|(?<!page_)(?<!page)(?<!next_)(?<!next)token|credentials?|authorization|cookie"
+    r"|(?:api|access|private|secret|license|auth)[ _-]?key|(?-i:[A-Z]_KEY)|(?<![a-z])pass"
+)
+_NAME = rf"(?:(?P<password>{_PASSWORD})|(?P<code>{_CODE})|{_KEY})(?![a-z]|_(?:count|limit|type))"
+is_secret_name = lru_cache(1024)(re.compile(_NAME, re.IGNORECASE).search)
+
+_VALUE = r"""(?P<value>"[^"\n]{1,200}"|'[^'\n]{1,200}'|[^\s"',;&()]{1,400}(?![^\s"',;&)]))"""
+_NAMED = re.compile(
+    rf"""{_NAME}(?:_\w{{1,20}})?(?:(?P<assigned>["'*]*\s?[:=：是]\**)|(?P<said>"""
+    r"(?: (?:for|to|on|of)(?: [\w'.-]+){1,3}?)?(?: is| was| ist| es|'s| to| -):?(?: now| still)?)?"
+    rf"(?=\s))\s*(?:bearer |basic )?(?={_VALUE})",
     re.IGNORECASE,
-)
-_MAY_NAME_SECRET = re.compile(
-    r"pass(?:[wpc]|\b)|pwd|pin(?![a-z])|cv[vc]|ssn|otp|secret|security.code|token|credential|cookie"
-    r"|authorization|_key|(?:api|access|private|license|auth).?key|card.?n|contras|пароль|密码"
-    r"|bearer|://|curl|mysql"
+).finditer
+_PLACED = re.compile(
+    r"(?:bearer |--password |sshpass -p ?|(?:curl [^\n]{0,200}?-u \S{1,60}?:)"
+    rf"|mysql [^\n]{{0,200}}?-p(?=\S)|login [^\n]{{0,200}}?-p ){_VALUE}"
+    r"|://[^\s/:@]{0,60}:(?P<inner>[^\s@]{1,80})@"
+    r"|(?<!\S)(?P<before>\S{4,80}) (?:as|is) (?:my|the|our) (?:\w+ )?"
+    r"pass(?:word|code|phrase)\b(?! \w)",
+    re.IGNORECASE,
+).finditer
+_SHAPED = re.compile(
+    r"(?<![\w-])(?:[spr]k[-_][\w-]{16,}|(?:gh[opsu]|github_pat|glpat|hf|xox[abp])[-_][\w-]{16,}"
+    r"|A[KS]IA[A-Z\d]{12,}|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w.-]{8,}|[2-6]\d{3}(?:[ -]?\d){9,18})"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-*(?:[\s\\]+[\w+/=:,-]{12,})*"
+    r"(?:[^-]{0,40}-----END [A-Z ]*-*)?"
+).finditer
+_MAY_NAME_SECRET = re.compile(  # a tenth of the cost of the patterns above
+    r"pass|pw|pin(?![a-z])|cv[vc]|ssn|otp|secret|security.code|token|credential|cookie|key"
+    r"|authorization|card.?n|contras|пароль|密码|bearer|://|curl|mysql|login"
 ).search
-_NAMES_PASSWORD = re.compile("pass|pwd|://|contras|пароль|密码", re.IGNORECASE).search
-SECRET_SHAPE = re.compile(
-    r"\b(?:[spr]k[-_][\w-]{16,}|(?:gh[opsu]|github_pat|glpat|hf|xox[abp])[-_][\w-]{16,}"
-    r"|A[KS]IA[A-Z\d]{12,}|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w.-]{8,}|[2-6]\d{3}(?:[ -]?\d){9,15}\b)"
-    r"|-----BEGIN [A-Z ]*PRIVATE KEY[^.]*"
-)
+_IS_WORD = re.compile(r"[^\W\d_]{1,15}(?:-[^\W\d_]{1,15})?").fullmatch
+_DESCRIBES = re.compile(  # what one says of a password, and does not choose as one
+    r"\w+ed|wrong|(?:in)?correct|(?:in)?valid|weak|strong|missing|empty|fine|ok|safe|what|this|that"
+).fullmatch
+_ENDS_CLAUSE = re.compile(r"[ \t]*(?:[\n,;)]|$| and | but )").match
 
 
-def _masked_shape(match: re.Match[str]) -> str:
-    """A long number is a card's only if it passes the Luhn check."""
-    if match[0][0].isdigit():
-        digits = [int(char) for char in reversed(match[0]) if char.isdigit()]
-        if (sum(digits[::2]) + sum(sum(divmod(2 * d, 10)) for d in digits[1::2])) % 10:
-            return match[0]
-    return "***"
+def _is_secret(name: re.Match[str], value: str) -> bool:
+    """A plain word is one only under a password's name, where it cannot be part of a sentence."""
+    if not re.search(r"\w", value) or value.endswith("?"):
+        return False
+    word, start = value.rstrip(".!:"), name.string[max(0, name.start() - 1) : name.start() + 1]
+    if name["assigned"] and ("=" in name["assigned"] or '"' in name["assigned"] or "_" in start):
+        return True
+    if not _IS_WORD(word):
+        has_digit = any(map(str.isdigit, word))
+        is_count = word.isdigit() and not (name["password"] or name["code"])
+        return not is_count and (has_digit or bool(name["assigned"] or name["said"]))
+    is_last = name["assigned"] or word != value or _ENDS_CLAUSE(name.string, name.end("value"))
+    is_given = name["password"] and (name["assigned"] or name["said"])
+    return bool(is_given and is_last and not _DESCRIBES(word.lower()))
 
 
-def masked(text: str) -> str:
-    """The text without what is plainly a password, a key or a card number."""
-    if _MAY_NAME_SECRET(text.lower()):  # a tenth of the cost of the whole pattern
-        text = _NAMED_SECRET.sub(r"\1***", text)
-    return SECRET_SHAPE.sub(_masked_shape, text)
+def _card_end(text: str, start: int, end: int) -> int | None:
+    """Where a card's number ends, if its digits pass the Luhn check. An expiry date may follow."""
+    for stop in range(end, start, -1):
+        digits = [int(char) for char in reversed(text[start:stop]) if char.isdigit()]
+        is_whole = text[stop - 1].isdigit() and not text[stop : stop + 1].isalnum()
+        total = sum(digits[::2]) + sum(sum(divmod(2 * d, 10)) for d in digits[1::2])
+        if is_whole and 13 <= len(digits) <= 19 and total % 10 == 0:
+            is_date = len(digits) > 16 and text[stop : stop + 1] == "/"
+            if not is_date:
+                return stop
+    return None
 
 
-def without_credentials(text: str) -> str:
-    """As `masked`, for everyday talk: "my favourite cookie is oatmeal" stays as it is."""
-    if _MAY_NAME_SECRET(text.lower()):
-        text = _NAMED_SECRET.sub(_masked_if_plain, text)
-    return SECRET_SHAPE.sub(_masked_shape, text)
+def _spans(text: str) -> Iterator[tuple[int, int]]:
+    for match in _SHAPED(text):
+        if end := _card_end(text, *match.span()) if match[0][0].isdigit() else match.end():
+            yield match.start(), end
+    if not _MAY_NAME_SECRET(text.lower()):
+        return
+    for match in _PLACED(text):
+        if not (match["before"] and _IS_WORD(match["before"])):
+            yield match.span(match.lastgroup or 0)
+    for match in _NAMED(text):
+        if _is_secret(match, value := match["value"]):
+            yield match.start("value"), match.start("value") + len(value.rstrip(".") or value)
 
 
-def _masked_if_plain(match: re.Match[str]) -> str:
-    is_word = re.fullmatch(r"[^\W\d_]{1,15}\W*|\W*", match[0][len(match[1]) :])
-    return match[0] if is_word and not _NAMES_PASSWORD(match[1]) else f"{match[1]}***"
+def secrets_in(text: str) -> set[str]:
+    return {text[start:end].strip("\"'") for start, end in _spans(text)}
+
+
+def masked(text: str, known: Iterable[str] = ()) -> str:
+    """The text without its secrets, and without those that are known from elsewhere."""
+    pieces, at = [], 0
+    for start, end in sorted(_spans(text)):
+        pieces += [text[at:start], MASK] if start >= at else []
+        at = max(at, end)
+    text = "".join([*pieces, text[at:]])
+    for secret in (secret for secret in known if len(secret) > 3 and secret in text):
+        text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", MASK, text)
+    return text
+
+
+def is_secret_field(key: str, record: Mapping[str, Any]) -> bool:
+    """By its own name, or by the name beside it: {"name": "DB_PASSWORD", "value": ...}."""
+    names = (name for name in record.values() if isinstance(name, str) and len(name) < 60)
+    return bool(is_secret_name(key) or (key in ("value", "text") and any(map(_is_name, names))))
+
+
+def _is_name(text: str) -> bool:
+    return " " not in text and bool(is_secret_name(text))
 
 
 def one_line(text: str) -> str:

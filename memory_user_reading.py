@@ -15,7 +15,7 @@ from memory_messages_formats import read, snapshot
 from memory_messages_harness import judged
 from memory_messages_notes import split_thinking, stored_in
 from memory_messages_parts import unknown_format
-from memory_secrets import without_credentials
+from memory_secrets import masked
 from memory_text import Span, is_code, paragraphs, sentences, stretches
 from memory_user_records import TELLS_OF_CHANGE, Kind, Record, Voice, fingerprint
 
@@ -149,7 +149,7 @@ def _start_of(turns: list[Turn], seen: list[str]) -> int:
 
 
 def records_of(turn: Turn, time: str) -> list[Record]:
-    text = without_credentials(turn.text)
+    text = masked(turn.text)
     pieces = _of_reply(text) if turn.voice == "reply" else _of_person(text)
     said = ((text[slice(*span)].strip(), voice) for span, voice in pieces)
     records = (Record(words, voice, turn.name, time) for words, voice in said)
@@ -158,7 +158,7 @@ def records_of(turn: Turn, time: str) -> list[Record]:
 
 def as_one(text: str, voice: Voice, name: str, time: str) -> Record:
     """A text that somebody chose to have remembered, so that it is lasting."""
-    record = _weighed(Record(without_credentials(text).strip(), voice, name, time))
+    record = _weighed(Record(masked(text).strip(), voice, name, time))
     record.kind = "taste" if record.kind == "taste" else "fact"
     record.worth = max(record.worth, _SCORER.threshold * 2)
     return record

@@ -38,6 +38,11 @@ class TestWhatWasDone(unittest.TestCase):
             ("The payment was not made.", "error: The payment was not made."),
             ({"error": {"message": "card expired"}}, "error: card expired"),
             ({"success": False}, "error"),
+            ({"status": "not_found"}, "error: not_found"),
+            ({"code": 403, "message": "Must be an admin"}, "error: Must be an admin"),
+            ({"refunded": False, "reason": "too late"}, "returned"),
+            ("Payment unsuccessful, order saved as a draft", "returned"),
+            ("Ticket updated: user declined the offer", "returned"),
             ({"status": "declined", "reason": "limit"}, "error: limit"),
             ({"error": None, "receipt": "R-77"}, "ok"),
             ("Successfully paid, with 0 errors.", "ok"),
@@ -82,6 +87,13 @@ class TestWhatWasDone(unittest.TestCase):
             ("git commit -a", "[main 3f2a91c] Go\n 1 file", ' -> ran, printed "(main 3f2a91c) Go"'),
             ("npm run dev", "Command running in background with ID: b7f2", " -> started, id b7f2"),
             ("rm -r build", "", " -> ran"),
+            ("cat a.py", "cat: a.py: No such file", " -> error: cat: a.py: No such file"),
+            (
+                "cargo test",
+                "40 passed; 0 failed\n0 passed; 0 failed",
+                " -> ran, 40 passed, 0 failed",
+            ),
+            ("printenv DB_PASSWORD", "hunter6xyz", " -> ran"),
             ("tsc | head", "a.ts: error TS1: bad", ' -> ran, printed "a.ts: error TS1: bad"'),
         ):
             told = lines(step("bash", {"command": command}, output))
@@ -106,6 +118,20 @@ class TestWhatWasDone(unittest.TestCase):
     def test_edits_that_read_alike_share_a_line_and_are_not_counted_as_one_call(self):
         edits = [step("Edit", {"file_path": "a.py", "old_string": old}, "ok") for old in "xy"]
         self.assertIn("\n#2 #4 Edit(a.py) -> ok\n", lines(*edits))
+
+    def test_a_switch_and_a_destination_are_shown(self):
+        dry = step("delete_rows", {"table": "t", "dry_run": True}, "ok")
+        move = step("move_file", {"source_path": "a.py", "destination": "b.py"}, "ok")
+        told = lines(dry, move)
+        self.assertIn("delete_rows(t, dry_run=true) -> ok", told)
+        self.assertIn("move_file(a.py, destination=b.py) -> ok", told)
+
+    def test_when_the_output_is_fed_back_the_oldest_lines_go_first(self):
+        view = [TASK]
+        for n in range(40):
+            sent = step("send_email", {"to": f"p{n}@x.test"}, f"Sent.{PADDING[:400]}")
+            view = MemoryContext(400).fit([*view, *sent, assistant("Done."), user("Next.")])
+        self.assertEqual([f"p{n}@" in shown(view) for n in (1, 33, 39)], [False, True, True])
 
     def test_a_comment_does_not_stand_for_its_command(self):
         told = lines(step("bash", {"command": "# Tidy up first\nrm -r build"}, ""))

@@ -37,6 +37,12 @@ class TestTheUsersWords(unittest.TestCase):
         view = MemoryContext(1500).fit(history)
         self.assertEqual([m for m in view if m in (rule, revision)], [rule, revision])
 
+    def test_rules_that_differ_only_in_a_number_both_stand(self):
+        rules = [user(f"Never restart server {n}.") for n in (1, 2)]
+        history = [TASK, assistant("Yes."), rules[0], assistant("Noted."), rules[1]]
+        view = MemoryContext(1500).fit(history + statements(300))
+        self.assertEqual([message for message in view if message in rules], rules)
+
     def test_a_correction_stays_with_what_it_corrects_at_any_budget(self):
         first, second = user("Refund it all to my card ending 4421."), user("Sorry, the gift card.")
         for opening in ([first], [TASK, assistant("Done."), first]):

@@ -20,6 +20,7 @@ class TestRecords(unittest.TestCase):
             ("Plan: Basic\nDebt: -$1,299.00", ": Plan=Basic, Debt=-$1,299.00"),
             ("Phone: +1 (555) 123-4567", ": Phone=+1 (555) 123-4567"),
             ("Aisle: 1\nAisle: 2\nFound stock_id=STK-30976", ": stock_id=STK-30976"),
+            ("name=Ann Lee status=not active id=7", ": id=7"),
             ("Order ORD-11 replaces ORD-07 and its total is $95.20.", ""),
             ("Name: Ann\nFee: $300\n\nName: Bo\nDebt: $900", ""),
         ):
@@ -28,7 +29,7 @@ class TestRecords(unittest.TestCase):
     def test_rows_that_have_the_same_keys_give_them_once(self):
         variants = {n: {"item_id": n, "price": p} for n, p in (("96124", 50.88), ("81249", 49.67))}
         told = notes(step("get_product", {"id": "P1"}, {"variants": variants, "x": PADDING}))
-        self.assertIn("(P1): variants=[(item_id, price): 96124, 50.88; 81249, 49.67]\n", told)
+        self.assertIn("(P1): variants=[(item_id, price): 96124, 50.88; 81249, 49.67], …\n", told)
 
     def test_a_row_of_a_long_list_says_how_many_there_are(self):
         rows = [{"id": f"R{n}00", "berth": n} for n in range(90)]
@@ -41,7 +42,7 @@ class TestRecords(unittest.TestCase):
         record = {"email": "old@x.test", "remark": PADDING}
         update = step("update", {"id": "A1", "email": "new@x.test"}, f"ok{PADDING}")
         told = notes(step("get_account", {"id": "A1"}, record), update)
-        self.assertIn("email=old@x.test\n#4 update(A1, email=new@x.test) -> ok", told)
+        self.assertIn("email=old@x.test, …\n#4 update(A1, email=new@x.test) -> ok", told)
 
     def test_a_change_that_failed_keeps_the_lists_that_it_was_given(self):
         given = {"id": "B7", "legs": [{"flight": "HA12", "date": "05-20"}]}
@@ -76,6 +77,9 @@ class TestSecrets(unittest.TestCase):
             step("get_user", {"id": "bob7"}, record),
             step("bash", {"command": command}, "build=B77 DB_PASSWORD=s3cr3tX"),
             step("set_env", {"name": "DB_PASSWORD", "value": "Xy9envpw"}, "ok"),
+            step("get_config", {}, [{"name": "DB_PASSWORD", "value": "Xy9envpw"}]),
+            step("set_all", {"vars": [{"name": "DB_PASSWORD", "value": "Xy9envpw"}]}, "ok"),
+            step("fill", {"selector": "#password", "text": "Xy9envpw"}, "ok"),
             step("get_secret", {"id": "prod/db"}, "Tr0ub4dor-3x"),
             step("bash", {"command": "export STRIPE_KEY=9f8e7d; sshpass -p Hunt22 ssh x"}, ""),
             step("pay", {"number": "5555555555554444"}, "Error: bad token: tk991"),
