@@ -458,7 +458,7 @@ _IS_PROSE = re.compile(  # a sentence can be written without spaces, too
     r"[\u0e00-\u0e7f\u3040-\u9fff\uac00-\ud7af]{7}|[。，！？：\[\]{}\x00-\x1f\x7f-\x9f\u200b-\u200f]"
     r"|: |^[A-Za-z]+(?:[^A-Za-z\d/][A-Za-z]+){6}"
 ).search
-_PAIR = re.compile(r"(?<!\S)(\w{1,30})=([^\s,;]{1,80})(?=[,;] | +\w+=|[ \r]*$)", re.MULTILINE)
+_PAIR = re.compile(r"(?<!\S)(\w{1,30})=([^\s,;]{1,80}?)(?=[,;.] | +\w+=|[. \r]*$)", re.MULTILINE)
 _FIELD = re.compile(r"^[ \t*•-]*(\w[\w ]{0,30})\**[:：]\** +(\S[^\n]{0,80}?)[ \r]*$", re.MULTILINE)
 
 
