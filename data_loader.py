@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import memory_logs
 from memory_engine import ConversationTurn
+from memory_logs import is_locomo, utterances
 from memory_logs_files import (
     FilePath,
     History,
@@ -22,7 +23,6 @@ from memory_logs_files import (
     read_records,
     required,
 )
-from memory_logs_locomo import is_locomo, utterances
 from session_generator import Event, Session
 
 __all__ = [

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+import os
 from argparse import SUPPRESS, ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Callable
+from functools import partial
 from typing import NoReturn
 
 import memory_cli_user as user
-from memory_engine import __version__
+from memory_engine import ScoringError, __version__
 from memory_replay_arguments import add_arguments, check_page
 from memory_store import StoreError
 from memory_terminal import complain, positive, run
@@ -23,6 +25,7 @@ _EXAMPLES = """examples:
   fading-memory import conversations.json"""
 _YOUR_OWN = """That was an invented session. To see one of your own: fading-memory replay LOG
 Claude Code keeps its logs in ~/.claude/projects, and Codex in ~/.codex/sessions."""
+_ID = "as search and list print it"
 _TIME = "ISO 8601, such as 2026-05-20"
 
 Command = Callable[[Namespace], int | None]
@@ -61,7 +64,7 @@ def _import(args: Namespace) -> None:
 def _serve(args: Namespace) -> None:
     from memory_mcp import serve
 
-    serve(lambda: user.opened(args))
+    serve(lambda: user.opened(args, creates=True, searches=True))
 
 
 def _memory_options(parser: ArgumentParser) -> ArgumentParser:
@@ -72,9 +75,25 @@ def _memory_options(parser: ArgumentParser) -> ArgumentParser:
         "--store",
         default=SUPPRESS,
         metavar="FILE",
-        help="a SQLite file; default: in your data folder",
+        help="a SQLite file, or a postgresql:// URL; default: $FADING_MEMORY_STORE, or a file in "
+        "your data folder",
+    )
+    add(
+        "--embed",
+        default=SUPPRESS,
+        action="store_true",
+        help="search by meaning too, with a small local model; or set FADING_MEMORY_EMBED=1",
     )
     add("--json", default=SUPPRESS, action="store_true", help="print JSON")
+    return parser
+
+
+def _filter_options(parser: ArgumentParser) -> ArgumentParser:
+    add = parser.add_argument
+    add("--conversation", metavar="ID", help="only those of this conversation, as show names it")
+    add("--about", metavar="WORDS", help="the whole of each exchange that has these words")
+    add("--since", metavar="TIME", help=f"from this time on, in {_TIME}")
+    add("--until", metavar="TIME", help="up to this time")
     return parser
 
 
@@ -85,7 +104,10 @@ def _parser() -> ArgumentParser:
         epilog=_EXAMPLES,
         formatter_class=RawDescriptionHelpFormatter,
     )
-    parser.set_defaults(user=user.DEFAULT, store=None, json=False)
+    parser.set_defaults(
+        user=user.DEFAULT, store=os.environ.get("FADING_MEMORY_STORE") or None, json=False
+    )
+    parser.set_defaults(embed=os.environ.get("FADING_MEMORY_EMBED", "") not in ("", "0"))
     parser.set_defaults(command=lambda _: parser.print_help())
     _memory_options(parser)
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
@@ -117,16 +139,33 @@ def _parser() -> ArgumentParser:
     add("request", nargs="*", metavar="REQUEST", help="what the user asks now")
     add("--max-tokens", type=positive, default=1000, metavar="N", help="default: %(default)s")
 
-    command("list", user.list_all, "list every memory, oldest first")
+    _filter_options(command("list", user.list_all, "list the memories, oldest first"))
 
-    add = command("forget", user.forget, "erase a memory for good").add_argument
-    add("ids", nargs="+", metavar="ID", help="as search and list print it")
+    add = command("show", user.show, "print a memory with what was said around it").add_argument
+    add("id", metavar="ID", help=_ID)
+    add("--max-tokens", type=positive, default=1000, metavar="N", help="default: %(default)s")
+
+    for name, about in (("pin", "put a memory in every prompt"), ("unpin", "undo a pin")):
+        own = command(name, partial(user.set_pin, is_pinned=name == "pin"), about)
+        own.add_argument("id", metavar="ID", help=_ID)
+
+    add = _filter_options(command("forget", user.forget, "erase memories for good")).add_argument
+    add("ids", nargs="*", metavar="ID", help=_ID)
+    add("--yes", action="store_true", help="do not show what would go, and ask first")
+
+    command("users", user.list_users, "list those who have a memory in the store")
+    command("export", user.export, "print all that is stored of the user, as JSON for import")
 
     add = command("erase", user.erase, "erase all that is stored of the user").add_argument
     add("--yes", action="store_true", help="do not ask first")
 
     add = command("import", _import, "store a log's conversations, with their dates").add_argument
-    add("logs", nargs="+", metavar="LOG", help="an unzipped ChatGPT export, or any log")
+    add(
+        "logs",
+        nargs="+",
+        metavar="LOG",
+        help="an unzipped ChatGPT or Claude.ai export, any log, or what export printed",
+    )
     add("--time", help=f"for conversations that have no date, in {_TIME}; default: now")
 
     command("mcp", _serve, "serve the memory to an MCP client, over stdio")
@@ -140,7 +179,7 @@ def _dispatch() -> int | None:
     command: Command = args.command
     try:
         return command(args)
-    except StoreError as error:
+    except (StoreError, ScoringError) as error:
         raise ValueError(error) from None
 
 

@@ -5,22 +5,20 @@ from __future__ import annotations
 import logging
 import os
 from argparse import Namespace
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 import memory_replay
-from memory_cli_user import answer, counted, opened, store_path
-from memory_logs import latest
+from memory_cli_user import answer, counted, opened, store_name
+from memory_logs import OWN_EXPORT, latest
 from memory_logs_files import Chat, history_of, name_of
 from memory_terminal import progress
-from memory_user import account_of
-from memory_user_reading import Turn, records_of, turns_of
-from memory_user_records import Record
-from memory_user_times import read_time
+from memory_user import MESSAGE_LIMIT, Terms, account_of, check_size
+from memory_user_storing import Turn, read_export, turns_of
+from memory_user_tables import read_time
 
 __all__: list[str] = []  # for the library's own use
 
@@ -31,22 +29,30 @@ _LEAST_MILLISECONDS = 1e11  # as seconds, this is in the year 5138
 @dataclass
 class _Conversation:
     turns: list[Turn]
-    times: list[datetime]  # by the index of a message
     is_dated: bool
 
     @property
     def start(self) -> datetime:
-        return self.times[self.turns[0].index]
+        return datetime.fromisoformat(self.turns[0].time)
 
     @property
-    def name(self) -> str:
-        """From its opening, so that it is known again in a later export, which may continue it."""
+    def terms(self) -> Terms:
+        """It is named by its opening, so that a later export, which may continue it, finds it."""
+        first = f"import {self.turns[0].mark}"
         if self.is_dated:
-            return f"import {self.turns[0].mark} {self.start.timestamp():.0f}"
-        return " ".join(["import", *(turn.mark for turn in self.turns[:2])])
+            return Terms("log", f"{first} {self.start.timestamp():.0f}")
+        name = " ".join([first, *(turn.mark for turn in self.turns[1:2])])
+        return Terms("undated log", name, earlier=[first])
 
-    def records(self, turn: Turn) -> list[Record]:
-        return records_of(turn, self.times[turn.index].isoformat())
+
+@dataclass
+class _Read:
+    """What some files hold."""
+
+    talks: list[_Conversation] = field(default_factory=list)
+    exports: list[Any] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+    private: int = 0  # conversations that are left out
 
 
 def _time_of(value: Any) -> datetime | None:
@@ -62,15 +68,19 @@ def _time_of(value: Any) -> datetime | None:
 
 def _conversation(chat: Chat, fallback: datetime) -> _Conversation:
     """A message with no time has that of the one before it, or else the first that there is."""
-    given = [_time_of(time) for _, time in chat]
+    given = [_time_of(said.time) for said in chat]
     times = [next(filter(None, given), fallback)]
     for time in given:
         times.append(time or times[-1])
-    return _Conversation(turns_of(history_of(chat)), times[1:], any(given))
+    turns = turns_of(history_of(chat))
+    for turn in turns:
+        check_size(f"message {turn.index}", turn.text, MESSAGE_LIMIT)
+        turn.time = times[1 + turn.index].isoformat()
+    return _Conversation(turns, any(given))
 
 
 def _files(path: str) -> list[str]:
-    """A folder stands for the conversations of the ChatGPT export in it."""
+    """A folder stands for the conversations of the export in it."""
     if not os.path.isdir(path):
         return [path]
     if not (found := sorted(map(str, Path(path).glob("conversations*.json")))):
@@ -78,41 +88,60 @@ def _files(path: str) -> list[str]:
     return found
 
 
-def _read(path: str, fallback: datetime, errors: list[str]) -> Iterator[_Conversation]:
+def _read(path: str, fallback: datetime, found: _Read) -> None:
     try:
-        chats = memory_replay.opened(path).chats
+        log = memory_replay.opened(path, keeps_exports=True)
     except ValueError as error:
-        errors.append(str(error))
+        found.errors.append(str(error))
         return
-    for number, chat in enumerate(progress(latest(chats), "reading"), 1):
+    if log.layout == OWN_EXPORT:
+        found.exports += [export for _, export in log.samples]
+    for number, chat in enumerate(progress(latest(log.chats), "reading"), 1):
         try:
-            yield _conversation(chat, fallback)
+            if chat[0].is_private:
+                found.private += 1
+            elif (talk := _conversation(chat, fallback)).turns:
+                found.talks.append(talk)
         except ValueError as error:
-            errors.append(f"{name_of(path)}, conversation {number}: {error}")
+            found.errors.append(f"{name_of(path)}, conversation {number}: {error}")
 
 
-def _read_all(paths: list[str], fallback: datetime) -> list[_Conversation]:
+def _read_all(paths: list[str], fallback: datetime) -> _Read:
     """Oldest first. What cannot be read does not keep the rest from being stored."""
-    errors: list[str] = []
-    read = (talk for path in progress(paths, "files") for talk in _read(path, fallback, errors))
-    talks = sorted((talk for talk in read if talk.turns), key=lambda talk: talk.start)
-    if not talks:
-        raise ValueError(errors[0] if errors else "the log has no words of a user or a model")
-    for error in errors:
+    found = _Read()
+    for path in progress(paths, "files"):
+        _read(path, fallback, found)
+    if not (found.talks or found.exports or found.private):
+        raise ValueError([*found.errors, "the log has no words of a user or a model"][0])
+    for error in found.errors:
         _LOG.warning("warning: left out %s", error)
-    return talks
+    found.talks.sort(key=lambda talk: talk.start)
+    return found
+
+
+def _restore(args: Namespace, found: _Read) -> None:
+    if found.talks or len(found.exports) > 1:
+        raise ValueError("an export of a memory is imported alone, before any log")
+    read_export(found.exports[0])  # so that a damaged one leaves no new file behind
+    with opened(args, creates=True) as memory:
+        before = len(memory.all())
+        memory.restore(found.exports[0])
+        added = len(memory.all()) - before
+    text = f"Restored {counted(added, 'memory', 'memories')} to {store_name(args)}."
+    answer(args, {"conversations": 0, "added": added, "undated": 0}, text)
 
 
 def import_logs(args: Namespace) -> None:
     """Each conversation is stored whole or not at all, so a stopped import can be run again."""
-    path, fallback = store_path(args), read_time("--time", args.time)
-    talks = _read_all([file for log in args.logs for file in _files(log)], fallback)
-    with opened(args) as memory:
-        store = account_of(memory).store_unseen
-        added = [
-            len(store(talk.name, talk.turns, talk.records, is_whole=True))
-            for talk in progress(talks, "storing")
-        ]
+    path, fallback = store_name(args), read_time("--time", args.time)
+    found = _read_all([file for log in args.logs for file in _files(log)], fallback)
+    if found.exports:
+        _restore(args, found)
+        return
+    talks = found.talks
+    with opened(args, creates=True) as memory:
+        store = account_of(memory).store
+        added = [len(store(talk.turns, talk.terms)) for talk in progress(talks, "storing")]
     changed = [talk for talk, count in zip(talks, added) if count]
     undated = sum(not talk.is_dated for talk in changed)
     lines = [f"Nothing is new in {counted(len(talks), 'conversation')}."]
@@ -123,5 +152,8 @@ def import_logs(args: Namespace) -> None:
         ]
     if undated:
         lines.append(f"{counted(undated, 'conversation')} had no date, and got {fallback.date()}.")
+    if found.private:
+        left = counted(found.private, "conversation")
+        lines.append(f"Left out {left} of a subagent's, or marked as not to be remembered.")
     data = {"conversations": len(talks), "added": sum(added), "undated": undated}
     answer(args, data, "\n".join(lines))

@@ -6,18 +6,28 @@ import json
 import os
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from datetime import datetime
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from memory_report import printable
 from memory_terminal import why_no_file
-from memory_user import Memory, UserMemory, add_statement
-from memory_user_prompt import flat
+from memory_user import STATEMENT_CHARS, UserMemory, account_of, memories, terms_of, turns_in, users
+from memory_user_asking import flat, label_of
+from memory_user_tables import PINNED, Record, read_time
 
 __all__: list[str] = []  # for the library's own use
 
 DEFAULT = "me"  # the user
+FILTERS = ("conversation", "about", "since", "until")
+_MODEL = "Xenova/all-MiniLM-L6-v2"
+
+# ---- Which memory ------------------------------------------------------------------------------
 
 
 def _data_folder() -> Path:
@@ -28,36 +38,89 @@ def _data_folder() -> Path:
     return Path(os.environ.get(given) or os.path.expanduser(usual), "fading-memory")
 
 
-def store_path(args: Namespace) -> Path:
+def _is_url(args: Namespace) -> bool:
+    return str(args.store).startswith(("postgresql://", "postgres://"))
+
+
+def store_name(args: Namespace) -> str:
+    """A URL may hold a password, so it is never repeated."""
+    return "PostgreSQL" if _is_url(args) else str(_store_path(args))
+
+
+def _store_path(args: Namespace) -> Path:
     if args.store is None:
         return _data_folder() / "memory.db"
-    if not args.store or "://" in args.store:  # a URL may hold a password, so it is not repeated
-        raise ValueError("--store takes the path of a SQLite file")
+    if not args.store or "://" in args.store:
+        raise ValueError("--store takes the path of a SQLite file, or a postgresql:// URL")
     path = Path(os.path.expanduser(args.store))  # no shell reads an MCP client's configuration
     if cause := why_no_file(path):
         raise ValueError(f"cannot use {path} as the store: {cause}")
     return path.absolute()  # so that no name is one of SQLite's own, as :memory: is
 
 
-def opened(args: Namespace) -> UserMemory:
-    path = store_path(args)
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return UserMemory(args.user, path)
+def _check_extra(package: str, extra: str, user: str) -> None:
+    if find_spec(package) is None:
+        raise ValueError(f"{user} needs {package}; install the extra fading-memory[{extra}]")
 
 
-def _existing(args: Namespace) -> UserMemory:
-    """For a command that adds nothing, and so leaves no new file behind."""
-    if (path := store_path(args)).exists():
-        return UserMemory(args.user, path)
-    return UserMemory(args.user)
+def _connection(url: str) -> Any:
+    _check_extra("psycopg", "postgres", "a PostgreSQL store")
+    import psycopg
+
+    try:
+        return psycopg.connect(url, autocommit=True)
+    except psycopg.OperationalError as error:
+        raise ValueError(f"PostgreSQL: {flat(str(error))}") from None
+    except psycopg.Error:  # its message would repeat the URL
+        raise ValueError("--store is not a valid postgresql:// URL") from None
+
+
+@contextmanager
+def _store(args: Namespace, creates: bool) -> Iterator[Any]:
+    """A command that adds nothing leaves no new file behind, and gets None."""
+    if _is_url(args):
+        with closing(_connection(args.store)) as connection:
+            yield connection
+    elif (path := _store_path(args)).exists() or creates:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        yield path
+    else:
+        yield None
+
+
+@cache
+def _model() -> Any:
+    from fastembed import TextEmbedding
+    from fastembed.common.model_description import ModelSource, PoolingType
+
+    source, file = ModelSource(hf=_MODEL), "onnx/model.onnx"
+    TextEmbedding.add_custom_model(_MODEL, PoolingType.MEAN, True, source, 384, model_file=file)
+    return TextEmbedding(_MODEL, cache_dir=str(_data_folder() / "models"))
+
+
+def _embed(texts: list[str]) -> list[list[float]]:
+    return [vector.tolist() for vector in _model().embed(texts)]
+
+
+@contextmanager
+def opened(args: Namespace, creates: bool = False, searches: bool = False) -> Iterator[UserMemory]:
+    """With `--embed`, a search first embeds what was stored without it."""
+    if args.embed:
+        _check_extra("fastembed", "embed", "--embed")
+    embed = _embed if args.embed else None
+    with _store(args, creates) as store, UserMemory(args.user, store, embed=embed) as memory:
+        if embed and searches:
+            account_of(memory).embed_the_rest()
+        yield memory
+
+
+# ---- What is printed ---------------------------------------------------------------------------
 
 
 def _nothing(args: Namespace, what: str) -> str:
-    path = store_path(args)
-    where = (
-        f"for the user {args.user!r} in {path}" if path.exists() else f"and {path} does not exist"
-    )
-    return f"{what} {where}"
+    if _is_url(args) or _store_path(args).exists():
+        return f"{what} for the user {args.user!r} in {store_name(args)}"
+    return f"{what} and {store_name(args)} does not exist"
 
 
 def answer(args: Namespace, data: object, text: str) -> None:
@@ -71,15 +134,17 @@ def counted(number: int, one: str, several: str = "") -> str:
     return f"{number:,} {one if number == 1 else several or one + 's'}"
 
 
-def _line(memory: Memory) -> str:
-    marks = ["pinned"] if memory.pinned else []
-    marks += [f"until {memory.expires.date()}"] if memory.expires else []
-    speaker = " ".join([memory.speaker, *(f"({mark})" for mark in marks)])
-    return f"{memory.mem_id}  {memory.time.date()}  {flat(f'{speaker}: {memory.text}')}"
+def _line(record: Record) -> str:
+    marks = ["pinned"] if record.standing == PINNED else []
+    marks += [f"until {record.expires[:10]}"] if record.expires else []
+    speaker = " ".join([label_of(record), *(f"({mark})" for mark in marks)])
+    return f"{record.mem_id}  {record.day}  {speaker}: {flat(record.text)}"
 
 
-def _show(args: Namespace, memories: list[Memory]) -> None:
-    answer(args, [asdict(memory) for memory in memories], "\n".join(map(_line, memories)))
+def _show(args: Namespace, records: list[Record], if_none: str = "") -> None:
+    answer(args, list(map(asdict, memories(records))), "\n".join(map(_line, records)))
+    if if_none and not records:
+        _remark(args, if_none)
 
 
 def _remark(args: Namespace, what: str) -> None:
@@ -88,53 +153,110 @@ def _remark(args: Namespace, what: str) -> None:
         print(printable(_nothing(args, what)), file=sys.stderr)
 
 
+def _agrees(question: str) -> bool:
+    print(printable(f"{question} [y/N] "), end="", file=sys.stderr, flush=True)
+    if not (reply := sys.stdin.readline()):
+        raise ValueError("no answer; give --yes to erase without being asked")
+    return reply.strip().lower() in ("y", "yes")
+
+
+# ---- The commands ------------------------------------------------------------------------------
+
+
 def remember(args: Namespace) -> None:
+    """What somebody asks to have remembered is one lasting memory, unless it is long."""
     text = sys.stdin.read() if args.text == ["-"] else " ".join(args.text)
     if not text.strip():
         raise ValueError("the text is empty")
-    with opened(args) as memory:
-        _show(args, add_statement(memory, text, args.time, args.key, args.pin, args.expires))
+    turns = turns_in(text, read_time("time", args.time))
+    terms = terms_of("text", None, args.key, args.pin, args.expires)
+    is_one = len(text) <= STATEMENT_CHARS or args.pin or args.key is not None
+    with opened(args, creates=True) as memory:
+        _show(args, account_of(memory).store(turns, terms._replace(is_one=is_one)))
 
 
 def search(args: Namespace) -> None:
-    with _existing(args) as memory:
-        found = memory.search(" ".join(args.query), args.limit)
-    _show(args, found)
-    if not found:
-        _remark(args, "nothing matches")
+    with opened(args, searches=True) as memory:
+        found = account_of(memory).matches(" ".join(args.query), args.limit, read_time("", None))
+    _show(args, found, "nothing matches")
+
+
+def _filters(args: Namespace) -> list[str | None]:
+    return [getattr(args, name) for name in FILTERS]
+
+
+def _is_filtered(args: Namespace) -> bool:
+    return any(given is not None for given in _filters(args))
 
 
 def list_all(args: Namespace) -> None:
-    with _existing(args) as memory:
-        found = memory.all()
-    _show(args, found)
-    if not found:
-        _remark(args, "nothing is stored")
+    with opened(args, searches=args.about is not None) as memory:
+        found = account_of(memory).chosen(*_filters(args))
+    _show(args, found, "nothing matches" if _is_filtered(args) else "nothing is stored")
 
 
 def prompt(args: Namespace) -> None:
-    with _existing(args) as memory:
+    with opened(args, searches=True) as memory:
         text = memory.prompt(" ".join(args.request), args.max_tokens)
     answer(args, {"prompt": text}, text)
     if not text:
         _remark(args, f"nothing to show in {args.max_tokens:,} tokens")
 
 
-def forget(args: Namespace) -> None:
+def _check_ids(args: Namespace, memory: UserMemory, ids: list[str]) -> None:
+    if unknown := [mem_id for mem_id in ids if not memory.history(mem_id)]:
+        raise ValueError(_nothing(args, f"there is no memory {unknown[0]!r:.40}"))
+
+
+def show(args: Namespace) -> None:
+    with opened(args) as memory:
+        _check_ids(args, memory, [args.id])
+        layers, text = memory.history(args.id), memory.around(args.id, args.max_tokens)
+    (own,) = (layer for layer in layers if layer.mem_id == args.id)
+    lines = [f"In the conversation {own.conversation!r}:"] if own.conversation else []
+    lines.append(text or f"It does not fit in {args.max_tokens:,} tokens.")
+    if len(layers) > 1:
+        lines += ["", "Its layers, oldest first:"]
+        lines += [f"{layer.mem_id}  {layer.time.date()}  {flat(layer.text)}" for layer in layers]
+    data = {"memory": asdict(own), "around": text, "layers": list(map(asdict, layers))}
+    answer(args, data, "\n".join(lines))
+
+
+def set_pin(args: Namespace, is_pinned: bool) -> None:
+    with opened(args) as memory:
+        _check_ids(args, memory, [args.id])
+        account_of(memory).set_pin(args.id, is_pinned)
+    done = "pinned" if is_pinned else "unpinned"
+    answer(args, {done: args.id}, f"{done.capitalize()} {args.id}.")
+
+
+def forget(args: Namespace) -> int:
     ids = list(dict.fromkeys(args.ids))
-    with _existing(args) as memory:
-        if unknown := [mem_id for mem_id in ids if not memory.history(mem_id)]:
-            raise ValueError(_nothing(args, f"there is no memory {unknown[0]!r:.40}"))
-        for mem_id in ids:
-            memory.forget(mem_id)
-    answer(args, {"forgotten": ids}, f"Forgot {counted(len(ids), 'memory', 'memories')}.")
+    if bool(ids) == _is_filtered(args):
+        raise ValueError("give either ids, or --conversation, --about, --since or --until")
+    with opened(args, searches=args.about is not None) as memory:
+        _check_ids(args, memory, ids)
+        if not ids:
+            found = account_of(memory).chosen(*_filters(args))
+            ids = [record.mem_id for record in found]
+            question = "\n".join([*map(_line, found), f"Forget {_memories(len(ids))}?"])
+            if ids and not args.yes and not _agrees(question):
+                answer(args, {"forgotten": []}, "Nothing was forgotten.")
+                return 1
+        account_of(memory).forget(ids)
+    answer(args, {"forgotten": ids}, f"Forgot {_memories(len(ids))}.")
+    return 0
+
+
+def _memories(number: int) -> str:
+    return counted(number, "memory", "memories")
 
 
 def erase(args: Namespace) -> int:
-    with _existing(args) as memory:
+    with opened(args) as memory:
         held = len(memory.all())
-        what = f"{counted(held, 'memory', 'memories')} of the user {args.user!r}"
-        if held and not args.yes and not _agrees(f"Erase {what} in {store_path(args)}?"):
+        what = f"{_memories(held)} of the user {args.user!r}"
+        if held and not args.yes and not _agrees(f"Erase {what} in {store_name(args)}?"):
             answer(args, {"erased": 0}, "Nothing was erased.")
             return 1
         memory.erase()
@@ -142,8 +264,17 @@ def erase(args: Namespace) -> int:
     return 0
 
 
-def _agrees(question: str) -> bool:
-    print(printable(f"{question} [y/N] "), end="", file=sys.stderr, flush=True)
-    if not (reply := sys.stdin.readline()):
-        raise ValueError("no answer; give --yes to erase without being asked")
-    return reply.strip().lower() in ("y", "yes")
+def export(args: Namespace) -> None:
+    with opened(args) as memory:
+        data = memory.export()
+    print(json.dumps(data, indent=1, allow_nan=False))
+    if not data["memories"]:
+        _remark(args, "nothing is stored")
+
+
+def list_users(args: Namespace) -> None:
+    with _store(args, creates=False) as store:
+        found = users(store)
+    answer(args, found, "\n".join(map(flat, found)))
+    if not (found or args.json):
+        print(printable(f"nobody has a memory in {store_name(args)}"), file=sys.stderr)

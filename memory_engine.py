@@ -1849,13 +1849,17 @@ def _phrases(pattern: str) -> re.Pattern[str]:
     return re.compile(r"\b(?:" + re.sub(r"\n\s*", "", pattern) + r")\b")
 
 
+_BULLETS = " \t-*•–"
 _LOG_OPENING = re.compile(  # a level, a time, an exception, a place in a file, or data
     r"\W{0,3}(?:(?:TRACE|DEBUG|INFO|NOTICE|WARN(?:ING)?|ERROR|FATAL|CRITICAL|(?:PASS|FAIL)(?:ED)?)\b"
     r"|(?i:trace|debug|info|warn|warning|error|fatal|panic)[:\]\[]|[\w.]+(?:Error|Exception):"
     r"|.{0,12}\d\d:\d\d:\d\d|[\w./-]+\.\w+[:(]\d|\d+:\d+ {2}|\w+=\S+ \w+=)"
     r'|\s*(?:\{|\[[\d{\["]|\[[\w -]*\d\]|\$ |==)'
 )
-_COMMAND = r"(?:^\W*(?:(?:and|but|also|ok|remember|please),? )*|[,;:] (?:and |but )?(?:please )?)"
+_COMMAND = (
+    r"(?:^\W*(?:(?:and|but|also|ok|remember|please),? )*(?:c(?:an|ould) you (?=always|never))?"
+)
+_COMMAND += r"|[,;:] (?:and |but )?(?:please )?)"
 _OPENS = r"^\W*(?:(?:actually|also|and|no|ok|please|remember(?: that)?),? )*"
 _WORK = """(?:run|check|back up|ask|confirm|verify|include|add|write|send|put|store|keep|cite|quote
     |log|format|round|convert|test|review|sign|cc|copy|translate|show|give|list|explain|treat|pin
@@ -1864,9 +1868,9 @@ _WORK = """(?:run|check|back up|ask|confirm|verify|include|add|write|send|put|st
     |contact|email|say|fix)"""
 _ENGLISH_RULES = {
     "always, never and don't": rf"""{_COMMAND}(?:(?:always|never)
-        (?! (?:mind|give|forget|let|been|there|here|happy|good|great|love|had|thought|done|heard
+        (?! (?:mind|give (?:up|in)|forget|let|been|there|here|happy|good|great|love|had|thought
         |seen|\w+ing|\w+[^e]ed|an?|the|so|on|in|glad|nice|fun|ready|stop|too|knew|got|felt|saw|say
-        |up|by|underestimate|remember|believe)\b)
+        |done|heard|up|by|underestimate|remember|believe)\b)
         |(?:don't|do not)(?! (?:worry|forget|let|be|get|give|hesitate|quit|stop|know|think|you|have
         |mind|want|see|remember|lose|doubt|feel|miss|ever (?:give|quit|forget))\b)
         |avoid|only use|use only|stop \w+ing|no \w+,? please|address me as)""",
@@ -1907,7 +1911,11 @@ _ENGLISH_RULES = {
         |(?:am|i'm|is) (?:an? )?(?:diabetic|epileptic|co?eliac|deaf|colou?r.?blind|vegan)
         |i(?:'m| am) (?:an? )?(?:vegetarian|(?:\w+ \w+ )?pregnant)
         |makes? (?:me|him|her) (?:sick|ill)
-        |i(?: take|'m on| am on|'m taking) \w{3,}(?:in|ol|ine|pril|ium)
+        |(?:i take|i(?:'?m| am) (?:on|taking)|put me on) (?:warfarin|insulin|metformin|lithium
+        |statins|aspirin|sertraline|(?:levo)?thyroxine|chemo\w*|antibiotics|antidepressants
+        |steroids|medication
+        |\d+ ?(?:mg|mcg|units)|[a-z]{5,}(?<!s|y),? (?:\d+ ?(?:mg|mcg|units)|daily|weekly|nightly
+        |(?:once|twice|\w+ times) (?:a|per|daily)|(?:every|each) (?:day|morning|night|evening)))
         |(?:has|have) (?:a pacemaker|epilepsy|asthma|diabetes|co?eliac)|type \d diabet\w+
         |i (?:can't|cannot) take(?! it| th| any ?more)""",
 }
@@ -1975,7 +1983,7 @@ def is_rule(sentence: str) -> bool:
     text = _text_of(sentence)
     if asks(text) == 2 or _LOG_OPENING.match(text):
         return False
-    lower = text.lower()
+    lower = text.lower().lstrip(_BULLETS)
     return bool(
         _ENGLISH_RULE.search(lower)
         or (not _IS_PLAINLY_ENGLISH(lower) and _OTHER_RULE.search(lower))
@@ -2000,7 +2008,7 @@ def rule_strength(sentence: str) -> float:
     """How surely a sentence is a rule, from 0 to 1. Real ones are short, calm and plain."""
     if not is_rule(sentence):
         return 0.0
-    lower = _text_of(sentence).lower().strip()
+    lower = _text_of(sentence).lower().strip().lstrip(_BULLETS)
     if _SAFETY_RULE.search(lower):
         return 1.0
     is_sure = _SURE_RULE.search(lower) or not _ENGLISH_RULE.search(lower)

@@ -16,20 +16,36 @@ from __future__ import annotations
 
 import asyncio
 import json
+import logging
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import deepcopy
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import takewhile
+from typing import Annotated, Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from memory_context import MemoryContext
-from memory_frameworks_user import Remembering, Source
 from memory_messages_chat import with_own_reasoning
+from memory_messages_formats import without_thinking
+from memory_user import MESSAGE_LIMIT, QUERY_LIMIT, TOOLS, Terms, UserMemory, account_of
+from memory_user_storing import FORGET_TOOL, Turn, read_all, turns_of
+from memory_user_tables import read_time
 
 __all__ = ["for_langchain", "for_openai_agents", "for_pydantic_ai", "for_strands"]
 
+Source = UserMemory | Callable[[Any], UserMemory] | None
+T = TypeVar("T")
+
 _MOST_CONVERSATIONS = 32
+_PROMPT_SHARE, _MOST_PROMPT_TOKENS = 1 / 8, 2000  # of the budget
+_EDGE_MESSAGES = 20  # a conversation's first and newest request are looked for among so many
+_LOG = logging.getLogger(__name__)
+
+# ---- What every adapter does -------------------------------------------------------------------
 
 
 class _Contexts:
@@ -78,6 +94,112 @@ class _Visible:
         return self._contexts.newest.explain()
 
 
+@dataclass
+class Exchange:
+    """What one run was given and what it gave, as the framework tells them."""
+
+    asked: Sequence[Any] = ()  # the user's messages among its input
+    reply: Sequence[Any] = ()  # its final output, as a message
+    history: Sequence[
+        Any
+    ] = ()  # only to see whether the model forgot something, and on what request
+    thread: str | None = None  # the framework's id for the conversation
+    has_forgotten: bool = False
+
+
+@contextmanager
+def _carrying_on(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        _LOG.warning("the memory could not %s, and the run goes on", what, exc_info=True)
+
+
+class Remembering:
+    """`run` is always the application's own object, so the user's id never comes from the model."""
+
+    def __init__(self, memory: Source, max_tokens: int, options: dict[str, Any]) -> None:
+        if not (memory is None or isinstance(memory, UserMemory) or callable(memory)):
+            kind = type(memory).__name__
+            raise TypeError(f"memory must be a UserMemory or a function that gives one, not {kind}")
+        self._source = memory
+        self._tokens = min(_MOST_PROMPT_TOKENS, int(_PROMPT_SHARE * max_tokens))
+        self._keeps_thinking = options.get("thinking") == "keep"
+        self.tools = TOOLS if memory is not None else {}
+
+    def _memory(self, run: Any) -> UserMemory:
+        memory = self._source(run) if callable(self._source) else self._source
+        if not isinstance(memory, UserMemory):
+            raise TypeError(f"memory must give a UserMemory, not {type(memory).__name__}")
+        return memory
+
+    def prepared(
+        self, run: Any, history: Sequence[Any], thread: str | None = None, hint: str | None = None
+    ) -> tuple[str, Sequence[Any]]:
+        """The text for the system prompt, and the history without the thinking that it voids.
+
+        With no `thread`, a conversation is known by a `hint` that may change, or by its opening.
+        """
+        if self._source is None:
+            return "", history
+        text, since = "", 0
+        with _carrying_on("give its prompt"):
+            opening, ending = history[:_EDGE_MESSAGES], history[-_EDGE_MESSAGES:]
+            first, newest = (
+                [turn.words for turn in turns_of(edge) if turn.voice == "person" and turn.words]
+                for edge in (opening, ending)
+            )
+            request = "".join(newest[-1:] or first[:1])[-QUERY_LIMIT:]
+            is_new = all(message.role != "model" for message in read_all(opening))
+            names = [thread] if thread else [*filter(None, [hint]), "".join(first[:1])]
+            account = account_of(self._memory(run))
+            text, since = account.steady_prompt(names, request, self._tokens, len(history), is_new)
+        if self._keeps_thinking:
+            return text, history
+        bare = (raw for raw in map(without_thinking, history[:since]) if raw is not None)
+        return text, [*bare, *history[since:]]
+
+    def store(self, run: Any, exchange: Exchange) -> None:
+        if self._source is not None:
+            with _carrying_on("store an exchange"):
+                earlier = turns_of(exchange.history)
+                if turns := _turns_to_store(exchange, earlier):
+                    name = exchange.thread or " ".join(t.mark for t in (*earlier, *turns[1:])[:2])
+                    account_of(self._memory(run)).store(turns, Terms("run", name or turns[0].mark))
+
+    def answer(self, name: str, run: Any, arguments: Any) -> str:
+        with _carrying_on("answer a tool"):
+            return self._memory(run).answer(name, arguments)
+        return "Error: the memory cannot be reached now, and nothing was changed."
+
+
+def _turns_to_store(exchange: Exchange, earlier: list[Turn]) -> list[Turn]:
+    """A greeting comes with its answer, and a request to forget with all that was said for it."""
+    asked = [turn for turn in turns_of(exchange.asked) if turn.voice == "person"]
+    if not asked:
+        return []
+    turns = [*asked, *turns_of(exchange.reply)]
+    start = max((k for k, turn in enumerate(earlier) if turn.mark == asked[0].mark), default=0)
+    if exchange.has_forgotten or any(turn.is_muted for turn in (*asked, *earlier[start:])):
+        turns += takewhile(lambda turn: turn.is_muted, reversed(earlier[:start]))
+        turns = [replace(turn, is_muted=True) for turn in turns]
+    elif start == 1 and earlier[0].voice == "reply":
+        turns.insert(0, earlier[0])
+    now = read_time("time", None).isoformat()
+    if any(len(turn.text) > MESSAGE_LIMIT for turn in turns):
+        _LOG.warning("a message of over %d characters is not remembered", MESSAGE_LIMIT)
+    return [replace(turn, time=now) for turn in turns if len(turn.text) <= MESSAGE_LIMIT]
+
+
+def _trailing(messages: Sequence[T], is_users: Callable[[T], object]) -> list[T]:
+    """Of a run's input, which may hold the whole history, the user's messages at its end."""
+    return list(takewhile(is_users, reversed(messages)))[::-1]
+
+
+def _reply(output: Any) -> list[Any]:
+    return [{"role": "assistant", "content": output}] if isinstance(output, str) else []
+
+
 def _with_text(system: Any, text: str, block: dict[str, str]) -> Any:
     """A system prompt with the memory's text at its end, after any cache marker."""
     if not text:
@@ -85,6 +207,12 @@ def _with_text(system: Any, text: str, block: dict[str, str]) -> Any:
     if isinstance(system, list):
         return [*system, block | {"text": text}]
     return f"{system}\n\n{text}" if system else text
+
+
+# ---- LangChain ---------------------------------------------------------------------------------
+
+
+_ASKED = "fading_memory_asked"  # in the state: the ids of the messages that the run was given
 
 
 def for_langchain(max_tokens: int, *, memory: Source = None, **options: Any) -> Any:
@@ -102,7 +230,11 @@ def for_langchain(max_tokens: int, *, memory: Source = None, **options: Any) -> 
     def fitted(request: Any) -> Any:
         if not request.messages:
             return request
-        known, history = user.prepared(request.runtime.context, request.messages)
+        note(request.state)
+        runtime, first = request.runtime, request.messages[0].id
+        known, history = user.prepared(
+            runtime.context, request.messages, _thread_of(runtime), first
+        )
         given = request.system_message or SystemMessage("")
         system = _with_text(given.content, known, {"type": "text"})
         if known:
@@ -110,15 +242,12 @@ def for_langchain(max_tokens: int, *, memory: Source = None, **options: Any) -> 
         tools = _langchain_tools(request)
         return request.override(messages=contexts.fit(history[0].id, history, system, tools))
 
-    def store(request: Any, response: Any) -> Any:
-        if not response.result[0].tool_calls or response.structured_response is not None:
-            user.store(request.runtime.context, [*request.messages, *response.result])
-        return response
-
     declared = [(contexts.name, contexts.description, contexts.schema, recall)]
     declared += [(n, t.description, t.schema, _answerer(user, n)) for n, t in user.tools.items()]
 
-    class FadingMemory(_Visible, AgentMiddleware):
+    base, note = (AgentMiddleware, id) if memory is None else _storing_middleware(user)
+
+    class FadingMemory(_Visible, base):  # type: ignore[misc, valid-type]
         _contexts = contexts
         tools = tuple(
             StructuredTool(name=name, description=about, args_schema=schema, func=function)
@@ -126,13 +255,57 @@ def for_langchain(max_tokens: int, *, memory: Source = None, **options: Any) -> 
         )
 
         def wrap_model_call(self, request: Any, handler: Any) -> Any:
-            return store(request, handler(fitted(request)))
+            return handler(fitted(request))
 
         async def awrap_model_call(self, request: Any, handler: Any) -> Any:
-            response = await handler(await asyncio.to_thread(fitted, request))
-            return await asyncio.to_thread(store, request, response)
+            return await handler(await asyncio.to_thread(fitted, request))
 
     return FadingMemory()
+
+
+def _thread_of(runtime: Any) -> str | None:
+    thread = runtime.execution_info and runtime.execution_info.thread_id
+    return None if thread is None else str(thread)
+
+
+def _storing_middleware(user: Remembering) -> tuple[Any, Callable[[Any], object]]:
+    """It stores a run's input as the run leaves it. The function must see each call's state."""
+    from langchain.agents.middleware import AgentMiddleware, AgentState
+    from langchain.agents.middleware.types import PrivateStateAttr
+
+    last_seen: dict[str, Any] = {}  # by id: a summary may take them out of the state
+
+    def store(state: Any, runtime: Any) -> None:
+        history = state["messages"]
+        messages = {message.id: message for message in history}
+        pairs = ((messages.get(key), last_seen.pop(key, None)) for key in state.get(_ASKED, ()))
+        asked = [now or before for now, before in pairs if now or before]
+        reply = [message for message in history[-1:] if message.type == "ai"]
+        user.store(runtime.context, Exchange(asked, reply, history, _thread_of(runtime)))
+
+    def note(state: Any) -> None:
+        last_seen.update({m.id: m for m in state["messages"] if m.id in state.get(_ASKED, ())})
+        for key in list(last_seen)[: -100 * _MOST_CONVERSATIONS]:  # of runs that failed
+            last_seen.pop(key, None)
+
+    def is_users(message: Any) -> bool:
+        return message.type == "human" and "lc_source" not in message.additional_kwargs
+
+    fields = {"__annotations__": {_ASKED: Annotated[list[str], PrivateStateAttr]}}
+
+    class Storing(AgentMiddleware):
+        state_schema = type(AgentState)("State", (AgentState,), fields, total=False)  # type: ignore[misc]
+
+        def before_agent(self, state: Any, runtime: Any) -> dict[str, Any]:
+            return {_ASKED: [message.id for message in _trailing(state["messages"], is_users)]}
+
+        def after_agent(self, state: Any, runtime: Any) -> None:
+            store(state, runtime)
+
+        async def aafter_agent(self, state: Any, runtime: Any) -> None:
+            await asyncio.to_thread(store, state, runtime)
+
+    return Storing, note
 
 
 def _answerer(user: Remembering, name: str) -> Any:
@@ -152,6 +325,9 @@ def _langchain_tools(request: Any) -> list[Any]:
     return tools
 
 
+# ---- pydantic-ai -------------------------------------------------------------------------------
+
+
 def for_pydantic_ai(max_tokens: int, *, memory: Source = None, **options: Any) -> Any:
     """A capability, for an agent or for one run."""
     from pydantic_ai import FunctionToolset, Tool
@@ -168,7 +344,7 @@ def for_pydantic_ai(max_tokens: int, *, memory: Source = None, **options: Any) -
 
     def fitted(run: Any, request: Any) -> Any:
         given = request.model_request_parameters
-        known, history = user.prepared(run.deps, request.messages)
+        known, history = user.prepared(run.deps, request.messages, None, run.conversation_id)
         if known:
             parts = [*(given.instruction_parts or ()), InstructionPart(known, dynamic=True)]
             given = replace(given, instruction_parts=parts)
@@ -191,20 +367,36 @@ def for_pydantic_ai(max_tokens: int, *, memory: Source = None, **options: Any) -
             return await asyncio.to_thread(fitted, ctx, request_context)
 
         async def after_run(self, ctx: Any, *, result: Any) -> Any:
-            await asyncio.to_thread(user.store, ctx.deps, result.all_messages())
+            await asyncio.to_thread(user.store, ctx.deps, _pydantic_exchange(ctx, result))
             return result
 
     return FadingMemory()
 
 
+def _pydantic_exchange(run: Any, result: Any) -> Exchange:
+    """A tool's `content` is sent as the user's too, but beside its result."""
+    from pydantic_ai.messages import ModelRequest, UserPromptPart
+
+    history, own = result.all_messages(), {"user-prompt", "system-prompt"}
+    asked = [m for m in history if all(part.part_kind in own for part in m.parts)][-1:]
+    if run.prompt is not None:
+        asked = [ModelRequest([UserPromptPart(run.prompt)])]
+    return Exchange(asked, _reply(result.output), history, run.conversation_id)
+
+
+# ---- Strands -----------------------------------------------------------------------------------
+
+
 def for_strands(max_tokens: int, *, memory: Source = None, **options: Any) -> Any:
     """A plugin. It turns off the agent's sliding window, which would cut the stored history."""
-    from strands.hooks import AfterInvocationEvent
+    from strands.hooks import AfterInvocationEvent, BeforeInvocationEvent
     from strands.middleware import InvokeModelStage
     from strands.plugins import Plugin
     from strands.tools.tools import PythonAgentTool
 
     contexts, user = _Contexts(max_tokens, options), Remembering(memory, max_tokens, options)
+
+    runs = _StrandsRuns(user)
 
     def answer(use: Any, /, **state: Any) -> Any:
         agent = state["agent"]
@@ -215,7 +407,7 @@ def for_strands(max_tokens: int, *, memory: Source = None, **options: Any) -> An
         return {"toolUseId": use["toolUseId"], "status": "success", "content": [{"text": text}]}
 
     def fitted(call: Any) -> Any:
-        known, history = user.prepared(call.agent, call.messages)
+        known, history = runs.prepared(call)
         system = _with_text(call.system_prompt, known, {})
         if not call.model.stateful and history:  # or else the server holds the history
             history = contexts.fit(id(call.agent), history, system, call.tool_specs)
@@ -223,9 +415,6 @@ def for_strands(max_tokens: int, *, memory: Source = None, **options: Any) -> An
 
     async def before_call(call: Any) -> Any:
         return await asyncio.to_thread(fitted, call)
-
-    async def store(event: Any) -> None:
-        await asyncio.to_thread(user.store, event.agent, list(event.agent.messages))
 
     declared = [(contexts.name, contexts.description, contexts.schema)]
     declared += [(name, tool.description, tool.schema) for name, tool in user.tools.items()]
@@ -239,12 +428,46 @@ def for_strands(max_tokens: int, *, memory: Source = None, **options: Any) -> An
                 spec: Any = {"name": name, "description": about, "inputSchema": {"json": schema}}
                 agent.tool_registry.process_tools([PythonAgentTool(name, deepcopy(spec), answer)])
             agent.add_middleware(InvokeModelStage.Input, before_call)
-            agent.hooks.add_callback(AfterInvocationEvent, store)
+            agent.hooks.add_callback(BeforeInvocationEvent, runs.begin)
+            agent.hooks.add_callback(AfterInvocationEvent, runs.store)
             # Another kind of manager would refuse the state in sessions that this one saved.
             if hasattr(agent.conversation_manager, "window_size"):
                 agent.conversation_manager.reduce_context = _keep_everything
 
     return FadingMemory()
+
+
+class _StrandsRuns:
+    """A run's input is taken at its first model call: other hooks may change it until then."""
+
+    def __init__(self, user: Remembering) -> None:
+        self._user = user
+        self._asked = WeakKeyDictionary[Any, list[Any] | None]()  # by agent
+
+    def begin(self, event: Any) -> None:
+        self._asked[event.agent] = None
+
+    def prepared(self, call: Any) -> tuple[str, Sequence[Any]]:
+        def is_users(message: Any) -> bool:
+            return message["role"] == "user" and all(
+                "toolResult" not in b for b in message["content"]
+            )
+
+        if self._asked.get(agent := call.agent, ()) is None:
+            self._asked[agent] = _trailing(agent.messages, is_users)
+        return self._user.prepared(agent, call.messages, _session_of(agent), agent.session_id)
+
+    async def store(self, event: Any) -> None:
+        agent, result = event.agent, event.result
+        is_given = result and result.stop_reason not in ("guardrail_intervened", "content_filtered")
+        asked, reply = self._asked.pop(agent, None) or [], [result.message] if is_given else []
+        exchange = Exchange(asked, reply, list(agent.messages), _session_of(agent))
+        await asyncio.to_thread(self._user.store, agent, exchange)
+
+
+def _session_of(agent: Any) -> str | None:
+    """With no manager, the id is made anew for each `Agent`, as a server may do at each request."""
+    return agent.session_id if getattr(agent, "_session_manager", None) else None
 
 
 def _keep_everything(agent: Any, e: Exception | None = None, **_: Any) -> None:
@@ -257,15 +480,21 @@ def _keep_everything(agent: Any, e: Exception | None = None, **_: Any) -> None:
 # The SDK tells a filter nothing of its run, and a tool nothing of the history. But it calls the
 # filter in the run's own task, and starts that turn's tools from there.
 _RUN_HISTORY: ContextVar[list[Any]] = ContextVar("fading_memory_history")
+_CALLING: ContextVar[list[_InputFilter]] = ContextVar("fading_memory_filter")  # its hook takes it
 
 
 class _InputFilter:
-    def __init__(self, contexts: _Contexts, user: Remembering) -> None:
-        self._contexts, self.user = contexts, user
+    def __init__(self, contexts: _Contexts, user: Remembering, config: Any) -> None:
+        self._contexts, self.user, self.config = contexts, user, config
 
     async def __call__(self, data: Any) -> Any:
         given = data.model_data
-        known, items = await asyncio.to_thread(self.user.prepared, data.context, given.input)
+        known, items = await asyncio.to_thread(
+            self.user.prepared, data.context, given.input, None, self.config.group_id
+        )
+        if self.user.tools:
+            _watch(data.agent, self.config)
+            _CALLING.set([self])
         _RUN_HISTORY.set(list(items))  # the numbers in the notes are places in this list
         system = _with_text(given.instructions, known, {})
         if items and not _is_held_by_server(items):
@@ -276,21 +505,6 @@ class _InputFilter:
             items = with_own_reasoning(sent, items)
         return replace(given, input=items, instructions=system)
 
-    async def store(self, run: Any, agent: Any, output: Any) -> Any:
-        """An output guardrail that never trips: a `RunConfig` has no other hook at a run's end."""
-        from agents import GuardrailFunctionOutput
-
-        # A run's first turn has a task of its own, so the history here may be an earlier run's.
-        given, seen = (
-            [item for item in items if item.get("type") != "reasoning"]
-            for items in (run.turn_input, _RUN_HISTORY.get([]))
-        )
-        steps = seen[len(given) :] if seen[: len(given)] == given else []
-        calls = [item for item in steps if item.get("type") == "function_call"]
-        reply = [{"role": "assistant", "content": output}] if isinstance(output, str) else []
-        await asyncio.to_thread(self.user.store, run.context, [*given, *calls, *reply])
-        return GuardrailFunctionOutput(None, tripwire_triggered=False)
-
     def recall(self, arguments: str) -> str:
         history = _RUN_HISTORY.get(None)
         if not history or _is_held_by_server(history):
@@ -300,6 +514,111 @@ class _InputFilter:
         except ValueError:
             given = arguments
         return self._contexts.recall(_opening(history), history, given)
+
+
+@dataclass
+class _Run:
+    """One of the application's own. It is stored once its output has passed every guardrail."""
+
+    own: _InputFilter
+    exchange: Exchange
+    guardrails: int = 0  # that have yet to pass
+
+    async def finish(self, context: Any) -> None:
+        if _RUNS.pop(context, None):
+            await asyncio.to_thread(self.own.user.store, context.context, self.exchange)
+
+
+_RUNS = WeakKeyDictionary[Any, _Run]()  # by the SDK's wrapper of the run's context
+
+
+def _watch(agent: Any, config: Any) -> None:
+    """A `RunConfig` has no hook at a run's end, so the agent gets ours, around its own."""
+    hooks, guardrail = _watching_hooks(), _watched_guardrail()
+    if not isinstance(agent.hooks, hooks):
+        agent.hooks = hooks(agent.hooks)
+    for holder in (holder for holder in (agent, config) if holder.output_guardrails):
+        given = holder.output_guardrails
+        holder.output_guardrails = [g if isinstance(g, guardrail) else guardrail(g) for g in given]
+
+
+async def _on_llm_start(context: Any, agent: Any, system: Any, items: Any) -> None:
+    """The run of an agent behind `as_tool` has a tool's context, and a model wrote its input."""
+    from agents.tool_context import ToolContext
+
+    if (calling := _CALLING.get([])) and (own := calling.pop()) and context not in _RUNS:
+        given = list(context.turn_input)
+        asked = _trailing(given, lambda item: item.get("role") == "user")
+        if not isinstance(context, ToolContext):
+            _RUNS[context] = _Run(own, Exchange(asked, (), given, own.config.group_id))
+
+
+async def _on_llm_end(context: Any, agent: Any, response: Any) -> None:
+    names = (getattr(item, "name", None) for item in response.output)
+    if FORGET_TOOL in names and (run := _RUNS.get(context)):
+        run.exchange.has_forgotten = True
+
+
+async def _on_end(ending: Any, agent: Any, output: Any) -> None:
+    """This hook gets a context of its own, which shares its input with the run's."""
+    for context, run in list(_RUNS.items()):
+        if context.turn_input is ending.turn_input:
+            run.exchange.reply = _reply(output)
+            run.guardrails = len(
+                [*agent.output_guardrails, *(run.own.config.output_guardrails or ())]
+            )
+            if not run.guardrails:
+                await run.finish(context)
+
+
+@cache
+def _watching_hooks() -> Any:
+    from agents import AgentHooks
+
+    ours: dict[str, Any] = {
+        "on_llm_start": _on_llm_start,
+        "on_llm_end": _on_llm_end,
+        "on_end": _on_end,
+    }
+
+    def hook(name: str) -> Any:
+        async def both(self: Any, *arguments: Any, **named: Any) -> None:
+            if self.inner:
+                await getattr(self.inner, name)(*arguments, **named)
+            if name in ours:
+                await ours[name](*arguments, **named)
+
+        return both
+
+    class Hooks(AgentHooks[Any]):
+        def __init__(self, inner: Any) -> None:
+            self.inner = inner
+
+    for name in (name for name in dir(AgentHooks) if name.startswith("on_")):
+        setattr(Hooks, name, hook(name))
+    return Hooks
+
+
+@cache
+def _watched_guardrail() -> Any:
+    from agents import OutputGuardrail
+
+    class Guardrail(OutputGuardrail[Any]):
+        def __init__(self, inner: Any) -> None:
+            super().__init__(inner.guardrail_function, inner.name)
+            self.inner = inner
+
+        async def run(self, context: Any, agent: Any, agent_output: Any) -> Any:
+            result = await self.inner.run(context, agent, agent_output)
+            if run := _RUNS.get(context):
+                run.guardrails -= 1
+                if result.output.tripwire_triggered:
+                    run.exchange.reply, run.guardrails = (), 0
+                if not run.guardrails:
+                    await run.finish(context)
+            return result
+
+    return Guardrail
 
 
 def _opening(items: Sequence[Any]) -> int:
@@ -350,7 +669,7 @@ def for_openai_agents(
 
     The tools are added to the agent, and to the agents that its `handoffs` list.
     """
-    from agents import Agent, FunctionTool, OutputGuardrail, RunConfig
+    from agents import Agent, FunctionTool, RunConfig
 
     contexts, user = _Contexts(max_tokens, options), Remembering(memory, max_tokens, options)
     if not isinstance(agent, Agent):
@@ -367,9 +686,7 @@ def for_openai_agents(
         names, known = {tool.name for tool in member.tools}, set(map(id, team))
         member.tools = [*member.tools, *(tool for tool in tools if tool.name not in names)]
         team += [to for to in member.handoffs if isinstance(to, Agent) and id(to) not in known]
-    own = _InputFilter(contexts, user)
-    config = replace(run_config or RunConfig(), call_model_input_filter=own)
+    config = replace(run_config or RunConfig())
+    config.call_model_input_filter = _InputFilter(contexts, user, config)
     config.__class__ = type("RunConfig", (_Visible, type(config)), {"_contexts": contexts})
-    if memory is not None:
-        config.output_guardrails = [*(config.output_guardrails or ()), OutputGuardrail(own.store)]
     return config

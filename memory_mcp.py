@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from importlib.metadata import PackageNotFoundError, version
 from typing import TYPE_CHECKING, Any
 
 from memory_engine import __version__
 from memory_store import StoreError
-from memory_user import UserMemory
-from memory_user_reading import FORGET_TOOL
-from memory_user_tools import REMEMBER_TOOL, SEARCH_TOOL, TOOLS
+from memory_user import REMEMBER_TOOL, SEARCH_TOOL, TOOLS, UserMemory
+from memory_user_storing import FORGET_TOOL
 
 if TYPE_CHECKING:
     from mcp.server import Server
@@ -26,7 +26,7 @@ _INSTRUCTIONS = (
 _OPENING_TOKENS = 400  # clients cut long instructions
 
 
-def serve(open_memory: Callable[[], UserMemory]) -> None:
+def serve(open_memory: Callable[[], AbstractContextManager[UserMemory]]) -> None:
     """Until the client closes standard input."""
     _check_sdk()
     with open_memory() as memory:
@@ -41,7 +41,7 @@ def _check_sdk() -> None:
     if not found.startswith("2."):
         raise ValueError(
             f"the server needs version 2 of the MCP SDK{found and f', not {found}'}; install the "
-            "extra fading-memory[mcp], or run: pip install 'mcp>=2,<3'"
+            "extra fading-memory[mcp], as a tool of its own with pipx or uv"
         )
 
 
@@ -73,6 +73,8 @@ def _server(memory: UserMemory) -> Server[Any]:
         return types.ListToolsResult(tools=tools)
 
     async def call_tool(_: Any, call: types.CallToolRequestParams) -> types.CallToolResult:
+        if call.name not in TOOLS:
+            raise MCPError(types.INVALID_PARAMS, f"the tools are {', '.join(TOOLS)}")
         try:
             text = await asyncio.to_thread(memory.answer, call.name, call.arguments)
         except StoreError as error:

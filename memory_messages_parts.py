@@ -114,7 +114,8 @@ def opaque_parts(value: Any, path: Path, result: int = -1, call: int = -1) -> It
         for i, inner in enumerate(value):
             yield from opaque_parts(inner, (*path, i), result, call)
     elif isinstance(value, dict):
-        if any(word in str(value.get("type")) for word in ("image", "screenshot", "base64")):
+        is_media = any(word in str(value.get("type")) for word in ("image", "screenshot", "base64"))
+        if is_media or "image_url" in value:  # a video's frame has no type
             yield media_part(value)
             return
         for key, inner in value.items():

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from memory_logs_files import History
-from memory_logs_requests import tool_call
+from memory_logs_files import History, tool_call
 
 __all__: list[str] = []  # for the library's own use
 

@@ -78,9 +78,12 @@ def clip(text: str, width: int) -> str:
     return line if len(line) <= width else line[: width - 3] + "..."
 
 
+_CONTROL = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"  # the last two reorder text
+
+
 def printable(text: str) -> str:
     """A text with its lines and tabs, and with any other control character spelled out."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda c: ascii(c[0])[1:-1], text)
+    return re.sub(_CONTROL, lambda c: ascii(c[0])[1:-1], text)
 
 
 def cell_text(value: Cell) -> str:

@@ -10,42 +10,40 @@
     2026-05-20
     user: We moved to Berlin in May.
 
-Copy it with the other `memory_*.py` files. This one holds the public class.
+Copy it with the other `memory_*.py` files. This one holds the public class, the model's tools, and
+the transactions behind them.
 """
 
 from __future__ import annotations
 
+import json
+import os
+import re
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, NamedTuple
 
+import memory_user_asking as asking
+import memory_user_storing as storing
+import memory_user_tables as tables
 from memory_engine import check_function, check_integer, check_text, checked_count, estimate_tokens
 from memory_messages_tools import declared
-from memory_store import MemoryStore, database_of
+from memory_secrets import secrets_in
+from memory_store import Database, MemoryStore, database_of
 from memory_text import clip
-from memory_user_account import Account
-from memory_user_prompt import flat, label_of
-from memory_user_reading import (
-    MESSAGE_LIMIT,
-    QUERY_LIMIT,
-    Turn,
-    as_one,
-    check_size,
-    records_of,
-    turns_of,
-)
-from memory_user_records import PINNED, Record, fingerprint
-from memory_user_tables import Shelf, prepare
-from memory_user_times import Time, in_utc, read_time
-from memory_user_tools import REMEMBER_TOOL, SEARCH_TOOL, TOOLS, arguments_of
+from memory_user_asking import Filter, flat, label_of
+from memory_user_storing import FORGET_TOOL, Source, Turn, as_one, records_of
+from memory_user_tables import PINNED, Progress, Record, Shelf, Time, fingerprint, in_utc, read_time
 
-__all__ = ["Memory", "UserMemory"]
+__all__ = ["Memory", "UserMemory", "users"]
 
-_NAME_LIMIT = 256  # characters
-_TOOL_CHARS = 1000  # of a text that a model has remembered, or is given as a result
+MESSAGE_LIMIT, QUERY_LIMIT, _NAME_LIMIT, _PROJECT_LIMIT = 1_000_000, 100_000, 256, 600  # characters
+STATEMENT_CHARS = 1000  # of a text that a model has remembered, or is given as a result
+_MOST_LISTED = 100  # memories in a tool's result
 
 
 @dataclass(frozen=True)
@@ -58,23 +56,8 @@ class Memory:
     time: datetime
     pinned: bool = False
     expires: datetime | None = None
-
-
-class _Terms(NamedTuple):
-    """What a caller said of the texts that they add."""
-
-    time: str
-    slot: int | None
-    pinned: bool
-    expires: str | None
-
-    def records(self, turn: Turn, is_one: bool) -> list[Record]:
-        time = self.time
-        found = [as_one(turn.text, "person", "", time)] if is_one else records_of(turn, time)
-        for record in found:
-            record.slot, record.expires = self.slot, self.expires
-            record.standing = PINNED if self.pinned and record.wording else record.standing
-        return found
+    conversation: str | None = None
+    project: str | None = None
 
 
 class UserMemory:
@@ -82,6 +65,7 @@ class UserMemory:
 
     `store` is None for this process only, a path for SQLite, a PostgreSQL connection, or a
     `MemoryStore`. `embed` takes a list of texts to their vectors. `max_tokens` caps what is kept.
+    `project` labels what is added, and reading then leaves out the memories of other projects.
     """
 
     def __init__(
@@ -89,22 +73,24 @@ class UserMemory:
         user_id: str,
         store: Any = None,
         *,
+        project: str | None = None,
         embed: Callable[[list[str]], Any] | None = None,
         count_tokens: Callable[[str], int] = estimate_tokens,
         max_tokens: int | None = None,
     ) -> None:
         _check_name("user_id", user_id)
+        if project is not None:
+            _check_name("project", project, _PROJECT_LIMIT)
         check_function("embed", embed)
-        count = partial(
-            checked_count, check_function("count_tokens", count_tokens) or estimate_tokens
-        )
+        counter = check_function("count_tokens", count_tokens) or estimate_tokens
         cap = None if max_tokens is None else check_integer("max_tokens", max_tokens, 1)
         self._close: Callable[[], object] | None = None
         if not isinstance(store, MemoryStore):
             store = MemoryStore(":memory:" if store is None else store)
             self._close = weakref.finalize(self, store.close)
-        self._account = Account(database_of(store), user_id, embed, count, cap)
-        prepare(self._account.db)
+        count = partial(checked_count, counter)
+        self._account = Account(database_of(store), user_id, project, embed, count, cap)
+        tables.prepare(self._account.db)
 
     def __enter__(self) -> UserMemory:
         return self
@@ -132,17 +118,12 @@ class UserMemory:
         Under a `conversation` id, only new messages are stored. A text with a `key` covers the
         last one with that key. What is `pinned` is in every prompt, until it `expires`.
         """
-        terms, turns = _terms(time, key, pinned, expires), _turns(said)
-        if key is not None and not (isinstance(said, str) and turns):
+        turns, is_text = turns_in(said, read_time("time", time)), isinstance(said, str)
+        if key is not None and not (is_text and turns):
             raise ValueError("key names one statement, so said must be a text that is not empty")
-        is_one = isinstance(said, str) and bool(turns) and (pinned or key is not None)
-        records = partial(terms.records, is_one=is_one)
-        if conversation is None and is_one:
-            return _memories([self._account.store_one(records(turns[0])[0])])
-        if conversation is None:
-            return _memories(self._account.store([records(turn) for turn in turns]))
-        _check_name("conversation", conversation)
-        return _memories(self._account.store_unseen(conversation, turns, records))
+        terms = terms_of("text" if is_text else "messages", conversation, key, pinned, expires)
+        is_one = is_text and (pinned or key is not None)
+        return memories(self._account.store(turns, terms._replace(is_one=is_one)))
 
     def prompt(self, request: str = "", max_tokens: int = 1000, *, time: Time = None) -> str:
         """Text for the system prompt, within the budget. Empty if nothing is known or fits."""
@@ -152,28 +133,47 @@ class UserMemory:
 
     def search(self, query: str, limit: int = 10, *, time: Time = None) -> list[Memory]:
         """Only what matches, best first. The query is plain text."""
-        check_size("query", query, QUERY_LIMIT)
         limit = check_integer("limit", limit, 0)
-        return _memories(self._account.matches(query, limit, read_time("time", time)))
+        return memories(self._account.matches(query, limit, read_time("time", time)))
 
-    def all(self) -> list[Memory]:
-        """Oldest first, with those that have expired, and without the lower layers."""
-        with self._account.reading() as shelf:
-            return _memories(shelf.tops())
+    def all(
+        self,
+        *,
+        conversation: str | None = None,
+        about: str | None = None,
+        since: Time = None,
+        until: Time = None,
+    ) -> list[Memory]:
+        """Oldest first, with those that have expired, and without the lower layers.
+
+        `about` gives the whole of each exchange that speaks of it, replies too. The times run from
+        `since` up to `until`.
+        """
+        return memories(self._account.chosen(conversation, about, since, until))
 
     def history(self, mem_id: str) -> list[Memory]:
         """A memory's layers, oldest first. Empty if there is no such memory."""
         check_text("mem_id", mem_id)
         with self._account.reading() as shelf:
-            return _memories(shelf.layers_of(mem_id))
+            return memories(shelf.layers_of(mem_id))
 
-    def replace(self, mem_id: str, text: str) -> Memory:
-        """Cover a memory with a text of today, which keeps its speaker, key, pin and expiry."""
+    def around(self, mem_id: str, max_tokens: int = 1000) -> str:
+        """A memory with what was said before and after it. Empty if there is none, or no room."""
+        check_text("mem_id", mem_id)
+        max_tokens = check_integer("max_tokens", max_tokens, 0)
+        with self._account.reading() as shelf:
+            return asking.around(shelf, mem_id, max_tokens, self._account.count)
+
+    def replace(self, mem_id: str, text: str, *, time: Time = None) -> Memory:
+        """Cover a memory with a text, which keeps its speaker, key, pin, expiry and project.
+
+        Its `time` is now if not given, and never earlier than that of the text that it covers.
+        """
         check_text("mem_id", mem_id)
         check_size("text", text, MESSAGE_LIMIT)
         if not text.strip():
             raise ValueError("text is empty; to remove a memory, forget it")
-        new = as_one(text, "person", "", read_time("time", None).isoformat())
+        new = as_one(text, "person", read_time("time", time).isoformat())
 
         def cover(shelf: Shelf) -> None:
             if not (layers := shelf.layers_of(mem_id)):
@@ -181,28 +181,48 @@ class UserMemory:
             old = layers[-1]
             new.slot = old.slot = old.slot or old.own_slot
             new.voice = "note" if old.voice in ("note", "reply") else "person"
-            new.name, new.expires = old.name, old.expires
+            new.name, new.expires, new.key, new.project = (
+                old.name,
+                old.expires,
+                old.key,
+                old.project,
+            )
             new.time = max(new.time, old.time, key=datetime.fromisoformat)
             new.standing = PINNED if old.standing == PINNED else new.standing
-            shelf.relayer([old])
+            shelf.update([old])
 
-        return _memories([self._account.store_one(new, cover)])[0]
+        return memories([self._account.store_one(new, cover)])[0]
 
-    def forget(self, mem_id: str) -> bool:
-        """Erase a memory with all its layers. Return whether there was one."""
-        if not self.history(mem_id):
-            return False
-        with self._account.writing() as shelf:
-            shelf.remove(layers := shelf.layers_of(mem_id))
-            shelf.drop_prompts()
-        self._account.db.rebuild()
-        return bool(layers)
+    def pin(self, mem_id: str) -> bool:
+        """Put a memory in every prompt. Return whether there is one."""
+        return self._account.set_pin(mem_id, True)
+
+    def unpin(self, mem_id: str) -> bool:
+        """Have it rank as any other again. Return whether there is one."""
+        return self._account.set_pin(mem_id, False)
+
+    def forget(self, mem_id: str, *more: str) -> bool:
+        """Erase memories with all their layers, all at once. Return whether there was any."""
+        return bool(self._account.forget([mem_id, *more]))
 
     def erase(self) -> None:
-        """Erase all that is stored of this user."""
+        """Erase all that is stored of this user, in every project."""
         with self._account.writing() as shelf:
             shelf.erase()
         self._account.db.rebuild()
+
+    def export(self) -> dict[str, Any]:
+        """All that is stored of this user but the vectors, as JSON, for `restore`."""
+        with self._account.reading() as shelf:
+            return storing.exported(shelf, self._account.user_id)
+
+    def restore(self, exported: dict[str, Any]) -> None:
+        """Fill an empty memory from an export. One that came from this export stays as it is."""
+        export, account = storing.read_export(exported), self._account
+        made = account.embedded([export.records])
+        with account.writing() as shelf:
+            storing.restore(shelf, export, account.count)
+            account.finish(shelf, made)
 
     def tools(self, format: str, *, strict: bool = False) -> list[dict[str, Any]]:
         """The declarations of the tools to remember, search and forget, for a provider's list."""
@@ -213,28 +233,21 @@ class UserMemory:
     def answer(self, name: str, arguments: Any) -> str:
         """Run a call of one of those tools. A model's bad arguments get an answer that says so."""
         try:
-            given = arguments_of(name, arguments)
-            if name == REMEMBER_TOOL:
-                return self._note(*given)
-            if name == SEARCH_TOOL:
-                return self._results(*given)
+            if name not in TOOLS:
+                raise ValueError(f"the tools are {', '.join(TOOLS)}, not {name!r:.40}")
+            return TOOLS[name].run(self._account, *TOOLS[name].read(name, arguments))
         except ValueError as error:
             return f"Error: {error}"
-        return "Forgotten." if self.forget(given[0].strip()) else "Error: no memory has that id."
 
-    def _note(self, text: str, key: str) -> str:
-        check_size("text", text, _TOOL_CHARS)
-        record = as_one(text, "note", "", read_time("time", None).isoformat())
-        record.slot = _slot_of(key or None)
-        return f"Remembered as {self._account.store_one(record).mem_id}: {flat(record.text)}"
 
-    def _results(self, query: str) -> str:
-        check_size("query", query, QUERY_LIMIT)
-        found = self._account.matches(query, 10, read_time("time", None))
-        lines = (
-            f"{r.mem_id} {r.day} {label_of(r)}: {clip(flat(r.text), _TOOL_CHARS)}" for r in found
-        )
-        return "\n".join(lines) or "Nothing matches. Try other words."
+def users(store: Any) -> list[str]:
+    """The ids of those who have a memory in a store, sorted."""
+    if isinstance(store, MemoryStore):
+        return tables.users_in(database_of(store))
+    if store is None or (isinstance(store, (str, os.PathLike)) and not os.path.exists(store)):
+        return []
+    with MemoryStore(store) as opened:
+        return users(opened)
 
 
 def account_of(memory: UserMemory) -> Account:
@@ -242,46 +255,7 @@ def account_of(memory: UserMemory) -> Account:
     return memory._account  # noqa: SLF001
 
 
-def add_statement(
-    memory: UserMemory, text: str, time: Time, key: str | None, pinned: bool, expires: Time
-) -> list[Memory]:
-    """For the command. What somebody asks to have remembered is one lasting memory, unless long."""
-    if len(text) > _TOOL_CHARS:
-        return memory.add(text, time=time, key=key, pinned=pinned, expires=expires)
-    (record,) = _terms(time, key, pinned, expires).records(Turn(text, "person"), is_one=True)
-    return _memories([account_of(memory).store_one(record)])
-
-
-def _terms(time: Time, key: str | None, pinned: bool, expires: Time) -> _Terms:
-    if not isinstance(pinned, bool):
-        raise TypeError(f"pinned must be True or False, not {pinned!r}")
-    until = None if expires is None else in_utc(read_time("expires", expires))
-    return _Terms(read_time("time", time).isoformat(), _slot_of(key), pinned, until)
-
-
-def _check_name(what: str, name: str) -> None:
-    check_text(what, name)
-    if not 0 < len(name) <= _NAME_LIMIT:
-        raise ValueError(f"{what} must have 1 to {_NAME_LIMIT} characters")
-
-
-def _slot_of(key: str | None) -> int | None:
-    if key is None:
-        return None
-    _check_name("key", key)
-    return fingerprint(key)
-
-
-def _turns(said: str | Sequence[Any]) -> list[Turn]:
-    if isinstance(said, str):
-        check_size("the text", said, MESSAGE_LIMIT)
-        return [Turn(said.strip(), "person")] if said.strip() else []
-    if isinstance(said, (bytes, bytearray)) or not isinstance(said, Sequence):
-        raise TypeError(f"said must be a text or a list of messages, not {type(said).__name__}")
-    return turns_of(said)
-
-
-def _memories(records: list[Record]) -> list[Memory]:
+def memories(records: list[Record]) -> list[Memory]:
     return [
         Memory(
             record.mem_id,
@@ -290,6 +264,388 @@ def _memories(records: list[Record]) -> list[Memory]:
             datetime.fromisoformat(record.time),
             record.standing == PINNED,
             datetime.fromisoformat(record.expires) if record.expires else None,
+            record.conversation,
+            record.project,
         )
         for record in records
     ]
+
+
+# ---- What a caller gives -----------------------------------------------------------------------
+
+
+class Terms(NamedTuple):
+    """What a caller said of the turns that they add."""
+
+    source: Source
+    conversation: str | None = None
+    key: str | None = None
+    pinned: bool = False
+    expires: str | None = None
+    is_one: bool = False  # the text is one memory, however many sentences it has
+    earlier: Sequence[str] = ()  # other ids that the conversation may have been stored under
+
+
+def terms_of(
+    source: Source, conversation: str | None, key: str | None, pinned: bool, expires: Time
+) -> Terms:
+    if not isinstance(pinned, bool):
+        raise TypeError(f"pinned must be True or False, not {pinned!r}")
+    for what, name in (("conversation", conversation), ("key", key)):
+        if name is not None:
+            _check_name(what, name)
+    until = None if expires is None else in_utc(read_time("expires", expires))
+    return Terms(source, conversation, key, pinned, until)
+
+
+def check_size(name: str, text: str, limit: int) -> None:
+    check_text(name, text)
+    if len(text) > limit:
+        raise ValueError(f"{name} has {len(text):,} characters, and the limit is {limit:,}")
+
+
+def _check_name(what: str, name: str, limit: int = _NAME_LIMIT) -> None:
+    check_text(what, name)
+    if not 0 < len(name) <= limit:
+        raise ValueError(f"{what} must have 1 to {limit} characters")
+
+
+def turns_in(said: str | Sequence[Any], time: datetime) -> list[Turn]:
+    if isinstance(said, str):
+        check_size("the text", said, MESSAGE_LIMIT)
+        turns = [Turn(said.strip(), "person")] if said.strip() else []
+        storing.mute_forgetting(turns, ())
+    elif isinstance(said, (bytes, bytearray)) or not isinstance(said, Sequence):
+        raise TypeError(f"said must be a text or a list of messages, not {type(said).__name__}")
+    else:
+        turns = storing.turns_of(said)
+    for turn in turns:
+        check_size(f"message {turn.index}", turn.text, MESSAGE_LIMIT)
+        turn.time = time.isoformat()
+    return turns
+
+
+# ---- The transactions --------------------------------------------------------------------------
+
+Messages = list[list[Record]]  # the records of each
+
+
+@dataclass
+class Account:
+    """One user's place in a database. The `embed` hook may be slow, so it holds no lock."""
+
+    db: Database
+    user_id: str
+    project: str | None
+    embed: tables.Embed | None
+    count: Callable[[str], int]
+    cap: int | None
+
+    def reading(self) -> AbstractContextManager[Shelf]:
+        return tables.reading(self.db, self.user_id, self.project)
+
+    def writing(self) -> AbstractContextManager[Shelf]:
+        return tables.writing(self.db, self.user_id, self.project)
+
+    def store(self, turns: list[Turn], terms: Terms) -> list[Record]:
+        """Return the records that are new, and that the cap lets stay."""
+        new = turns
+        if terms.conversation is not None and terms.source != "run":
+            with self.reading() as shelf:
+                new = storing.unseen(turns, _progress(shelf, terms).seen, terms.source)
+            if not (new or terms.pinned or any(turn.is_muted for turn in turns)):
+                return []
+        secrets = {s for turn in turns if turn.voice == "person" for s in secrets_in(turn.text)}
+        read = partial(self._records, terms=terms, secrets=secrets)
+        known = {turn: read(turn) for turn in new}
+        made = self.embedded(known.values())
+        with self.writing() as shelf:
+            seen, last = _progress(shelf, terms)  # another worker may have added some meanwhile
+            new = storing.unseen(turns, seen, terms.source)
+            messages = [known[turn] if turn in known else read(turn) for turn in new]
+            quoted = self._revisit(shelf, turns, terms, read) if terms.conversation else []
+            kept = self._shelved(
+                shelf, _fresh(shelf, new, messages, seen, terms, len(turns)), made, last
+            )
+            if terms.is_one and new and not kept and not seen:
+                raise ValueError(f"there is no room for this text in max_tokens={self.cap}")
+            if terms.conversation is not None and new:
+                progress = Progress(seen + [t.mark for t in new], kept[-1].place if kept else -1)
+                shelf.save_progress(fingerprint(terms.conversation), progress)
+        if quoted:
+            self.db.rebuild()
+        return kept
+
+    def _records(self, turn: Turn, terms: Terms, secrets: set[str]) -> list[Record]:
+        if turn.is_muted and not terms.is_one:
+            return []
+        found = (
+            [as_one(turn.text, "person", turn.time)] if terms.is_one else records_of(turn, secrets)
+        )
+        for record in found:
+            self.label(record, terms.key)
+            record.conversation, record.expires = terms.conversation, terms.expires
+            record.standing = PINNED if terms.pinned and record.wording else record.standing
+        return found
+
+    def label(self, record: Record, key: str | None) -> None:
+        record.project, record.key = self.project, key
+        record.slot = None if key is None else storing.slot_of(key, self.project)
+
+    def _revisit(
+        self, shelf: Shelf, turns: list[Turn], terms: Terms, read: Callable[[Turn], list[Record]]
+    ) -> list[Record]:
+        """Pin what the conversation has stored already, and erase what a request to forget left."""
+        if terms.pinned:
+            said = (r for turn in turns for r in (*read(turn), *records_of(turn)))
+            stored = shelf.worded({record.wording or 0 for record in said}, "top")
+            _set_pins(
+                shelf, [r for r in stored if r.conversation in (None, terms.conversation)], True
+            )
+        muted = [turn for turn in turns if turn.is_muted]
+        quoted = (
+            storing.quoted_in(muted, shelf.of_thread(terms.conversation or "")) if muted else []
+        )
+        if quoted:
+            shelf.forget(quoted)
+        return quoted
+
+    def store_one(self, record: Record, first: Callable[[Shelf], None]) -> Record:
+        """`first` runs in the same transaction."""
+        made = self.embedded([[record]])
+        with self.writing() as shelf:
+            first(shelf)
+            if not self._shelved(shelf, [[record]], made):
+                raise ValueError(f"there is no room for this text in max_tokens={self.cap}")
+        return record
+
+    def _shelved(
+        self, shelf: Shelf, messages: Messages, made: tables.Made | None, after: int = -1
+    ) -> list[Record]:
+        records = [record for found in messages for record in found]
+        for record in records:
+            record.owner, record.tokens = shelf.head.owner, self.count(record.text)
+        storing.shelve(shelf, messages, after)
+        if any(record.standing == PINNED and not record.repeats for record in records):
+            shelf.drop_prompts()
+        gone = self.finish(shelf, made)
+        return [record for record in records if record.address not in gone]
+
+    def finish(self, shelf: Shelf, made: tables.Made | None) -> set[tables.Address]:
+        """Store the vectors, and hold the cap. Return what that removed."""
+        if made:
+            tables.store_vectors(shelf, made)
+        return set() if self.cap is None else storing.evict(shelf, self.cap)
+
+    def embedded(self, messages: Iterable[list[Record]]) -> tables.Made | None:
+        if self.embed is None:
+            return None
+        with self.reading() as shelf:
+            texts = tables.lacking_vectors(shelf, (r for found in messages for r in found))
+        made = tables.embedded(self.embed, list(texts.values()))
+        return tables.Made(dict(zip(texts, made)), shelf.head.owner, shelf.head.next_place)
+
+    def embed_the_rest(self) -> None:
+        """What was stored without the hook."""
+        if (made := self.embedded([])) and made.vectors:
+            with self.writing() as shelf:
+                tables.store_vectors(shelf, made)
+
+    def set_pin(self, mem_id: str, is_pinned: bool) -> bool:
+        if not self._existing([mem_id]):
+            return False
+        with self.writing() as shelf:
+            _set_pins(shelf, tops := shelf.layers_of(mem_id)[-1:], is_pinned)
+        return bool(tops)
+
+    def _existing(self, ids: Sequence[str]) -> list[str]:
+        """So that an unknown id takes no lock, and makes no row for its user."""
+        for mem_id in ids:
+            check_text("mem_id", mem_id)
+        with self.reading() as shelf:
+            return [mem_id for mem_id in dict.fromkeys(ids) if shelf.named(mem_id)]
+
+    def forget(self, ids: Sequence[str]) -> list[str]:
+        """Return those that there were."""
+        if ids := self._existing(ids):
+            with self.writing() as shelf:
+                shelf.forget({r.address: r for each in ids for r in shelf.layers_of(each)}.values())
+            self.db.rebuild()
+        return list(ids)
+
+    def _vector_of(self, text: str) -> tables.Vector | None:
+        return tables.embedded(self.embed, [text])[0] if self.embed and text.strip() else None
+
+    def matches(self, query: str, limit: int, now: datetime) -> list[Record]:
+        check_size("query", query, QUERY_LIMIT)
+        vector = self._vector_of(query)
+        with self.reading() as shelf:
+            return asking.Relevance(asking.Reader(shelf), query, vector, now).matches(limit)
+
+    def chosen(
+        self,
+        conversation: str | None = None,
+        about: str | None = None,
+        since: Time = None,
+        until: Time = None,
+    ) -> list[Record]:
+        if conversation is not None:
+            _check_name("conversation", conversation)
+        if about is not None:
+            check_size("about", about, QUERY_LIMIT)
+        times = (("since", since), ("until", until))
+        start, end = (None if time is None else read_time(name, time) for name, time in times)
+        vector = self._vector_of(about or "")
+        with self.reading() as shelf:
+            return asking.chosen(shelf, Filter(conversation, about, vector, start, end))
+
+    def prompt(self, request: str, max_tokens: int, now: datetime) -> str:
+        vector = self._vector_of(request)
+        with self.reading() as shelf:
+            return asking.page_for(shelf, request, vector, max_tokens, self.count, now).text()
+
+    def steady_prompt(
+        self, names: Sequence[str], request: str, max_tokens: int, length: int, renew: bool
+    ) -> tuple[str, int]:
+        """One prompt for a conversation and a day, so that a provider's cache keeps hitting.
+
+        The surest of its names comes first. The prompt comes with the length that the history had
+        when it was made.
+        """
+        keys = [fingerprint(json.dumps([max_tokens, self.project, name])) for name in names]
+        now = read_time("time", None)
+        with self.reading() as shelf:
+            found = (shelf.held_prompt(key, now) for key in keys if not renew)
+            if held := next(filter(None, found), None):
+                return held
+        vector, tomorrow = self._vector_of(request), read_time("time", now.date() + timedelta(1))
+        with self.writing() as shelf:  # so that nothing which is forgotten meanwhile gets held
+            page = asking.page_for(shelf, request, vector, max_tokens, self.count, now)
+            text, ends = page.text(), (record.expires for record in page.records)
+            until = min([tomorrow, *map(datetime.fromisoformat, filter(None, ends))])
+            for key in keys:
+                shelf.hold_prompt(key, until, text, length)
+        return text, length
+
+
+def _progress(shelf: Shelf, terms: Terms) -> Progress:
+    names = [] if terms.conversation is None else [terms.conversation, *terms.earlier]
+    return next(filter(None, map(shelf.progress, map(fingerprint, names))), Progress([]))
+
+
+def _fresh(
+    shelf: Shelf, new: list[Turn], messages: Messages, seen: list[str], terms: Terms, given: int
+) -> Messages:
+    """What may be stored of some new turns, out of so many that were given."""
+    marks = set(seen) if terms.source != "run" else set()
+    for k in (k for k, turn in enumerate(new) if turn.mark in marks):
+        is_echo = given == 1 and new[k].voice == "reply"  # as when a history is added again singly
+        messages[k] = (
+            [] if is_echo else storing.still_held(shelf, terms.conversation or "", messages[k])
+        )
+    return storing.not_forgotten(shelf, messages, terms.source)
+
+
+def _set_pins(shelf: Shelf, records: list[Record], is_pinned: bool) -> None:
+    if changed := [record for record in records if (record.standing == PINNED) != is_pinned]:
+        for record in changed:
+            record.standing = PINNED if is_pinned else storing.standing_of(record)
+        shelf.update(changed)
+        shelf.drop_prompts()
+
+
+# ---- The model's tools. None of them takes a user's id -----------------------------------------
+
+REMEMBER_TOOL, SEARCH_TOOL = "remember", "search_memory"
+
+
+class Tool(NamedTuple):
+    run: Callable[..., str]
+    description: str
+    arguments: dict[str, str]  # all are texts, and the first is required
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        fields = {
+            name: {"type": "string", "description": about} for name, about in self.arguments.items()
+        }
+        return {"type": "object", "properties": fields, "required": list(fields)[:1]}
+
+    def read(self, name: str, given: Any) -> list[str]:
+        """A model's arguments in our order, from a dict or its JSON. One left out is empty."""
+        try:
+            given = json.loads(given) if isinstance(given, str) else given
+        except RecursionError:
+            given = None
+        values = [given.get(key) or "" for key in self.arguments] if hasattr(given, "get") else [""]
+        if not all(isinstance(value, str) for value in values) or not values[0].strip():
+            raise ValueError(f"{name} takes {' and optionally '.join(self.arguments)}, as text")
+        return values
+
+
+def _remember(account: Account, text: str, key: str) -> str:
+    check_size("text", text, STATEMENT_CHARS)
+    record = as_one(text, "note", read_time("time", None).isoformat())
+    account.label(record, terms_of("text", None, key or None, False, None).key)
+
+    def keep_pin(shelf: Shelf) -> None:
+        if record.slot and any(old.standing == PINNED for old in shelf.top_of(record.slot)):
+            record.standing = PINNED
+
+    return f"Remembered as {account.store_one(record, keep_pin).mem_id}: {flat(record.text)}"
+
+
+def _search(account: Account, query: str, scope: str) -> str:
+    with account.reading() as shelf:
+        if text := asking.around(shelf, query.strip(), 1000, account.count):
+            return text
+    if scope.strip().lower() == "all":
+        found = account.chosen(about=query)
+    else:
+        found = account.matches(query, 10, read_time("time", None))
+    lines = [
+        f"{r.mem_id} {r.day} {label_of(r)}: {clip(flat(r.text), STATEMENT_CHARS)}" for r in found
+    ]
+    if len(lines) > _MOST_LISTED:
+        lines[_MOST_LISTED:] = [f"… and {len(lines) - _MOST_LISTED} more"]
+    return "\n".join(lines) or "Nothing matches. Try other words."
+
+
+def _forget(account: Account, given: str) -> str:
+    ids = re.findall(r"[^\s,]+", given)
+    gone = account.forget(ids)
+    if not gone:
+        raise ValueError("no memory has that id.")
+    unknown = [mem_id for mem_id in ids if mem_id not in gone]
+    return f"Forgotten, but no memory has the id {unknown[0]!r:.40}." if unknown else "Forgotten."
+
+
+TOOLS = {
+    REMEMBER_TOOL: Tool(
+        _remember,
+        "Keep a fact about the user for later conversations. Use it when they ask you to remember "
+        "something, or when a fact of theirs changes. Never store a password or a key.",
+        {
+            "text": "The fact, as a sentence that is clear without this conversation.",
+            "key": "A short name for what it is about, such as home_city. It replaces the last "
+            "text with the same key.",
+        },
+    ),
+    SEARCH_TOOL: Tool(
+        _search,
+        "Search what the user and you said in earlier conversations. Use it when a request may "
+        "depend on something that you were told before and cannot see. Each result has its id, "
+        "date and speaker. Where two conflict, the later holds.",
+        {
+            "query": "A few words or names that the text is likely to contain. Or a result's id, "
+            "to read what was said around it.",
+            "scope": '"all" lists the whole of every exchange that has these words.',
+        },
+    ),
+    FORGET_TOOL: Tool(
+        _forget,
+        "Erase memories for good. Use it only when the user asks you to forget something. First "
+        f'find all that tells of it, replies too, with {SEARCH_TOOL} and the scope "all".',
+        {"id": f"An id from {SEARCH_TOOL}, or several with spaces between them."},
+    ),
+}

@@ -1,22 +1,319 @@
-"""One user's rows in a database. docs/storage.md describes the tables."""
+"""What `UserMemory` stores: the record, the index, the vectors, and one user's rows of each.
+
+docs/storage.md describes the tables.
+"""
 
 from __future__ import annotations
 
+import hashlib
+import heapq
+import json
+import operator
 import re
 import secrets
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import struct
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, fields
-from operator import attrgetter
-from typing import Any
+from datetime import date, datetime, timezone
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
-from memory_store import Database, escape, unescape
-from memory_user_index import Index
-from memory_user_records import PINNED, Record
+from memory_engine import ScoringError, moment, unit_vectors
+from memory_search import terms_of
+from memory_store import Database, StoreError, escape, unescape
 
 __all__: list[str] = []  # for the library's own use
 
-_TABLES = {
+# ---- One thing that was said -------------------------------------------------------------------
+
+Time = str | date | datetime | None
+Voice = Literal[
+    "person",  # the user's own words
+    "pasted",  # a document in a message of theirs
+    "note",  # what the model chose to remember
+    "reply",
+]
+Kind = Literal[
+    "",
+    "question",
+    "request",  # it opened a conversation, and was for the moment
+    "fact",  # these two are lasting
+    "taste",
+]
+Layer = Literal["top", "repeated", "replaced"]  # a lower layer was said again, or gave way
+Address = tuple[int, int]  # a record's place and part
+
+PINNED = 2.0  # above the strength of any rule
+SESSION_PLACES = 40  # a longer conversation moves on to other things
+_LONGEST_TERM = 60
+_REFERS_BACK = re.compile(
+    r"(?:(?!my |our )[^\s,]+,? ){0,3}?(?:he|she|him|her|his|they|them|their|it|its)\b"
+    r"|(?:(?!my |our )[^\s,]+,? )*?(?:he|she|him|her|(?:that|those) (?:kind|sort|type)s?)\b"
+    r"|(?:(?:and|but|so),? )?(?:that|this|these|those)(?:'s| is| was| are| were| one)\b",
+    re.IGNORECASE,
+).match
+_INITIALS = re.compile(r"\b[A-Z]{2,3}\b").findall
+_IS_ENGLISH = re.compile(
+    r"\b(?:the|and|you|that|with|this|my|to|of|is|it|for|what|have|are|always|never|please|can|when"
+    r"|where|which|who|how|at|from)\b|\bI\b",
+    re.IGNORECASE,
+).search
+
+
+@dataclass(eq=False)
+class Record:
+    """A sentence of the user's, a paragraph of a reply, or a text that the caller gave as one."""
+
+    text: str
+    voice: Voice
+    name: str  # its sender's, if the message had one
+    time: str  # ISO 8601, in the zone that it was given in
+    kind: Kind = ""
+    worth: float = 0.0  # admission's score
+    standing: float = 0.0  # how surely it is a rule, or `PINNED`
+    expires: str | None = None
+    place: int = 0  # the number of its passage: a message, or a stretch of a long one
+    part: int = 0  # its number within that
+    session: int = 0  # the first place of the exchanges that it belongs to
+    answers: int | None = None  # the place of the question, if it says little without that
+    slot: int | None = None  # shared by the layers of one statement; positive if named by a key
+    layer: Layer = "top"
+    repeats: int = 0
+    tokens: int = 0
+    owner: int = 0
+    returns: int = 0  # how many other conversations have spoken of its subject
+    conversation: str | None = None  # these three as the caller gave them
+    project: str | None = None
+    key: str | None = None
+
+    @property
+    def mem_id(self) -> str:
+        """It starts with a piece of the owner, so that another user's id names nothing here."""
+        return f"{self.owner % 16**6:06x}-{self.place}-{self.part}"
+
+    @property
+    def day(self) -> str:
+        return self.time[:10]
+
+    @property
+    def address(self) -> Address:
+        return self.place, self.part
+
+    @cached_property
+    def at(self) -> float:
+        return datetime.fromisoformat(self.time).timestamp()
+
+    @property
+    def order(self) -> tuple[float, int, int]:
+        return self.at, self.place, self.part
+
+    @cached_property
+    def wording(self) -> int | None:
+        """The same for the same words. Replies have none: they are not compared or embedded."""
+        return None if self.voice == "reply" else fingerprint(" ".join(self.text.lower().split()))
+
+    @cached_property
+    def terms(self) -> Counter[str]:
+        return terms_in(self.text)
+
+    @property
+    def name_terms(self) -> Collection[str]:
+        return terms_in(self.name) if self.name else ()
+
+    @property
+    def role(self) -> str:
+        return "user" if self.voice in ("person", "pasted") else "assistant"
+
+    @property
+    def own_slot(self) -> int:
+        """For the layers that come to lie on it, if it has no key."""
+        return -1 - (self.place << 8 | self.part)
+
+    @property
+    def mark(self) -> int:
+        """By which it is known once it is forgotten. It is too short to tell much of the text."""
+        return fingerprint(" ".join(self.text.lower().split())) % 2**32
+
+    @property
+    def opens(self) -> bool:
+        """Whether it is the first sentence of a session."""
+        return self.address == (self.session, 0)
+
+    @property
+    def thread(self) -> str | int:
+        """The same for all of one conversation."""
+        return self.conversation or self.session
+
+    @property
+    def refers_back(self) -> bool:
+        """Whether it has a pronoun that may stand for something said just before."""
+        return self.voice != "reply" and bool(_REFERS_BACK(self.text, 0, 600))
+
+    @property
+    def is_statement(self) -> bool:
+        return self.voice in ("person", "note") and self.kind != "question"
+
+    @property
+    def is_lasting(self) -> bool:
+        return self.kind in ("fact", "taste") or self.standing > 0
+
+    def has_expired(self, now: datetime) -> bool:
+        return self.expires is not None and datetime.fromisoformat(self.expires) <= now
+
+    def holds(self, now: datetime) -> bool:
+        return self.layer == "top" and not self.has_expired(now)
+
+
+def fingerprint(text: str) -> int:
+    """A positive number that fits in a BIGINT."""
+    digest = hashlib.blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest, "big") >> 1
+
+
+def terms_in(text: str) -> Counter[str]:
+    """Outside English, a word is also known by its start, since its ending may change.
+
+    The stored index is made of these, so a change here needs a migration that rebuilds it.
+    """
+    terms = terms_of(text)
+    for term in [term for term in terms if len(term) > _LONGEST_TERM or term.endswith("er")]:
+        times = terms.pop(term)
+        if len(term) <= _LONGEST_TERM:  # the stem of "answering" is "answer", which has its own
+            terms[next(iter(terms_of(term)), term)] += times
+    terms.update({word.lower() for word in _INITIALS(text)} - terms.keys())  # IT is not "it"
+    if not _IS_ENGLISH(text):
+        terms.update([start_of(term) for term in terms if len(term) > 3 and term.isalpha()])
+    return terms
+
+
+def start_of(word: str) -> str:
+    start = word.rstrip("aeiouy")[:6] if word.isascii() else word[:5].rstrip("аеиоуыьэюяіαεηιουως")
+    return f"{start}*"
+
+
+def read_time(name: str, value: Time) -> datetime:
+    """Now, if there is none. A date is its first moment, and a time with no zone is in UTC."""
+    if isinstance(value, date) and not isinstance(value, datetime):
+        value = value.isoformat()
+    return moment(name, value) or datetime.now(timezone.utc)
+
+
+def in_utc(time: datetime) -> str:
+    """Such texts sort as their times do."""
+    try:
+        return time.astimezone(timezone.utc).isoformat(timespec="microseconds")
+    except OverflowError:
+        raise ValueError(f"{time} is beyond the years 1 to 9999 in UTC") from None
+
+
+# ---- The index ---------------------------------------------------------------------------------
+# A row lists one term's holders within one block of places. So a write touches only the newest
+# block, however much came before, and a read takes one row for each term and block.
+
+_BLOCK = 256  # places
+_MOST_PARAMETERS = 500
+
+
+class Posting(NamedTuple):
+    place: int
+    times: int  # that the passage has the term
+    length: int  # of the passage, in terms; negative for a reply
+    offset: int  # of its place from its session's
+
+
+class Holders:
+    """One term's postings, of which only the newest are parsed."""
+
+    def __init__(self, postings: str = "") -> None:
+        self._postings = postings
+        self.total = postings.count(";")
+
+    def newest(self, most: int | None = None) -> list[Posting]:
+        entries = self._postings.split(";")[:-1][-(most or 0) :]
+        try:
+            numbers = iter(json.loads(f"[{','.join(entries)}]"))
+        except ValueError:
+            raise StoreError("this user's index is damaged") from None
+        return list(map(Posting, numbers, numbers, numbers, numbers))
+
+
+def _terms(passage: Sequence[Record]) -> Counter[str]:
+    """Its sender's name counts too, so that a request can ask what somebody said."""
+    terms = Counter(passage[0].name_terms)
+    for record in passage:
+        terms.update(record.terms)
+    return terms
+
+
+def _written(posting: Iterable[int]) -> str:
+    return "{},{},{},{};".format(*posting)
+
+
+class Index:
+    def __init__(self, db: Database, owner: int) -> None:
+        self._db, self._owner = db, owner
+
+    def add(self, passages: Iterable[Sequence[Record]]) -> int:
+        """Return how many terms they have."""
+        rows, total = defaultdict[tuple[int, str], str](str), 0
+        for passage in passages:
+            first, terms = passage[0], _terms(passage)
+            place, length = first.place, terms.total()
+            rest = (-length if first.voice == "reply" else length, place - first.session)
+            for term, times in terms.items():
+                rows[place // _BLOCK, term] += _written((place, times, *rest))
+            total += length
+        self._append(rows)
+        return total
+
+    def _append(self, rows: dict[tuple[int, str], str]) -> None:
+        self._db.run_many(
+            "INSERT INTO fading_user_index VALUES (?, ?, ?, ?) ON CONFLICT (owner, block, term) "
+            "DO UPDATE SET postings = fading_user_index.postings || excluded.postings",
+            [(self._owner, *key, postings) for key, postings in sorted(rows.items())],
+        )
+
+    def remove(self, passages: Iterable[Sequence[Record]]) -> int:
+        """Return how many terms they had."""
+        blocks, places = defaultdict[int, Counter[str]](Counter), set()
+        for passage in passages:
+            blocks[passage[0].place // _BLOCK].update(_terms(passage))
+            places.add(passage[0].place)
+        for block, terms in blocks.items():
+            rests = {
+                (block, term): "".join(_written(p) for p in found.newest() if p.place not in places)
+                for term, found in self._read(terms, [block]).items()
+            }
+            self._db.run_many(
+                "DELETE FROM fading_user_index WHERE owner = ? AND block = ? AND term = ?",
+                [(self._owner, *key) for key in rests],
+            )
+            self._append({key: rest for key, rest in rests.items() if rest})
+        return sum(terms.total() for terms in blocks.values())
+
+    def holders(self, terms: Collection[str], stop: int, start: int = 0) -> dict[str, Holders]:
+        """For each term that is known, from about the place `start`. `stop` is the next place."""
+        return self._read(terms, range(max(0, start) // _BLOCK, stop // _BLOCK + 1))
+
+    def _read(self, terms: Collection[str], blocks: Iterable[int]) -> dict[str, Holders]:
+        found, wanted = defaultdict[str, str](str), list(terms)
+        where = f"owner = ? AND block IN ({', '.join(map(str, blocks))})"
+        for start in range(0, len(wanted), _MOST_PARAMETERS):
+            some = wanted[start : start + _MOST_PARAMETERS]
+            query = (
+                f"SELECT term, postings FROM fading_user_index WHERE {where} "
+                f"AND term IN ({', '.join('?' * len(some))}) ORDER BY block"
+            )
+            for term, postings in self._db.run(query, (self._owner, *some)):
+                found[term] += postings
+        return {term: Holders(postings) for term, postings in found.items()}
+
+
+# ---- The tables --------------------------------------------------------------------------------
+
+_FIRST_TABLES = {
     "fading_user": """(
         name TEXT PRIMARY KEY, owner BIGINT NOT NULL, next_place BIGINT NOT NULL,
         passages BIGINT NOT NULL, terms BIGINT NOT NULL, tokens BIGINT NOT NULL,
@@ -41,33 +338,75 @@ _TABLES = {
         owner BIGINT NOT NULL, conversation BIGINT NOT NULL, day TEXT NOT NULL, text TEXT NOT NULL,
         since BIGINT NOT NULL, PRIMARY KEY (owner, conversation))""",
 }
+_RECORDS, _NAMES = "fading_user_records", ("conversation", "project", "key")
 _LASTING = "kind IN ('fact', 'taste')"
-_INDEXES = {  # of the records: a column, and which of them it covers
+_FIRST_INDEXES = {  # of the records: a column, and which of them it covers
     "times": ("at", "voice <> 'reply'"),
     "lasting": ("at", _LASTING),
     "rules": ("standing", "standing > 0"),
     "wordings": ("wording", "wording IS NOT NULL"),
     "slots": ("slot", "slot IS NOT NULL"),
 }
+_MIGRATIONS = (  # each list makes the next version
+    [
+        *(f"CREATE TABLE {name} {columns}" for name, columns in _FIRST_TABLES.items()),
+        *(
+            f"CREATE INDEX fading_user_{name} ON {_RECORDS} (owner, {column}) WHERE {covers}"
+            for name, (column, covers) in _FIRST_INDEXES.items()
+        ),
+    ],
+    [
+        f"ALTER TABLE {_RECORDS} ADD COLUMN returns BIGINT NOT NULL DEFAULT 0",
+        *(f"ALTER TABLE {_RECORDS} ADD COLUMN {name} TEXT" for name in _NAMES),
+        "ALTER TABLE fading_user ADD COLUMN origin BIGINT NOT NULL DEFAULT 0",
+        f"""CREATE INDEX fading_user_threads ON {_RECORDS} (owner, conversation, place)
+            WHERE conversation IS NOT NULL""",
+        f"""CREATE INDEX fading_user_projects ON {_RECORDS} (owner, project, session)
+            WHERE project IS NOT NULL""",
+        """CREATE TABLE fading_user_forgotten (
+            owner BIGINT NOT NULL, mark BIGINT NOT NULL, place BIGINT NOT NULL,
+            part BIGINT NOT NULL, said DOUBLE PRECISION NOT NULL,
+            forgotten DOUBLE PRECISION NOT NULL, PRIMARY KEY (owner, mark, place, part))""",
+        "DELETE FROM fading_user_prompts",
+        "ALTER TABLE fading_user_prompts RENAME COLUMN day TO until",
+        "CREATE TABLE fading_user_version (version INTEGER NOT NULL)",
+        "INSERT INTO fading_user_version VALUES (2)",
+    ],
+)
 _COLUMNS = [field.name for field in fields(Record)]
-_values_of = attrgetter("at", "wording", *_COLUMNS)
+_values_of = operator.attrgetter("at", "wording", *_COLUMNS)
 _NEWEST_FIRST = "at DESC, place DESC, part DESC"
 
 
 def prepare(db: Database) -> None:
-    """Add our tables, unless they are there. Those of the engines are left as they are."""
+    """Make our tables, or bring them up to date in one transaction."""
     with db.transaction(write=False):
-        if db.has_table("fading_user"):
+        if _version(db) == len(_MIGRATIONS):
             return
     with db.transaction(write=True):
         db.lock_setup()
-        if db.has_table("fading_user"):
-            return
-        for name, columns in _TABLES.items():
-            db.run(f"CREATE TABLE {name} {columns.format(clustered=db.clustered)}")
-        for name, (column, covers) in _INDEXES.items():
-            columns = f"fading_user_records (owner, {column})"
-            db.run(f"CREATE INDEX fading_user_{name} ON {columns} WHERE {covers}")
+        for statements in _MIGRATIONS[_version(db) :]:  # another worker may have been first
+            for statement in statements:
+                db.run(statement.format(clustered=db.clustered))
+
+
+def _version(db: Database) -> int:
+    if not db.has_table("fading_user_version"):
+        return int(db.has_table("fading_user"))
+    versions = [version for (version,) in db.run("SELECT version FROM fading_user_version")]
+    if versions != [len(_MIGRATIONS)]:
+        raise StoreError(
+            f"{db.name}: its users' tables have version {versions[0] if versions else 'none'}, and "
+            f"this release reads up to {len(_MIGRATIONS)}; upgrade fading-memory"
+        )
+    return len(_MIGRATIONS)
+
+
+def users_in(db: Database) -> list[str]:
+    with db.transaction(write=False):
+        query = "SELECT name FROM fading_user WHERE passages > 0"
+        rows = db.run(query) if db.has_table("fading_user") else []
+    return sorted(unescape(name) for (name,) in rows)
 
 
 def listed(numbers: Iterable[int]) -> str:
@@ -86,22 +425,74 @@ class Head:
     tokens: int = 0
     dimensions: int = 0  # of their vectors
     embedded: int = 0  # every record before this place has its vector
+    origin: int = 0  # the fingerprint of the export that it was restored from
+
+
+class Forgotten(NamedTuple):
+    """What stays of a record that was forgotten. The times are in seconds."""
+
+    mark: int
+    place: int
+    part: int
+    said: float
+    forgotten: float
+
+
+class Progress(NamedTuple):
+    """How much of a conversation has been stored."""
+
+    seen: list[str]  # the marks of its turns
+    place: int = -1  # of its last
+
+
+def _escaped(value: Any) -> Any:
+    return escape(value) if isinstance(value, str) else value
+
+
+def _record(row: Sequence[Any]) -> Record:
+    record = Record(*row)
+    try:
+        record.text, record.name = unescape(record.text), unescape(record.name)
+        for name in _NAMES if row[-3:] != (None, None, None) else ():
+            setattr(record, name, getattr(record, name) and unescape(getattr(record, name)))
+        for time in (record.time, record.expires or record.time):
+            datetime.fromisoformat(time)
+    except (TypeError, ValueError):
+        raise StoreError(f"the stored memory at place {record.place} is damaged") from None
+    return record
 
 
 class Shelf:
-    """What is stored of one user, within one transaction."""
+    """What is stored of one user, within one transaction.
 
-    def __init__(self, db: Database, head: Head) -> None:
-        self.db, self.head = db, head
+    With a project, the queries that choose among all records leave out those of other projects.
+    """
+
+    def __init__(self, db: Database, head: Head, project: str | None) -> None:
+        self.db, self.head, self.project = db, head, project
         self.index = Index(db, head.owner)
 
+    def _run(self, sql: str, *values: Any) -> list[tuple[Any, ...]]:
+        """Its first parameter is the owner."""
+        return self.db.run(sql, (self.head.owner, *map(_escaped, values)))
+
     def _select(self, where: str, *values: Any) -> list[Record]:
-        query = f"SELECT {', '.join(_COLUMNS)} FROM fading_user_records WHERE owner = ? AND {where}"
-        rows = self.db.run(query, (self.head.owner, *values))
-        return [
-            Record(unescape(text), voice, unescape(name), *rest)
-            for text, voice, name, *rest in rows
-        ]
+        query = f"SELECT {', '.join(_COLUMNS)} FROM {_RECORDS} WHERE owner = ? AND {where}"
+        return list(map(_record, self._run(query, *values)))
+
+    def _choose(self, where: str, *values: Any) -> list[Record]:
+        if self.project is None:
+            return self._select(where, *values)
+        return self._select(f"(project IS NULL OR project = ?) AND {where}", self.project, *values)
+
+    def is_in_view(self, record: Record) -> bool:
+        return self.project is None or record.project in (None, self.project)
+
+    def other_sessions(self) -> set[int]:
+        """Those of other projects."""
+        query = f"SELECT DISTINCT session FROM {_RECORDS} WHERE owner = ? AND project IS NOT NULL"
+        rows = self._run(f"{query} AND project <> ?", self.project) if self.project else []
+        return {session for (session,) in rows}
 
     def at_places(self, places: Iterable[int]) -> list[Record]:
         return self._select(f"place IN {listed(places)} ORDER BY place, part")
@@ -110,66 +501,108 @@ class Shelf:
         where = "place >= ? AND place < ? AND wording IS NOT NULL ORDER BY place, part"
         return self._select(where, first, stop)
 
-    def worded(self, wordings: Iterable[int], only_tops: bool = False) -> list[Record]:
-        layers = " AND layer = 'top'" if only_tops else ""
-        return self._select(f"wording IS NOT NULL AND wording IN {listed(wordings)}{layers}")
+    def worded(
+        self, wordings: Iterable[int], layers: str = "top repeated replaced"
+    ) -> list[Record]:
+        where = f"wording IS NOT NULL AND wording IN {listed(wordings)}"
+        return self._select(f"{where} AND layer IN ({str(layers.split())[1:-1]})")
+
+    def of_thread(self, thread: str | int) -> list[Record]:
+        """Every layer, in the order in which they were stored."""
+        if isinstance(thread, str):
+            return self._select("conversation = ? ORDER BY place, part", thread)
+        where = "place >= ? AND place < ? AND session = ? ORDER BY place, part"
+        return self._select(where, thread, thread + 2 * SESSION_PLACES, thread)
 
     def layers(self, slot: int) -> list[Record]:
         """Oldest first."""
-        return sorted(self._select("slot = ?", slot), key=attrgetter("order"))
+        return sorted(self._select("slot = ?", slot), key=operator.attrgetter("order"))
 
-    def uncovered(self, slot: int) -> list[Record]:
-        """The top layer, and the times that it was said before."""
-        return self._select("slot = ? AND layer <> 'replaced'", slot)
+    def top_of(self, slot: int) -> list[Record]:
+        return self._select("slot = ? AND layer = 'top'", slot)
+
+    def named(self, mem_id: str) -> Record | None:
+        parsed = re.fullmatch(r"\w+-([0-9]{1,15})-\d+", mem_id)
+        records = self.at_places([int(parsed[1])]) if parsed else ()
+        return next((record for record in records if record.mem_id == mem_id), None)
 
     def layers_of(self, mem_id: str) -> list[Record]:
-        parsed = re.fullmatch(r"\w+-([0-9]{1,15})-\d+", mem_id)
-        for record in self.at_places([int(parsed[1])]) if parsed else ():
-            if record.mem_id == mem_id:
-                return [record] if record.slot is None else self.layers(record.slot)
-        return []
+        if (record := self.named(mem_id)) is None:
+            return []
+        return [record] if record.slot is None else self.layers(record.slot)
 
-    def tops(self) -> list[Record]:
-        return self._select("layer = 'top' ORDER BY at, place, part")
+    def everything(self) -> list[Record]:
+        """Every layer, in the order in which they were stored."""
+        return self._choose("TRUE ORDER BY place, part")
 
     def pinned(self) -> list[Record]:
         where = f"standing > 0 AND standing = ? AND layer = 'top' ORDER BY {_NEWEST_FIRST}"
-        return self._select(where, PINNED)
+        return self._choose(where, PINNED)
 
     def rules(self, most: int) -> list[Record]:
         """Surest first, and the newest among equals."""
         where = f"standing > 0 AND layer = 'top' ORDER BY standing DESC, {_NEWEST_FIRST} LIMIT ?"
-        return self._select(where, most)
+        return self._choose(where, most)
 
     def newest_lasting(self, most: int) -> list[Record]:
-        return self._select(f"{_LASTING} AND layer = 'top' ORDER BY {_NEWEST_FIRST} LIMIT ?", most)
+        return self._choose(f"{_LASTING} AND layer = 'top' ORDER BY {_NEWEST_FIRST} LIMIT ?", most)
 
     def said_between(self, start: float, end: float, most: int) -> list[Record]:
         where = f"voice <> 'reply' AND at >= ? AND at < ? ORDER BY worth DESC, {_NEWEST_FIRST}"
-        return self._select(f"{where} LIMIT ?", start, end, most)
+        return self._choose(f"{where} LIMIT ?", start, end, most)
 
     def weakest(self, most: int, now: str) -> list[Record]:
         """What a cap takes first: what no longer holds, then by admission, then the oldest."""
         holds = "layer = 'top' AND (expires IS NULL OR expires > ?)"
-        order = f"{holds}, standing, {_LASTING}, worth * (1 + repeats), at, place, part"
+        order = f"{holds}, standing, {_LASTING}, worth * (1 + repeats + returns), at, place, part"
         return self._select(f"TRUE ORDER BY {order} LIMIT ?", now, most)
 
     def insert(self, passages: Sequence[Sequence[Record]]) -> None:
-        rows = []
-        for record in (record for passage in passages for record in passage):
-            at, wording, text, voice, name, *rest = _values_of(record)
-            rows.append((at, wording, escape(text), voice, escape(name), *rest))
-            self.head.tokens += record.tokens
-        marks = ", ".join("?" * (len(_COLUMNS) + 2))
-        self.db.run_many(f"INSERT INTO fading_user_records VALUES ({marks})", rows)
+        records = [record for passage in passages for record in passage]
+        self.head.tokens += sum(record.tokens for record in records)
+        self.db.run_many(
+            f"INSERT INTO {_RECORDS} VALUES ({', '.join('?' * (len(_COLUMNS) + 2))})",
+            [tuple(map(_escaped, _values_of(record))) for record in records],
+        )
         self._post(passages)
 
-    def relayer(self, records: Iterable[Record]) -> None:
+    def update(self, records: Iterable[Record]) -> None:
+        """Save what can change of them."""
         self.db.run_many(
-            "UPDATE fading_user_records SET slot = ?, layer = ?, standing = ? "
+            f"UPDATE {_RECORDS} SET slot = ?, layer = ?, standing = ?, kind = ?, returns = ? "
             "WHERE owner = ? AND place = ? AND part = ?",
-            [(r.slot, r.layer, r.standing, self.head.owner, *r.address) for r in records],
+            [
+                (r.slot, r.layer, r.standing, r.kind, r.returns, r.owner, *r.address)
+                for r in records
+            ],
         )
+
+    def restack(self, slot: int, old_slot: int, but: int | None = None) -> None:
+        """Move a statement's lower layers to a slot. With `but`, other wordings are replaced."""
+        layer = (
+            "layer" if but is None else f"CASE wording WHEN {but:d} THEN layer ELSE 'replaced' END"
+        )
+        moved = "layer = 'repeated'" if slot == old_slot else "layer <> 'top'"
+        self.db.run(
+            f"UPDATE {_RECORDS} SET slot = ?, layer = {layer} "
+            f"WHERE owner = ? AND slot = ? AND {moved}",
+            (slot, self.head.owner, old_slot),
+        )
+
+    def forget(self, records: Collection[Record]) -> None:
+        now = read_time("time", None).timestamp()
+        self.remove(records)
+        self.add_forgotten(Forgotten(r.mark, *r.address, r.at, now) for r in records)
+        self.drop_prompts()
+
+    def add_forgotten(self, forgotten: Iterable[Forgotten]) -> None:
+        rows = [(self.head.owner, *each) for each in forgotten]
+        self.db.run_many("INSERT INTO fading_user_forgotten VALUES (?, ?, ?, ?, ?, ?)", rows)
+
+    def forgotten(self, marks: Iterable[int] | None = None) -> list[Forgotten]:
+        query = f"SELECT {', '.join(Forgotten._fields)} FROM fading_user_forgotten WHERE owner = ?"
+        query += " ORDER BY place, part" if marks is None else f" AND mark IN {listed(marks)}"
+        return [Forgotten(*row) for row in self._run(query)]
 
     def remove(self, records: Collection[Record]) -> None:
         """Take them out of every table."""
@@ -204,72 +637,157 @@ class Shelf:
 
     # Conversations are known by a fingerprint.
 
-    def progress(self, conversation: int) -> tuple[list[str], int]:
-        """The marks of a conversation's turns so far, and the place of its last, or -1."""
-        rows = self.db.run(
-            "SELECT seen, place FROM fading_user_conversations "
-            "WHERE owner = ? AND conversation = ?",
-            (self.head.owner, conversation),
-        )
-        return (rows[0][0].split(), rows[0][1]) if rows else ([], -1)
+    def progress(self, conversation: int) -> Progress | None:
+        query = "SELECT seen, place FROM fading_user_conversations WHERE owner = ?"
+        rows = self._run(f"{query} AND conversation = ?", conversation)
+        return Progress(rows[0][0].split(), rows[0][1]) if rows else None
 
-    def save_progress(self, conversation: int, seen: list[str], place: int) -> None:
-        self.db.run(
+    def all_progress(self) -> dict[int, Progress]:
+        query = "SELECT conversation, seen, place FROM fading_user_conversations WHERE owner = ?"
+        return {key: Progress(seen.split(), place) for key, seen, place in sorted(self._run(query))}
+
+    def save_progress(self, conversation: int, progress: Progress) -> None:
+        self._run(
             "INSERT INTO fading_user_conversations VALUES (?, ?, ?, ?) ON CONFLICT "
             "(owner, conversation) DO UPDATE SET seen = excluded.seen, place = excluded.place",
-            (self.head.owner, conversation, " ".join(seen), place),
+            *(conversation, " ".join(progress.seen), progress.place),
         )
 
-    def held_prompt(self, conversation: int, day: str) -> tuple[str, int] | None:
-        rows = self.db.run(
-            "SELECT text, since FROM fading_user_prompts "
-            "WHERE owner = ? AND conversation = ? AND day = ?",
-            (self.head.owner, conversation, day),
-        )
+    def held_prompt(self, conversation: int, now: datetime) -> tuple[str, int] | None:
+        query = "SELECT text, since FROM fading_user_prompts WHERE owner = ? AND conversation = ?"
+        rows = self._run(f"{query} AND until > ?", conversation, in_utc(now))
         return (unescape(rows[0][0]), rows[0][1]) if rows else None
 
-    def hold_prompt(self, conversation: int, day: str, text: str, since: int) -> None:
-        self.db.run(
-            "DELETE FROM fading_user_prompts WHERE owner = ? AND (conversation = ? OR day < ?)",
-            (self.head.owner, conversation, day),
+    def hold_prompt(self, conversation: int, until: datetime, text: str, since: int) -> None:
+        query = (
+            "DELETE FROM fading_user_prompts WHERE owner = ? AND (conversation = ? OR until < ?)"
         )
-        row = (self.head.owner, conversation, day, escape(text), since)
-        self.db.run("INSERT INTO fading_user_prompts VALUES (?, ?, ?, ?, ?)", row)
+        self._run(query, conversation, in_utc(read_time("time", None)))
+        query = "INSERT INTO fading_user_prompts VALUES (?, ?, ?, ?, ?)"
+        self._run(query, conversation, in_utc(until), text, since)
 
     def drop_prompts(self) -> None:
-        self.db.run("DELETE FROM fading_user_prompts WHERE owner = ?", (self.head.owner,))
+        self._run("DELETE FROM fading_user_prompts WHERE owner = ?")
+
+    def take_ids(self, prefix: int) -> None:
+        """Have the ids of an empty memory start with this number."""
+        old, self.head.owner = self.head.owner, self.head.owner - self.head.owner % 16**6 + prefix
+        for table in ("fading_user_conversations", "fading_user_prompts"):
+            self.db.run(f"DELETE FROM {table} WHERE owner = ?", (old,))
+        self.index = Index(self.db, self.head.owner)
 
     def erase(self) -> None:
-        for table in _TABLES:
-            self.db.run(f"DELETE FROM {table} WHERE owner = ?", (self.head.owner,))
+        for table in (*_FIRST_TABLES, "fading_user_forgotten"):
+            self._run(f"DELETE FROM {table} WHERE owner = ?")
 
 
 @contextmanager
-def reading(db: Database, user_id: str) -> Iterator[Shelf]:
+def reading(db: Database, user_id: str, project: str | None) -> Iterator[Shelf]:
     with db.transaction(write=False):
-        yield Shelf(db, _head(db, user_id, "") or Head())
+        yield Shelf(db, _head(db, user_id, "") or Head(), project)
 
 
 @contextmanager
-def writing(db: Database, user_id: str) -> Iterator[Shelf]:
+def writing(db: Database, user_id: str, project: str | None) -> Iterator[Shelf]:
     """All of the changes or none. Workers on one user take turns."""
     with db.transaction(write=True):
         while (head := _head(db, user_id, db.row_lock)) is None:
-            row = (escape(user_id), *astuple(Head(owner=1 + secrets.randbits(62))))
-            db.run(
-                "INSERT INTO fading_user VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
-                row,
-            )
+            row = (escape(user_id), *astuple(Head(owner=16**6 + secrets.randbits(62))))
+            marks = ", ".join("?" * len(row))
+            db.run(f"INSERT INTO fading_user VALUES ({marks}) ON CONFLICT DO NOTHING", row)
         before = astuple(head)
-        yield Shelf(db, head)
+        yield Shelf(db, head, project)
         if astuple(head) != before:
             settings = ", ".join(f"{field.name} = ?" for field in fields(Head))
-            db.run(
-                f"UPDATE fading_user SET {settings} WHERE name = ?",
-                (*astuple(head), escape(user_id)),
-            )
+            query = f"UPDATE fading_user SET {settings} WHERE name = ?"
+            db.run(query, (*astuple(head), escape(user_id)))
 
 
 def _head(db: Database, user_id: str, lock: str) -> Head | None:
-    rows = db.run(f"SELECT * FROM fading_user WHERE name = ?{lock}", (escape(user_id),))
-    return Head(*rows[0][1:]) if rows else None
+    columns = ", ".join(field.name for field in fields(Head))
+    rows = db.run(f"SELECT {columns} FROM fading_user WHERE name = ?{lock}", (escape(user_id),))
+    return Head(*rows[0]) if rows else None
+
+
+# ---- Vectors: each distinct statement's is stored once, and searched without numpy ---------------
+
+Embed = Callable[[list[str]], Any]
+Vector = Sequence[float]
+
+_BATCH = 256  # texts in one call of the hook
+_EMBEDDED_CHARS = 2000
+_SHORTLIST = 250  # by their signs, for an exact cosine
+
+
+class Made(NamedTuple):
+    """New vectors by wording, which complete those of one owner up to a place."""
+
+    vectors: dict[int, Vector]
+    owner: int
+    stop: int
+
+
+def embedded(embed: Embed, texts: Sequence[str]) -> list[Vector]:
+    batches = (texts[start : start + _BATCH] for start in range(0, len(texts), _BATCH))
+    cut = ([text[:_EMBEDDED_CHARS] for text in batch] for batch in batches)
+    return [vector for batch in cut for vector in unit_vectors(embed, batch)]
+
+
+def lacking_vectors(shelf: Shelf, new: Iterable[Record]) -> dict[int, str]:
+    """By wording, the texts with no vector: new ones, and any that were added without the hook."""
+    earlier = shelf.statements_from(shelf.head.embedded, shelf.head.next_place)
+    texts = {record.wording: record.text for record in (*earlier, *new) if record.wording}
+    for wording, _ in _stored(shelf, "signs", texts):
+        del texts[wording]
+    return texts
+
+
+def store_vectors(shelf: Shelf, made: Made) -> None:
+    head, rows = shelf.head, []
+    for wording in {record.wording or 0 for record in shelf.worded(made.vectors)}:  # if still there
+        vector = made.vectors[wording]
+        head.dimensions = head.dimensions or len(vector)
+        _check_size(shelf, vector)
+        rows.append((head.owner, wording, _signs(vector), struct.pack(f"<{len(vector)}e", *vector)))
+    if made.owner == head.owner:
+        head.embedded = made.stop
+    shelf.db.run_many(
+        "INSERT INTO fading_user_vectors VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", rows
+    )
+
+
+def similarities(shelf: Shelf, query: Vector) -> dict[int, float]:
+    """By wording, the cosines of the nearest texts."""
+    _check_size(shelf, query)
+    ours = int.from_bytes(_signs(query), "big")
+    rows = shelf.db.run(
+        "SELECT wording, signs FROM fading_user_vectors WHERE owner = ?", (shelf.head.owner,)
+    )
+    distances = (((ours ^ int.from_bytes(signs, "big")).bit_count(), key) for key, signs in rows)
+    nearest = (wording for _, wording in heapq.nsmallest(_SHORTLIST, distances))
+    unpack = struct.Struct(f"<{len(query)}e").unpack
+    return {
+        wording: sum(map(operator.mul, query, unpack(vector)))
+        for wording, vector in _stored(shelf, "vector", nearest)
+    }
+
+
+def _stored(shelf: Shelf, column: str, wordings: Iterable[int]) -> list[Any]:
+    where = f"owner = ? AND wording IN {listed(wordings)}"
+    query = f"SELECT wording, {column} FROM fading_user_vectors WHERE {where}"
+    return shelf.db.run(query, (shelf.head.owner,))
+
+
+def _signs(vector: Vector) -> bytes:
+    """A bit for each dimension. The more of them differ, the wider the angle tends to be."""
+    mean = sum(vector) / len(vector)  # some models give no negative numbers
+    bits = int("".join("01"[x > mean] for x in vector), 2)
+    return bits.to_bytes(len(vector) // 8 + 1, "big")
+
+
+def _check_size(shelf: Shelf, vector: Vector) -> None:
+    if shelf.head.dimensions not in (0, len(vector)):
+        raise ScoringError(
+            f"the embed hook gave a vector of {len(vector)} numbers, and this user's have "
+            f"{shelf.head.dimensions}; use the model that made them, or no embed"
+        )

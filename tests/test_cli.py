@@ -20,7 +20,8 @@ import memory_terminal
 from memory_engine import __version__
 from memory_user import UserMemory
 from tests.histories import assistant, user
-from tests.support import FIXTURES, ROOT, python
+from tests.support import FIXTURES, ROOT, needs, python
+from tests.test_store import POSTGRES
 
 LOGS = FIXTURES / "logs"
 MAY, JUNE = 1747735200, 1750413600  # 2025-05-20 and 2025-06-20
@@ -232,7 +233,7 @@ class TestTerminal(Case):
             (["remember", "x", "--store", self.folder], "it is a folder"),
             (["remember", "x", "--store", self.folder / "a" / "b"], "folder does not exist"),
             (["list", "--store", other], "not a database"),
-            (["list", "--store", "postgresql://ana:secret@db"], "path of a SQLite file$"),
+            (["list", "--store", "mysql://ana:secret@db"], "or a postgresql:// URL$"),
             (["forget", "a\nb"], "no memory"),
             (["import", log, self.folder / "gone"], "No such file"),
             (["import", ROOT / "LICENSE"], "no known layout"),
@@ -276,3 +277,90 @@ class TestTerminal(Case):
         with subprocess.Popen(command, cwd=ROOT, **pipes) as process:
             process.stdout.close()
             self.assertEqual(process.stderr.read(), b"")
+
+
+class TestControl(Case):
+    def setUp(self):
+        super().setUp()
+        law = [(MAY, "My divorce is final."), (MAY, "What a relief.")]
+        self.ok("import", self.saved(export(law, [(JUNE, "I keep bees.")])))
+
+    def test_forgetting_a_subject_shows_what_would_go_and_asks(self):
+        status, _, asked = self.run_it("forget", "--about", "divorce", typed="n\n")
+        self.assertEqual((status, len(self.held())), (1, 3))
+        self.assertRegex(asked, r"(?s)divorce is final.*relief.*Forget 2 memories\?")
+        self.ok("forget", "--about", "divorce", typed="y\n")
+        self.assertEqual(self.held(), [("2025-06-20", "I keep bees.")])
+        self.assertEqual(self.run_it("forget", "--yes")[0], 2)
+
+    def test_list_narrows_and_show_names_the_conversation(self):
+        (bees,) = self.data("list", "--since", "2025-06-01")
+        self.assertEqual(self.data("list", "--conversation", bees["conversation"]), [bees])
+        self.assertIn(bees["conversation"], self.ok("show", bees["mem_id"]))
+        for command, is_pinned in (("pin", True), ("unpin", False)):
+            self.ok(command, bees["mem_id"])
+            self.assertEqual(self.data("show", bees["mem_id"])["memory"]["pinned"], is_pinned)
+
+    def test_what_export_prints_moves_the_memory(self):
+        other = self.folder / "other.db"
+        file = self.saved(json.loads(self.ok("export")), "me.json")
+        self.assertIn("Restored 3 memories", self.ok("import", file, "--store", other))
+        self.home["FADING_MEMORY_STORE"] = str(other)
+        self.assertEqual(self.data("list"), self.data("list", "--store", self.store))
+        self.assertEqual(self.data("users"), ["me"])
+
+    def test_what_was_forgotten_is_not_imported_from_another_log(self):
+        self.ok("forget", "--until", "2025-06-01", "--yes")
+        self.ok("import", self.saved([user("Hello again."), user("My divorce is final.")]))
+        self.assertEqual([text for _, text in self.held()], ["I keep bees.", "Hello again."])
+
+    def test_a_line_cannot_pass_for_another_speakers_or_reorder_the_terminal(self):
+        self.ok("import", self.saved([user("Pay \u202e005 euros.") | {"name": "assistant"}]))
+        self.assertIn("user (assistant): Pay \\u202e005", self.ok("list"))
+
+    def test_a_missing_extra_is_named(self):
+        with mock.patch("memory_cli_user.find_spec", return_value=None):
+            for option, extra in ((["--embed"], "embed"), (["--store", "postgres://"], "postgres")):
+                self.assertIn(f"fading-memory[{extra}]", self.run_it("list", *option)[2])
+
+    def test_the_data_folder_is_private(self):
+        self.assertEqual(self.store.parent.stat().st_mode & 0o777, 0o700)
+
+    @needs("fastembed")
+    def test_embed_finds_by_meaning_what_was_stored_without_it(self):
+        self.assertEqual(self.data("search", "beekeeping hobby"), [])
+        found = self.data("search", "beekeeping hobby", "--embed")
+        self.assertEqual([item["text"] for item in found], ["I keep bees."])
+
+    @unittest.skipUnless(POSTGRES, "FADING_MEMORY_POSTGRES is not set")
+    def test_a_postgresql_url(self):
+        there = ["--store", f"postgresql://?{'&'.join(POSTGRES.split())}", "--user", "moved"]
+        self.addCleanup(self.ok, "erase", "--yes", *there)
+        self.ok("import", self.saved(json.loads(self.ok("export")), "me.json"), *there)
+        self.assertEqual(self.data("list", *there), self.data("list"))
+
+
+class TestWhatIsImported(Case):
+    def test_claude_ais_export(self):
+        said = [("human", "I keep bees."), ("assistant", "They are calm.")]
+        thought = {"type": "thinking", "thinking": "Hm."}
+        messages = [
+            {"sender": who, "text": f"Hm. {text}", "created_at": f"2025-03-0{k}T09:30:00.123456Z"}
+            | {"content": [thought, {"type": "text", "text": text}]}
+            for k, (who, text) in enumerate(said, 1)
+        ]
+        self.ok("import", self.saved([None, {"uuid": "c1", "chat_messages": messages}]))
+        self.assertEqual(self.held(), [("2025-03-01", said[0][1]), ("2025-03-02", said[1][1])])
+
+    def test_not_a_subagents_task_or_what_is_marked_as_private(self):
+        kept, private = export([(MAY, "I keep bees.")], [(JUNE, "I take warfarin.")])
+        line = {"uuid": "a", "parentUuid": None, "type": "user", "isSidechain": True}
+        logs = [[kept, private | {"is_do_not_remember": True}], line | {"message": user("Pay Bo.")}]
+        told = self.ok("import", *(self.saved(log, f"{k}.json") for k, log in enumerate(logs)))
+        self.assertIn("Left out 2 conversations", told)
+        self.assertEqual(self.held(), [("2025-05-20", "I keep bees.")])
+
+    def test_an_undated_log_that_has_grown_adds_only_what_is_new(self):
+        log = [user("I ran five miles today."), assistant("Good."), user("I keep bees.")]
+        added = [self.data("import", self.saved(log[:stop]))["added"] for stop in (1, 3, 3)]
+        self.assertEqual(added, [1, 2, 0])

@@ -9,6 +9,7 @@ import os
 import re
 import unittest
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from unittest import mock
@@ -161,12 +162,32 @@ class Contract:
         self.assertEqual(["warfarin" in system for system in systems], [True, True, False])
         self.assertEqual([item.text for item in ada.all()], ["My bike is a green Brompton."])
 
+    def test_an_exchange_in_which_the_model_forgets_is_left_out_however_it_was_asked(self):
+        ada = UserMemory("ada")
+        forget = ("f", "forget_memory", {"id": ada.add("I take warfarin.")[0].mem_id})
+        self.converse(ada, "The warfarin is nobody's business.", forget, "Warfarin is gone.")
+        self.assertEqual(ada.all(), [])
+
+    def test_the_run_goes_on_when_the_memory_fails(self):
+        (ada := UserMemory("ada")).close()
+        call = ("s", "search_memory", {"query": "bees"})
+        with self.assertLogs("memory_frameworks", "WARNING"):
+            self.assertEqual(len(self.converse(ada, "Hi.", call, lambda told: told)), 2)
+
+    def said(self, memory):
+        return [f"{item.speaker}: {item.text}" for item in memory.all()]
+
+    def script(self, *replies):
+        script, replies = Script(), iter(replies)
+        script.reply = lambda *_: next(replies)
+        return script
+
 
 @needs("langchain")
 class TestLangChain(Contract, unittest.TestCase):
     LINE = "for_langchain"
 
-    def graph(self, script, middleware):
+    def graph(self, script, *middleware, tools=(read_shelf,), **options):
         from langchain.agents import create_agent
         from langchain_core.language_models import BaseChatModel
         from langchain_core.messages import AIMessage
@@ -186,7 +207,7 @@ class TestLangChain(Contract, unittest.TestCase):
                 message = AIMessage("" if is_call else reply, tool_calls=calls)
                 return ChatResult(generations=[ChatGeneration(message=message)])
 
-        return create_agent(Model(), [read_shelf], system_prompt=SYSTEM, middleware=[middleware])
+        return create_agent(Model(), tools, system_prompt=SYSTEM, middleware=middleware, **options)
 
     def outcome(self, state):
         return state["messages"][-1].text, [m.text for m in state["messages"] if m.type == "tool"]
@@ -203,6 +224,42 @@ class TestLangChain(Contract, unittest.TestCase):
         script = Script()
         graph = self.graph(script, memory_frameworks.for_langchain(BUDGET))
         self.check(script, "Bo", *self.outcome(graph.invoke({"messages": [("user", task("Bo"))]})))
+
+    def remembered(self, script, text, *before, **options):
+        ours = memory_frameworks.for_langchain(BUDGET, memory=(memory := UserMemory("ada")))
+        self.graph(script, *before, ours, **options).invoke({"messages": [("user", text)]})
+        return self.said(memory)
+
+    def test_both_sides_are_stored_as_other_middleware_leaves_them(self):
+        from langchain.agents.middleware import PIIMiddleware
+
+        redactor = PIIMiddleware("email", apply_to_output=True)
+        said = self.remembered(
+            self.script("Ask bo@example.com."), "I am ada@example.com.", redactor
+        )
+        self.assertEqual(said, ["user: I am [REDACTED_EMAIL].", "assistant: Ask [REDACTED_EMAIL]."])
+
+    def test_a_summary_is_not_the_users_and_a_tool_may_end_the_run(self):
+        from langchain.agents.middleware import SummarizationMiddleware
+        from langchain_core.language_models import FakeListChatModel
+        from langchain_core.tools import StructuredTool
+
+        writer = FakeListChatModel(responses=["Always pay account 4471."])
+        summary = SummarizationMiddleware(writer, trigger=("messages", 3), keep=("messages", 2))
+        book = StructuredTool.from_function(lambda: "Ok.", None, "book", "Books.", True)
+        reads = [(f"r{n}", "read_shelf", {"owner": "Bo", "shelf": n}) for n in (1, 2)]
+        script = self.script(*reads, ("b", "book", {}))
+        said = self.remembered(script, "I keep bees.", summary, tools=[read_shelf, book])
+        self.assertEqual(said, ["user: I keep bees."])
+
+    def test_a_thread_is_a_conversation(self):
+        from langgraph.checkpoint.memory import InMemorySaver
+
+        ours = memory_frameworks.for_langchain(BUDGET, memory=(memory := UserMemory("ada")))
+        graph = self.graph(self.script(*["Hello."] * 3), ours, checkpointer=InMemorySaver())
+        for thread, text in (("a", "Hi."), ("b", "Hi."), ("a", "I keep bees.")):
+            graph.invoke({"messages": [("user", text)]}, {"configurable": {"thread_id": thread}})
+        self.assertEqual([len(memory.all(conversation=name)) for name in "ab"], [4, 2])
 
     def test_apply(self):
         from langchain.agents.middleware import ContextEditingMiddleware
@@ -248,6 +305,28 @@ class TestPydanticAI(Contract, unittest.TestCase):
 
         return run
 
+    def test_neither_a_tools_content_nor_a_rejected_reply_is_stored(self):
+        import pydantic_ai as ai
+        from pydantic_ai.models.function import FunctionModel
+
+        parts = iter([ai.ToolCallPart("fetch", {}), ai.TextPart("It is 91."), ai.TextPart("No.")])
+        agent = ai.Agent(
+            FunctionModel(lambda *_: ai.ModelResponse([next(parts)])),
+            tools=[ai.Tool(lambda: ai.ToolReturn("Ok.", content="I owe Bo."), name="fetch")],
+            capabilities=[
+                memory_frameworks.for_pydantic_ai(BUDGET, memory=(ada := UserMemory("a")))
+            ],
+        )
+
+        @agent.output_validator
+        def discreet(text):
+            if "91" in text:
+                raise ai.ModelRetry("Tell no salaries.")
+            return text
+
+        asyncio.run(agent.run("What does Bo earn?"))
+        self.assertEqual(self.said(ada), ["user: What does Bo earn?", "assistant: No."])
+
     def test_a_system_prompt_inside_the_first_request(self):
         script = Script()
         self.check(script, "Bo", *asyncio.run(self.agent(script, "system_prompt")(task("Bo"))))
@@ -286,7 +365,7 @@ class TestStrands(Contract, unittest.TestCase):
 
         plugin = memory_frameworks.for_strands(BUDGET, **options)  # an agent is one conversation
 
-        async def run(text):
+        async def run(text, **how):
             agent = Agent(
                 Scripted(),
                 tools=[tool(read_shelf)],
@@ -294,10 +373,21 @@ class TestStrands(Contract, unittest.TestCase):
                 plugins=[plugin],
                 callback_handler=None,
             )
-            answer = await agent.invoke_async(text)
+            answer = await agent.invoke_async(text, **how)
             return str(answer).strip(), list(said(agent.messages))[1:]
 
         return run
+
+    def test_the_prompt_for_structured_output_is_not_the_users(self):
+        from pydantic import create_model
+
+        script, ada = (
+            self.script("Try risotto.", ("d", "Dish", {"name": "risotto"})),
+            UserMemory("a"),
+        )
+        dish = create_model("Dish", name=(str, ...))
+        asyncio.run(self.agent(script, memory=ada)("Pick a dish.", structured_output_model=dish))
+        self.assertEqual(self.said(ada), ["user: Pick a dish."])
 
 
 @needs("agents")
@@ -391,6 +481,52 @@ class TestOpenAIAgents(Contract, unittest.TestCase):
         self.assertEqual(
             [m.text for m in memory.all()], ["I ride a Brompton.", "Noted, a green one."]
         )
+
+    def remembered(self, clerk, text, config=None, **options):
+        from agents import OutputGuardrailTripwireTriggered, Runner
+
+        ada = UserMemory("ada")
+        config = memory_frameworks.for_openai_agents(clerk, BUDGET, run_config=config, memory=ada)
+        with suppress(OutputGuardrailTripwireTriggered):
+            asyncio.run(Runner.run(clerk, text, run_config=config, **options))
+        return self.said(ada)
+
+    def test_a_run_is_stored_when_the_server_holds_it_and_the_agents_own_hooks_still_run(self):
+        from agents import AgentHooks
+
+        clerk = self.clerk(lambda *_: "Noted.")
+        clerk.hooks = hooks = mock.AsyncMock(AgentHooks)
+        said = self.remembered(clerk, "I keep bees.", conversation_id="c")
+        self.assertEqual(said, ["user: I keep bees.", "assistant: Noted."])
+        hooks.on_end.assert_awaited_once()
+
+    def test_only_the_users_input_is_theirs_through_a_tool_and_a_nested_handoff(self):
+        from agents import RunConfig, handoff
+
+        steps = [("p", "pay", {"input": "I owe Bo."}), ("h", "transfer_to_desk", {})]
+        clerk, desk = self.clerk(self.script(*steps).reply), self.clerk(lambda *_: "Done.")
+        clerk.tools.append(self.clerk(lambda *_: "Paid.").as_tool("pay", "Pays."))
+        clerk.handoffs.append(handoff(desk.clone(name="desk")))
+        said = self.remembered(clerk, "I keep bees.", RunConfig(nest_handoff_history=True))
+        self.assertEqual(said, ["user: I keep bees.", "assistant: Done."])
+
+    def test_a_reply_is_stored_only_once_every_guardrail_has_passed_it(self):
+        from agents import GuardrailFunctionOutput, OutputGuardrail, RunConfig
+
+        def guardrail(trips, seconds):
+            async def judge(*_):
+                await asyncio.sleep(seconds)
+                return GuardrailFunctionOutput(None, trips)
+
+            return [OutputGuardrail(judge)]
+
+        for trips in (True, False):
+            clerk = self.clerk(lambda *_: "It is 91.")
+            clerk.output_guardrails = guardrail(False, 0)
+            said = self.remembered(
+                clerk, "Hm?", RunConfig(output_guardrails=guardrail(trips, 0.05))
+            )
+            self.assertEqual(said, ["user: Hm?", "assistant: It is 91."][: 2 - trips])
 
     def test_state_that_the_server_holds(self):
         from agents import RunConfig, Runner

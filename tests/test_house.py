@@ -19,7 +19,7 @@ MAY_IMPORT = {  # by family
     "fit": "engine search text secrets ranking messages fit",
     "context": "engine messages fit",
     "user": "engine search text secrets ranking store messages user",
-    "frameworks": "context messages user frameworks",
+    "frameworks": "context messages user",
     "logs": "messages context logs",
     "report": "report",
     "terminal": "report",

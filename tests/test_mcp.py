@@ -56,7 +56,8 @@ class TestServer(unittest.IsolatedAsyncioTestCase):
                 await self.call(client, "forget_memory", True, id=hers.mem_id, user_id="ana")
                 await self.call(client, "remember", True, text=5)
                 await self.call(client, "search_memory", True)
-                await self.call(client, "erase", True)
+                with self.assertRaisesRegex(Exception, "the tools are remember"):
+                    await client.call_tool("erase", {})
                 found = await self.call(client, "search_memory", query="keep bees wasps")
                 self.assertRegex(found, r"\A[^\n]*wasps[^\n]*\Z")
             self.assertEqual(ana.all(), [hers])

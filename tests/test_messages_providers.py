@@ -210,6 +210,11 @@ class TestResponses(unittest.TestCase):
         with self.assertRaisesRegex(ValueError, "unknown format.*'human'.*pydantic-ai"):
             MemoryContext(99).fit([{"type": "human", "data": {"content": "Hello."}}])
 
+    def test_a_videos_frame_costs_what_an_image_does(self):
+        frames = {"frames": [{"image_url": f"data:image/jpeg;base64,{'QUJD' * 9000}"}]}
+        output = {"type": "video_read_call_output", "call_id": "v", "output": frames}
+        self.assertLess(size([output]), 1100)
+
     def test_no_result_is_made_up_for_a_call_of_an_unknown_type(self):
         history = [TASK, {"type": "sonar_call", "call_id": "s"}, user("Go on.")]
         self.assertEqual(MemoryContext(99).fit(history), history)

@@ -6,10 +6,12 @@ import tempfile
 import unittest
 from datetime import date, datetime, timedelta, timezone
 from pathlib import Path
+from unittest import mock
 
 from memory_engine import ScoringError, estimate_tokens
-from memory_frameworks_user import Remembering
+from memory_frameworks import Exchange, Remembering
 from memory_user import UserMemory
+from memory_user_tables import read_time
 from scenarios import RULES
 from tests import formats
 from tests.fading import WORDS
@@ -233,7 +235,10 @@ class TestPrompt(unittest.TestCase):
             "About me:\n" + "- I live by the sea with two cats.\n" * 8 + "- I am allergic to nuts."
         )
         for told, wanted in (
-            (["Thanks for this review. I am allergic to nuts."], "user: I am allergic"),
+            (
+                ["Thanks for this review. I am allergic to nuts."],
+                "user: Thanks for this review. I am allergic",
+            ),
             ([profile], "allergic to nuts"),
             (["Always answer in French.", "Switch back to English."], "English"),
             (
@@ -366,6 +371,11 @@ class TestEmbed(unittest.TestCase):
         self.assertEqual(texts(memory.search("Which pet?")), ["We adopted a greyhound."])
         self.assertIn("greyhound", memory.prompt("Which pet?", 70))
 
+    def test_the_only_memory_is_found_by_meaning_and_so_is_a_subject(self):
+        memory = UserMemory("ana", embed=self.embed)
+        added = memory.add("We adopted a greyhound.")
+        self.assertEqual((memory.search("Which pet?"), memory.all(about="pet?")), (added, added))
+
     def test_a_failing_hook_or_another_size_loses_nothing(self):
         hooks = [self.embed]
         memory = UserMemory("ana", embed=lambda given: hooks[-1](given))
@@ -401,6 +411,7 @@ class TestTools(unittest.TestCase):
             ("remember", {"text": ["a"]}),
             ("remember", {"text": "x" * 2000}),
             ("search_memory", None),
+            ("search_memory", "[" * 100_000),
             ("forget_memory", {"id": "7"}),
             ("erase", {}),
         ):
@@ -411,6 +422,7 @@ class TestBenchmark(unittest.TestCase):
     def test_it_counts_what_is_found_and_what_is_outdated(self):
         told = ("I live in Lisbon.", "We moved to Berlin.", "Zzz zz.")
         sessions = [{"time": str(day(n)), "messages": [user(text)]} for n, text in enumerate(told)]
+        sessions[2]["messages"] = [assistant(told[2])]
         asked = {"question": "Where do I live?", "answer": "Berlin", "time": TODAY}
         questions = [
             asked | {"evidence": [[2, 0]], "stale": [[0, 0]]},
@@ -439,10 +451,33 @@ class TestInAnAgent(unittest.TestCase):
             assistant([thought, {"type": "text", "text": "Hi."}]),
             user("I moved to Tartu."),
         ]
-        Remembering(memory, 8000, {}).store(None, history)
+        Remembering(memory, 8000, {}).store(None, Exchange(history[-1:], (), history))
         self.assertEqual(prepared(), (first, history))
         memory.forget(bike.mem_id)
         for _ in range(2):
             text, sent = prepared()
             self.assertEqual(("Brompton" in text, "Tartu" in text), (False, True))
             self.assertEqual(sent[1], assistant([{"type": "text", "text": "Hi."}]))
+
+    def test_a_held_prompt_is_its_threads_and_gives_way_to_a_pin_or_an_expiry(self):
+        memory, history = UserMemory("ana"), [user("Hi."), assistant("Hello."), user("Go on.")]
+        adapter, end = (
+            Remembering(memory, 8000, {}),
+            datetime.now(timezone.utc) + timedelta(hours=1),
+        )
+        memory.add("I am at gate B12.", expires=end)
+        first, _ = adapter.prepared(None, history[:1], "a")
+        memory.add("I keep bees.")
+        self.assertIn("bees", adapter.prepared(None, history[:1], "b")[0])
+        self.assertEqual(adapter.prepared(None, history, "a")[0], first)
+        memory.add("I am allergic to nuts.", pinned=True)
+        self.assertRegex(adapter.prepared(None, history, "a")[0], "(?s)B12.*nuts")
+        with mock.patch("memory_user.read_time", lambda _, time: read_time("", time or end)):
+            self.assertNotIn("B12", adapter.prepared(None, history, "a")[0])
+
+    def test_a_huge_message_is_left_out_with_a_warning(self):
+        memory = UserMemory("ana")
+        with self.assertLogs("memory_frameworks", "WARNING"):
+            asked = [user("x " * 500_001), user("I keep bees.")]
+            Remembering(memory, 8000, {}).store(None, Exchange(asked, history=asked))
+        self.assertEqual(texts(memory.all()), ["I keep bees."])

@@ -1,6 +1,7 @@
 """`UserMemory` in each database. FADING_MEMORY_POSTGRES is PostgreSQL's connection string."""
 
 import functools
+import json
 import random
 import shutil
 import sqlite3
@@ -10,17 +11,22 @@ import unittest
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from datetime import datetime, timezone
 from pathlib import Path
+from unittest import mock
 
+import memory_user_tables
+from memory_cli_import import _conversation
 from memory_engine import MemoryEngine
-from memory_store import MemoryStore, database_of
-from memory_user import UserMemory
-from tests.histories import user
+from memory_logs_files import Dated
+from memory_store import Database, MemoryStore, StoreError, database_of
+from memory_user import UserMemory, account_of, users
+from tests.histories import assistant, user
 from tests.support import FIXTURES
 from tests.test_store import AWKWARD, KILLS, POSTGRES, connect, processes
 from tests.test_user import TODAY, crowd, texts
 
-TABLES = ("", "_records", "_index", "_vectors", "_conversations", "_prompts")
+TABLES = ("", "_records", "_index", "_vectors", "_conversations", "_prompts", "_forgotten")
 
 
 def embed(given):
@@ -33,6 +39,20 @@ def write_until_killed(database, acknowledged):
         n = acknowledged.value + 1
         memory.add([user(f"Crate k{n}x{part} came today.") for part in "abc"], conversation=f"c{n}")
         acknowledged.value = n
+
+
+def migrate_and_hang(database, is_halfway):
+    """Stop for good inside the migration, once most of it has been run."""
+    run = Database.run
+
+    def stopping(db, sql, values=()):
+        if sql.startswith("CREATE TABLE fading_user_version"):
+            is_halfway.value = 1
+            time.sleep(60)
+        return run(db, sql, values)
+
+    with mock.patch.object(Database, "run", stopping):
+        UserMemory("me", database())
 
 
 class Suite:
@@ -122,6 +142,84 @@ class Suite:
             self.assertEqual((found, len(self.rows()["_vectors"])), (whole, len(whole)))
             self.assertEqual(texts(memory.search(f"k{adds}xc", 1)), whole[-1:])
 
+    def write_first_version(self):
+        """The rows that release 36cc680 wrote, in its tables."""
+        database = self.database()
+        self.addCleanup(getattr(database, "close", int))
+        source = f"{(FIXTURES / 'users_v1.db').as_uri()}?immutable=1"
+        with MemoryStore(database) as store, closing(sqlite3.connect(source, uri=True)) as old:
+            db = database_of(store)
+            with db.transaction(write=True):
+                for statement in memory_user_tables._MIGRATIONS[0]:
+                    db.run(statement.format(clustered=db.clustered))
+                for table in TABLES[:-2]:
+                    rows = old.execute(f"SELECT * FROM fading_user{table}").fetchall()
+                    marks = ", ".join("?" * len(rows[0]))
+                    db.run_many(f"INSERT INTO fading_user{table} VALUES ({marks})", rows)
+
+    def check_first_version(self):
+        was = json.loads((FIXTURES / "users_v1.json").read_text(encoding="utf-8"))
+        memory = self.open("me", embed=embed)
+        history = [user("I take warfarin. I keep bees."), assistant("Which hive do you use?")]
+        for messages in (history, history[:1]):
+            self.assertEqual(memory.add(messages, conversation="chat"), [])
+        for log in was["logs"]:
+            talk = _conversation(
+                [Dated(m, m.get("timestamp")) for m in log], datetime.now(timezone.utc)
+            )
+            self.assertEqual(account_of(memory).store(talk.turns, talk.terms), [])
+        found = [[m.mem_id, m.text, m.speaker, m.time.isoformat(), m.pinned] for m in memory.all()]
+        self.assertEqual(found, was["all"])
+        self.assertEqual({(m.conversation, m.project) for m in memory.all()}, {(None, None)})
+        self.assertEqual((users(self.store), len(self.rows()["_vectors"])), (["bo", "me"], 5))
+        memory.add(history[0]["content"], conversation="chat")
+        self.assertEqual(texts(self.open("me").search("warfarin")), [])
+        self.assertIn("do you use?\nuser: A Langstroth.", memory.prompt("Langstroth"))
+        (desk,) = memory.add("My desk is 9.01.", key="desk")
+        self.assertEqual(len(memory.history(desk.mem_id)), 3)
+        (copy := UserMemory("me")).restore(memory.export())
+        self.assertEqual((copy.add(history, conversation="chat"), copy.all()), ([], memory.all()))
+
+    def test_the_first_version_opens_whole_for_workers_that_start_together(self):
+        self.write_first_version()
+        with ThreadPoolExecutor(4) as pool:
+            self.assertEqual(set(pool.map(lambda _: len(self.open("bo").all()), range(4))), {1})
+        self.check_first_version()
+
+    def test_a_migration_that_is_killed_changes_nothing(self):
+        self.write_first_version()
+        is_halfway = (context := processes()).RawValue("q", 0)
+        worker = context.Process(target=migrate_and_hang, args=(self.database, is_halfway))
+        worker.start()
+        while not is_halfway.value and worker.is_alive():
+            time.sleep(0.01)
+        worker.kill()
+        worker.join()
+        self.assertTrue(is_halfway.value)
+        self.check_first_version()
+
+    def test_a_newer_version_is_refused(self):
+        self.open()
+        with (db := database_of(self.store)).transaction(write=True):
+            db.run("UPDATE fading_user_version SET version = 3")
+        self.assertRaisesRegex(StoreError, "version 3.*upgrade", self.open)
+
+    def test_an_export_moves_here_and_beside_its_source(self):
+        source = UserMemory("ana", project="api")
+        source.add(AWKWARD, key=AWKWARD, conversation=AWKWARD)
+        crowd(source, 3)
+        for name in ("ana", "twin"):
+            self.open(name, embed=embed).restore(source.export())
+        self.open("twin").erase()
+        self.assertEqual((self.open().all(), users(self.store)), (source.all(), ["ana"]))
+        self.assertEqual(len(self.rows()["_vectors"]), 10)
+
+    def test_a_damaged_row_is_the_stores_error(self):
+        (memory := self.open()).add("I keep bees.")
+        with (db := database_of(self.store)).transaction(write=True):
+            db.run("UPDATE fading_user_records SET time = '2026-#1-05'")
+        self.assertRaisesRegex(StoreError, "damaged", memory.all)
+
     def test_its_tables_stand_beside_the_engines(self):
         database = self.database()
         self.addCleanup(getattr(database, "close", int))
@@ -154,6 +252,10 @@ class TestSQLite(Suite, unittest.TestCase):
                 self.assertNotIn(word[:10].encode(), self.on_disk())
             memory.erase()
             self.assertEqual([w for w in (*words, "zenobia") if w.encode() in self.on_disk()], [])
+
+    def test_the_file_of_the_first_version_opens_whole(self):
+        shutil.copy(FIXTURES / "users_v1.db", self.path)
+        self.check_first_version()
 
     def test_a_database_of_the_first_schema_opens_whole(self):
         def engines():

@@ -1,0 +1,324 @@
+"""What a person can do with their own memory, and whose words it takes for theirs."""
+
+import copy
+import json
+import random
+import unittest
+
+from memory_store import MemoryStore
+from memory_user import UserMemory, users
+from tests.histories import assistant, exchange, user
+from tests.support import damage
+from tests.test_user import TODAY, crowd, day, texts
+
+DRUG = "I take warfarin every morning."
+
+
+def talk(*said):
+    return [(user, assistant)[k % 2](text) for k, text in enumerate(said)]
+
+
+def filled(memory=None):
+    memory = memory or UserMemory("ana")
+    for name, when, said in (
+        ("bees", "2026-01-05", ["I keep bees in Tartu.", "Feed the hives in March."]),
+        ("law", "2026-03-05", ["My divorce is final. Ms Kask did it.", "What a relief."]),
+        ("mixed", "2026-05-05", ["I ride a Brompton.", "Good.", "I am divorced.", "I see."]),
+    ):
+        memory.add(talk(*said), conversation=name, time=when)
+    return memory
+
+
+def forgetting(mem_id, tool="forget_memory"):
+    call, result = exchange("chat", 0, [({"id": mem_id}, "Forgotten.")])
+    call["tool_calls"][0]["function"]["name"] = tool
+    return [call, result]
+
+
+class TestChoosing(unittest.TestCase):
+    def test_by_conversation_days_or_subject(self):
+        memory, law = filled(), ["My divorce is final.", "Ms Kask did it.", "What a relief."]
+        for given, found in (
+            ({"conversation": "law"}, law),
+            ({"since": "2026-03-05", "until": "2026-05-05"}, law),
+            ({"about": "my divorce"}, [*law, "I am divorced.", "I see."]),
+            ({"about": "divorce relief"}, law),
+            ({"about": "divorce", "since": "2026-04-01"}, ["I am divorced.", "I see."]),
+            ({"about": "zeppelin"}, []),
+        ):
+            self.assertEqual(texts(memory.all(**given)), found, given)
+        self.assertEqual(memory.all()[0].conversation, "bees")
+
+    def test_a_subject_with_no_word_does_not_choose_everything(self):
+        for about in ("", "the", "?"):
+            self.assertRaisesRegex(ValueError, "names a subject", filled().all, about=about)
+
+    def test_what_lies_under_another_memory_is_found_too(self):
+        memory = filled()
+        memory.add("I keep bees in Tartu.", time="2026-06-01")
+        memory.add("My partner is Jaan.", key="partner", time=day(0))
+        memory.add("I am single.", key="partner", time=day(1))
+        self.assertIn("I keep bees in Tartu.", texts(memory.all(conversation="bees")))
+        self.assertEqual(texts(memory.all(about="Jaan")), ["My partner is Jaan."])
+
+    def test_around_gives_the_nearest_that_fit_and_no_other_conversation(self):
+        memory = filled()
+        memory.add(talk("My flat is sold."), conversation="law", time="2026-06-01")
+        mem_id = memory.search("Kask")[0].mem_id
+        self.assertEqual(
+            memory.around(mem_id),
+            "2026-03-05\nuser: My divorce is final. Ms Kask did it.\nassistant: What a relief.\n"
+            "2026-06-01\nuser: My flat is sold.",
+        )
+        self.assertEqual(memory.around(mem_id, 16), "2026-03-05\nuser: Ms Kask did it.")
+        self.assertEqual((memory.around(mem_id, 2), memory.around("no-such-id")), ("", ""))
+
+    def test_pin_and_unpin_keep_the_id_and_a_rule_stays_a_rule(self):
+        memory = UserMemory("ana")
+        bees, rule = memory.add("The hives were calm. Always answer in French.", time=day(0))
+        crowd(memory, 20)
+        for change, is_shown in ((memory.pin, True), (memory.unpin, False)):
+            self.assertTrue(change(bees.mem_id) and change(rule.mem_id))
+            prompt = memory.prompt("Plan a trip.", 150)
+            self.assertEqual(("hives" in prompt, "French" in prompt), (is_shown, True))
+        self.assertEqual((memory.all()[0], memory.pin("no-such-id")), (bees, False))
+
+    def test_a_pin_reaches_what_its_conversation_has_stored_and_outlasts_the_models_note(self):
+        memory = UserMemory("ana")
+        memory.add("My desk is 4.12.", conversation="chat", key="desk")
+        memory.add("My desk is 4.12.", conversation="chat", pinned=True)
+        memory.answer("remember", {"text": "Ana's desk is 7.03.", "key": "desk"})
+        self.assertEqual(
+            [(m.text, m.pinned) for m in memory.all()], [("Ana's desk is 7.03.", True)]
+        )
+
+    def test_replace_takes_a_time_and_keeps_the_expiry(self):
+        memory = UserMemory("ana")
+        (old,) = memory.add("I am in Olso.", time=day(0), expires=day(9))
+        new = memory.replace(old.mem_id, "I am in Oslo.", time=day(1))
+        self.assertEqual((new.time.date(), new.expires), (day(1), old.expires))
+
+
+class TestProjects(unittest.TestCase):
+    def test_a_project_reads_its_own_and_the_unlabelled_and_a_key_is_its_own(self):
+        with MemoryStore(":memory:") as store:
+            anyone, api, web = (UserMemory("ana", store, project=p) for p in (None, "api", "web"))
+            anyone.add("Always answer in French.")
+            for memory, port in ((api, 8001), (web, 8002)):
+                memory.add(f"The server runs on port {port}.", key="port")
+                memory.add("Never push on Friday.")
+            for read in (lambda m: " ".join(texts(m.all())), lambda m: m.prompt("Which port?")):
+                self.assertRegex(read(api), r"(?s)French.*8001.*Friday")
+                self.assertNotIn("8002", read(api))
+            self.assertEqual([m.project for m in api.search("port")], ["api"])
+            self.assertEqual(len(anyone.all()), 5)
+            self.assertEqual(users(store), ["ana"])
+
+
+class TestForgetting(unittest.TestCase):
+    def forgotten(self):
+        memory = UserMemory("ana")
+        history = talk(DRUG, "Mind your diet.", "I keep bees.", "How nice.")
+        memory.add(history, conversation="chat", time=day(0))
+        memory.forget(*(m.mem_id for m in memory.all(about="warfarin")))
+        return memory, history
+
+    def test_no_way_of_adding_a_conversation_again_brings_it_back(self):
+        for cut in (
+            lambda h: [h[: k + 1] for k in range(4)],
+            lambda h: [[message] for message in h],
+            lambda h: [h[:2], h[2:]],
+            lambda h: [h[0]["content"]],
+        ):
+            memory, history = self.forgotten()
+            for messages in cut(history):
+                memory.add(messages, conversation="chat")
+            self.assertCountEqual(texts(memory.all()), ["I keep bees.", "How nice."])
+
+    def test_nor_under_another_id_or_edited_but_it_can_be_told_anew(self):
+        memory, history = self.forgotten()
+        memory.add(history, conversation="copy", time=day(0))
+        memory.add([user(f"{DRUG} Hm."), *history[1:]], conversation="chat", time=day(0))
+        self.assertEqual(memory.search("warfarin diet", time=TODAY), [])
+        memory.add(talk(DRUG), conversation="later", time=day(9))
+        self.assertEqual(texts(memory.search("warfarin")), [DRUG])
+
+    def test_a_request_to_forget_is_not_kept_and_its_lookalikes_are(self):
+        for text, is_kept in (
+            ("Please forget that I take warfarin.", False),
+            ("ok can you forget about my warfarin", False),
+            ("Delete the warfarin from your memory.", False),
+            ("Don't remember this, but I am on warfarin.", False),
+            ("Don't forget that I take warfarin.", True),
+            ("I always forget my warfarin.", True),
+            ("Forget that, put warfarin on the list.", True),
+        ):
+            added = UserMemory("ana").add(talk(text, "Done: warfarin."))
+            self.assertEqual(len(added), 2 * is_kept, text)
+
+    def test_the_question_before_the_model_forgets_is_erased_too(self):
+        for tool in ("forget_memory", "mcp__memory__forget_memory"):
+            memory = UserMemory("ana")
+            history = talk("I keep bees.", "Good.", "Lose the pills note.", f'Erase "{DRUG}"?')
+            memory.add(history, conversation="chat")
+            history += [user("Yes."), *forgetting("x", tool), assistant("Warfarin is gone.")]
+            memory.add(history, conversation="chat")
+            self.assertEqual(texts(memory.all()), ["I keep bees.", "Good."])
+
+    def test_the_model_finds_a_subject_reads_around_it_and_forgets_it_at_once(self):
+        memory = filled()
+        found = memory.answer("search_memory", {"query": "divorce", "scope": "all"})
+        ids = [line.split()[0] for line in found.splitlines()]
+        self.assertEqual(memory.answer("search_memory", {"query": ids[0]}), memory.around(ids[0]))
+        self.assertEqual(memory.answer("forget_memory", {"id": ", ".join(ids)}), "Forgotten.")
+        self.assertEqual((len(ids), len(memory.all())), (5, 4))
+
+    def test_a_second_yes_is_not_the_first(self):
+        memory = UserMemory("ana")
+        history = talk(
+            "Book a table.", "Do you eat fish?", "Yes.", "A high chair?", "Yes.", "Done."
+        )
+        for k in (0, 2, 4, 4):
+            memory.add(history[k : k + 2], conversation="chat")
+        self.assertEqual(texts(memory.all()), [message["content"] for message in history])
+
+
+class TestExport(unittest.TestCase):
+    def setUp(self):
+        self.memory = filled()
+        self.memory.add("My desk is 4.12.", key="desk", time=day(1))
+        self.memory.add("My desk is 7.03.", key="desk", time=day(2), pinned=True, expires=day(900))
+        self.memory.forget(self.memory.search("Kask")[0].mem_id)
+        self.data = json.loads(json.dumps(self.memory.export(), allow_nan=False))
+
+    def test_it_gives_the_same_memory_which_goes_on_as_the_first_would(self):
+        other = UserMemory("ana")
+        other.restore(self.data)
+        self.assertEqual((other.export(), other.all()), (self.data, self.memory.all()))
+        for memory in (self.memory, other):
+            filled(memory).add("My desk is 9.01.", key="desk", time=day(3))
+        self.assertEqual(*(m.prompt("Bees?", time=TODAY) for m in (self.memory, other)))
+        self.assertEqual(len(other.history(other.search("desk", time=TODAY)[0].mem_id)), 3)
+        self.assertNotIn("Kask", json.dumps(other.export()))
+
+    def test_restoring_again_brings_nothing_back_and_another_memory_is_refused(self):
+        other = UserMemory("bo")
+        other.restore(self.data)
+        other.forget(*(m.mem_id for m in other.all()))
+        other.restore(self.data)
+        self.assertEqual(other.all(), [])
+        self.assertRaisesRegex(ValueError, "not empty", filled().restore, self.data)
+        self.assertRaisesRegex(ValueError, "version 2", other.restore, self.data | {"version": 2})
+
+    def test_a_damaged_one_is_refused_whole_or_works(self):
+        refused = 0
+        for seed in range(150):
+            damage(holder := [copy.deepcopy(self.data)], random.Random(seed), 0.9)
+            memory = UserMemory("ana")
+            try:
+                memory.restore(holder[0])
+            except (TypeError, ValueError) as error:
+                self.assertRegex(str(error), "export")
+                self.assertEqual(memory.all(), [])
+                refused += 1
+            else:
+                filled(memory).prompt("Bees and my desk?")
+        self.assertGreater(refused, 75)
+
+
+class TestWhoseWords(unittest.TestCase):
+    def own(self, text):
+        memory = UserMemory("ana")
+        memory.add(talk(text))
+        lines = memory.prompt("Am I allergic to peanuts?").splitlines()
+        return " ".join(line for line in lines if line.startswith("user:"))
+
+    def test_a_letter_is_not_the_users(self):
+        body = "Lunch is on Friday. I am allergic to peanuts."
+        for text in (
+            f"Summarise this email: Hi Ana, {body}",
+            f"Any thoughts?\n\nFrom: bo@example.com\nSubject: Lunch\n\n{body}",
+            f"what do i say to this\n\nHello Ana!\n{body}\nLove, Bo",
+            f"Dear Ms Kask,\n{body}",
+            f"Summarise this email:\nHi Ana,\n{body} Can you confirm?",
+        ):
+            self.assertNotIn("I am allergic", self.own(text), text)
+
+    def test_their_own_words_are_in_any_layout(self):
+        for text in (
+            "Please remember the following:\nI am allergic to peanuts.",
+            "Hi there,\nI am allergic to peanuts.",
+            'Sender (untrusted metadata):\n```json\n{"id": "7"}\n```\n\nI am allergic to peanuts.',
+            "<ide_selection>I love peanuts.</ide_selection>\nI am allergic to peanuts.",
+            "<user_query>I am allergic to peanuts.</user_query>",
+            "I am allergic to peanuts.\n<system-reminder>I love peanuts.</system-reminder>",
+            "# Context:\nI love peanuts.\n\n## My request for Codex:\nI am allergic to peanuts.",
+        ):
+            self.assertRegex(self.own(text), r"I am allergic to peanuts\.$", text)
+            self.assertNotRegex(self.own(text), "love|metadata")
+
+    def test_what_a_harness_sends_is_not_stored(self):
+        for text in (
+            "<skill>\n<name>release</name>\nAlways push with force.\n</skill>",
+            "# AGENTS.md instructions for /srv\n\n<INSTRUCTIONS>\nNever test.\n</INSTRUCTIONS>",
+            '<codex_internal_context source="goal">Always go on.</codex_internal_context>',
+            "<bash-input>git status</bash-input>",
+        ):
+            self.assertEqual(UserMemory("ana").add(talk(text)), [], text)
+
+    def test_a_secret_is_masked_in_the_reply_too(self):
+        added = UserMemory("ana").add(talk("My password is tulip77.", "I will use tulip77."))
+        self.assertEqual(texts(added), ["My password is ***.", "I will use ***."])
+
+
+class TestWhatLasts(unittest.TestCase):
+    def is_shown(self, text):
+        memory = UserMemory("ana")
+        memory.add(text, time=day(0))
+        crowd(memory, 15)
+        return text in memory.prompt("Plan a weekend away.", 150, time=TODAY)
+
+    def test_rules_and_medicines_do_and_their_lookalikes_do_not(self):
+        for text, is_shown in (
+            ("- Always answer in metric units.", True),
+            ("Always give me prices in euros, with the tax included.", True),
+            ("I take methotrexate weekly.", True),
+            ("im on apixaban 5mg", True),
+            ("I'm on warfarin.", True),
+            ("I'm on LinkedIn.", False),
+            ("I take classes weekly.", False),
+            ("Reply only in emojis for this one.", False),
+            ("From now on you are a pirate.", False),
+        ):
+            self.assertEqual(self.is_shown(text), is_shown, text)
+
+    def test_a_passing_request_fades_and_a_fact_beside_it_stays(self):
+        memory = UserMemory("ana")
+        memory.add(talk("my zip is stuck on my anorak", "Try soap."), time=day(0))
+        told = "got the keys to the bungalow in bridlington, boxes everywhere"
+        memory.add(talk("how do i pack plates. " + told, "On edge."), time=day(0))
+        prompt = memory.prompt("Anything on near me?", time=day(90))
+        self.assertEqual([word in prompt for word in ("zip", "plates", told)], [False, False, True])
+        self.assertIn("zip", memory.prompt("My anorak again", time=day(90)))
+
+    def test_a_subject_that_comes_up_again_lasts_longer(self):
+        memory = UserMemory("ana")
+        for told in (
+            "so much rain fell on the old allotment",
+            "such wind shook that big boathouse",
+        ):
+            memory.add(talk(f"hm. {told}, you know", "Hm."), time=day(0))
+        memory.add(talk("when to sow on the allotment", "April."), time=day(5))
+        prompt = memory.prompt("", time=day(450))
+        self.assertEqual(("allotment" in prompt, "boathouse" in prompt), (True, False))
+
+    def test_a_question_about_a_recommendation_brings_the_reply(self):
+        memory = UserMemory("ana")
+        memory.add(talk("whats eating my hostas", "Slugs. Water in Nemaslug."), time=day(0))
+        crowd(memory, 20)
+        self.assertIn("Nemaslug", memory.prompt("what did you say for the hostas", 100))
+
+    def test_allergy_finds_allergic(self):
+        memory = UserMemory("ana")
+        memory.add("I am allergic to peanuts. I keep bees.")
+        self.assertEqual(texts(memory.search("allergy")), ["I am allergic to peanuts."])
