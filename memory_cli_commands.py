@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import logging
-import os
 from argparse import SUPPRESS, ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Callable
 from functools import partial
 from typing import NoReturn
 
 import memory_cli_user as user
+import memory_hooks
 from memory_engine import ScoringError, __version__
 from memory_replay_arguments import add_arguments, check_page
 from memory_store import StoreError
@@ -67,27 +67,6 @@ def _serve(args: Namespace) -> None:
     serve(lambda: user.opened(args, creates=True, searches=True))
 
 
-def _memory_options(parser: ArgumentParser) -> ArgumentParser:
-    """They have no default here, so that they can stand before a command or after it."""
-    add = parser.add_argument
-    add("--user", default=SUPPRESS, metavar="ID", help=f"whose memory; default: {user.DEFAULT}")
-    add(
-        "--store",
-        default=SUPPRESS,
-        metavar="FILE",
-        help="a SQLite file, or a postgresql:// URL; default: $FADING_MEMORY_STORE, or a file in "
-        "your data folder",
-    )
-    add(
-        "--embed",
-        default=SUPPRESS,
-        action="store_true",
-        help="search by meaning too, with a small local model; or set FADING_MEMORY_EMBED=1",
-    )
-    add("--json", default=SUPPRESS, action="store_true", help="print JSON")
-    return parser
-
-
 def _filter_options(parser: ArgumentParser) -> ArgumentParser:
     add = parser.add_argument
     add("--conversation", metavar="ID", help="only those of this conversation, as show names it")
@@ -104,19 +83,15 @@ def _parser() -> ArgumentParser:
         epilog=_EXAMPLES,
         formatter_class=RawDescriptionHelpFormatter,
     )
-    parser.set_defaults(
-        user=user.DEFAULT, store=os.environ.get("FADING_MEMORY_STORE") or None, json=False
-    )
-    parser.set_defaults(embed=os.environ.get("FADING_MEMORY_EMBED", "") not in ("", "0"))
     parser.set_defaults(command=lambda _: parser.print_help())
-    _memory_options(parser)
+    user.memory_options(parser, is_main=True)
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
 
     def command(name: str, does: Command, about: str) -> ArgumentParser:
         own = commands.add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.")
         own.set_defaults(command=does)
-        return own if does is _replay else _memory_options(own)
+        return own if does is _replay else user.memory_options(own)
 
     add_arguments(
         command("replay", _replay, "show what fit would cost, lose and send on a log"),
@@ -169,6 +144,14 @@ def _parser() -> ArgumentParser:
     add("--time", help=f"for conversations that have no date, in {_TIME}; default: now")
 
     command("mcp", _serve, "serve the memory to an MCP client, over stdio")
+
+    add = command(
+        "setup", memory_hooks.setup, "have a coding agent remember each repository"
+    ).add_argument
+    add("agent", choices=("claude", "codex", "gemini"))
+    add("--remove", action="store_true", help="take our hooks and server out again")
+    command("hook", lambda _: None, "what a coding agent runs at its events, as setup has it do")
+    command("shown", memory_hooks.shown, "print what the hook added in the latest session")
     return parser
 
 

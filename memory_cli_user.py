@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
-from argparse import Namespace
+from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict
@@ -24,10 +24,42 @@ from memory_user_tables import PINNED, Record, read_time
 __all__: list[str] = []  # for the library's own use
 
 DEFAULT = "me"  # the user
+OFF_SWITCH = ".fading-memory-off"  # a file in a project's main folder
 FILTERS = ("conversation", "about", "since", "until")
 _MODEL = "Xenova/all-MiniLM-L6-v2"
 
 # ---- Which memory ------------------------------------------------------------------------------
+
+
+def memory_options(parser: ArgumentParser, is_main: bool = False) -> ArgumentParser:
+    """Only the main parser has their defaults, so that they can stand before a command or after it."""
+    add = parser.add_argument
+    add("--user", default=SUPPRESS, metavar="ID", help=f"whose memory; default: {DEFAULT}")
+    add(
+        "--store",
+        default=SUPPRESS,
+        metavar="FILE",
+        help="a SQLite file, or a postgresql:// URL; default: $FADING_MEMORY_STORE, or a file in "
+        "your data folder",
+    )
+    add(
+        "--embed",
+        default=SUPPRESS,
+        action="store_true",
+        help="search by meaning too, with a small local model; or set FADING_MEMORY_EMBED=1",
+    )
+    add(
+        "--project",
+        default=SUPPRESS,
+        metavar="FOLDER",
+        help="only that repository's memories, and those of none",
+    )
+    add("--json", default=SUPPRESS, action="store_true", help="print JSON")
+    if is_main:
+        store, embed = (os.environ.get(f"FADING_MEMORY_{name}", "") for name in ("STORE", "EMBED"))
+        parser.set_defaults(user=DEFAULT, store=store or None, embed=embed not in ("", "0"))
+        parser.set_defaults(project=None, json=False)
+    return parser
 
 
 def _data_folder() -> Path:
@@ -36,6 +68,21 @@ def _data_folder() -> Path:
         "darwin": ("XDG_DATA_HOME", "~/Library/Application Support"),
     }.get(sys.platform, ("XDG_DATA_HOME", "~/.local/share"))
     return Path(os.environ.get(given) or os.path.expanduser(usual), "fading-memory")
+
+
+def project_of(folder: str) -> str:
+    """A repository's main folder, from any of its worktrees and subfolders. Or else the folder."""
+    start = Path(os.path.expanduser(folder)).resolve()
+    for parent in (start, *start.parents):
+        if (git := parent / ".git").is_dir():
+            return str(parent)
+        if git.is_file():  # a worktree's names its common folder. A submodule's does not
+            own = parent / os.fsdecode(git.read_bytes()).removeprefix("gitdir:").strip()
+            if not (own / "commondir").is_file():
+                return str(parent)
+            common = (own / os.fsdecode((own / "commondir").read_bytes()).strip()).resolve()
+            return str(common.parent if common.name == ".git" else common)
+    return str(start)
 
 
 def _is_url(args: Namespace) -> bool:
@@ -76,7 +123,7 @@ def _connection(url: str) -> Any:
 
 
 @contextmanager
-def _store(args: Namespace, creates: bool) -> Iterator[Any]:
+def store_of(args: Namespace, creates: bool) -> Iterator[Any]:
     """A command that adds nothing leaves no new file behind, and gets None."""
     if _is_url(args):
         with closing(_connection(args.store)) as connection:
@@ -108,7 +155,11 @@ def opened(args: Namespace, creates: bool = False, searches: bool = False) -> It
     if args.embed:
         _check_extra("fastembed", "embed", "--embed")
     embed = _embed if args.embed else None
-    with _store(args, creates) as store, UserMemory(args.user, store, embed=embed) as memory:
+    project = None if args.project is None else project_of(args.project)
+    with (
+        store_of(args, creates) as store,
+        UserMemory(args.user, store, project=project, embed=embed) as memory,
+    ):
         if embed and searches:
             account_of(memory).embed_the_rest()
         yield memory
@@ -153,7 +204,7 @@ def _remark(args: Namespace, what: str) -> None:
         print(printable(_nothing(args, what)), file=sys.stderr)
 
 
-def _agrees(question: str) -> bool:
+def agrees(question: str) -> bool:
     print(printable(f"{question} [y/N] "), end="", file=sys.stderr, flush=True)
     if not (reply := sys.stdin.readline()):
         raise ValueError("no answer; give --yes to erase without being asked")
@@ -232,15 +283,18 @@ def set_pin(args: Namespace, is_pinned: bool) -> None:
 
 def forget(args: Namespace) -> int:
     ids = list(dict.fromkeys(args.ids))
-    if bool(ids) == _is_filtered(args):
-        raise ValueError("give either ids, or --conversation, --about, --since or --until")
+    if bool(ids) == _is_filtered(args) and (ids or args.project is None):
+        raise ValueError(
+            "give either ids, or --conversation, --about, --since, --until or --project"
+        )
     with opened(args, searches=args.about is not None) as memory:
         _check_ids(args, memory, ids)
         if not ids:
             found = account_of(memory).chosen(*_filters(args))
+            found = [record for record in found if record.project or args.project is None]
             ids = [record.mem_id for record in found]
             question = "\n".join([*map(_line, found), f"Forget {_memories(len(ids))}?"])
-            if ids and not args.yes and not _agrees(question):
+            if ids and not args.yes and not agrees(question):
                 answer(args, {"forgotten": []}, "Nothing was forgotten.")
                 return 1
         account_of(memory).forget(ids)
@@ -253,10 +307,12 @@ def _memories(number: int) -> str:
 
 
 def erase(args: Namespace) -> int:
+    if args.project is not None:
+        raise ValueError("erase takes the whole user; for one project, use forget --project")
     with opened(args) as memory:
         held = len(memory.all())
         what = f"{_memories(held)} of the user {args.user!r}"
-        if held and not args.yes and not _agrees(f"Erase {what} in {store_name(args)}?"):
+        if held and not args.yes and not agrees(f"Erase {what} in {store_name(args)}?"):
             answer(args, {"erased": 0}, "Nothing was erased.")
             return 1
         memory.erase()
@@ -273,7 +329,7 @@ def export(args: Namespace) -> None:
 
 
 def list_users(args: Namespace) -> None:
-    with _store(args, creates=False) as store:
+    with store_of(args, creates=False) as store:
         found = users(store)
     answer(args, found, "\n".join(map(flat, found)))
     if not (found or args.json):

@@ -32,7 +32,7 @@ from memory_context import MemoryContext
 from memory_messages_chat import with_own_reasoning
 from memory_messages_formats import without_thinking
 from memory_user import MESSAGE_LIMIT, QUERY_LIMIT, TOOLS, Terms, UserMemory, account_of
-from memory_user_storing import FORGET_TOOL, Turn, read_all, turns_of
+from memory_user_storing import FORGET_TOOL, Turn, mute_forgetting, read_all, turns_of
 from memory_user_tables import read_time
 
 __all__ = ["for_langchain", "for_openai_agents", "for_pydantic_ai", "for_strands"]
@@ -165,7 +165,8 @@ class Remembering:
                 earlier = turns_of(exchange.history)
                 if turns := _turns_to_store(exchange, earlier):
                     name = exchange.thread or " ".join(t.mark for t in (*earlier, *turns[1:])[:2])
-                    account_of(self._memory(run)).store(turns, Terms("run", name or turns[0].mark))
+                    terms = Terms("run", name or turns[0].mark, context=earlier)
+                    account_of(self._memory(run)).store(turns, terms)
 
     def answer(self, name: str, run: Any, arguments: Any) -> str:
         with _carrying_on("answer a tool"):
@@ -175,16 +176,17 @@ class Remembering:
 
 def _turns_to_store(exchange: Exchange, earlier: list[Turn]) -> list[Turn]:
     """A greeting comes with its answer, and a request to forget with all that was said for it."""
-    asked = [turn for turn in turns_of(exchange.asked) if turn.voice == "person"]
+    given = turns_of([*exchange.asked, *exchange.reply])
+    asked = [turn for turn in given if turn.voice == "person"]
     if not asked:
         return []
-    turns = [*asked, *turns_of(exchange.reply)]
     start = max((k for k, turn in enumerate(earlier) if turn.mark == asked[0].mark), default=0)
-    if exchange.has_forgotten or any(turn.is_muted for turn in (*asked, *earlier[start:])):
-        turns += takewhile(lambda turn: turn.is_muted, reversed(earlier[:start]))
-        turns = [replace(turn, is_muted=True) for turn in turns]
-    elif start == 1 and earlier[0].voice == "reply":
-        turns.insert(0, earlier[0])
+    before = [replace(turn, is_retracted=False) for turn in earlier[max(0, start - 2) : start]]
+    turns = [*before, *given]
+    has_forgotten = exchange.has_forgotten or any(turn.is_retracted for turn in earlier[start:])
+    mute_forgetting(turns, [len(turns) - 1] * has_forgotten)
+    is_greeting = start == 1 and earlier[0].voice == "reply"
+    turns = [turn for turn in turns if turn not in before or turn.is_retracted or is_greeting]
     now = read_time("time", None).isoformat()
     if any(len(turn.text) > MESSAGE_LIMIT for turn in turns):
         _LOG.warning("a message of over %d characters is not remembered", MESSAGE_LIMIT)
@@ -230,7 +232,6 @@ def for_langchain(max_tokens: int, *, memory: Source = None, **options: Any) -> 
     def fitted(request: Any) -> Any:
         if not request.messages:
             return request
-        note(request.state)
         runtime, first = request.runtime, request.messages[0].id
         known, history = user.prepared(
             runtime.context, request.messages, _thread_of(runtime), first
@@ -245,7 +246,7 @@ def for_langchain(max_tokens: int, *, memory: Source = None, **options: Any) -> 
     declared = [(contexts.name, contexts.description, contexts.schema, recall)]
     declared += [(n, t.description, t.schema, _answerer(user, n)) for n, t in user.tools.items()]
 
-    base, note = (AgentMiddleware, id) if memory is None else _storing_middleware(user)
+    base, note = (AgentMiddleware, lambda *_: None) if memory is None else _storing_middleware(user)
 
     class FadingMemory(_Visible, base):  # type: ignore[misc, valid-type]
         _contexts = contexts
@@ -255,10 +256,12 @@ def for_langchain(max_tokens: int, *, memory: Source = None, **options: Any) -> 
         )
 
         def wrap_model_call(self, request: Any, handler: Any) -> Any:
-            return handler(fitted(request))
+            note(request.state, response := handler(fitted(request)))
+            return response
 
         async def awrap_model_call(self, request: Any, handler: Any) -> Any:
-            return await handler(await asyncio.to_thread(fitted, request))
+            note(request.state, response := await handler(await asyncio.to_thread(fitted, request)))
+            return response
 
     return FadingMemory()
 
@@ -268,23 +271,24 @@ def _thread_of(runtime: Any) -> str | None:
     return None if thread is None else str(thread)
 
 
-def _storing_middleware(user: Remembering) -> tuple[Any, Callable[[Any], object]]:
-    """It stores a run's input as the run leaves it. The function must see each call's state."""
+def _storing_middleware(user: Remembering) -> tuple[Any, Callable[[Any, Any], object]]:
+    """It stores a run's input as the run leaves it. The function must see each model call."""
     from langchain.agents.middleware import AgentMiddleware, AgentState
     from langchain.agents.middleware.types import PrivateStateAttr
 
-    last_seen: dict[str, Any] = {}  # by id: a summary may take them out of the state
+    last_seen: dict[str, Any] = {}  # by id: a summary may remove input, and middleware add a reply
 
     def store(state: Any, runtime: Any) -> None:
         history = state["messages"]
         messages = {message.id: message for message in history}
         pairs = ((messages.get(key), last_seen.pop(key, None)) for key in state.get(_ASKED, ()))
         asked = [now or before for now, before in pairs if now or before]
-        reply = [message for message in history[-1:] if message.type == "ai"]
+        reply = [m for m in history[-1:] if m.type == "ai" and last_seen.pop(m.id, None)]
         user.store(runtime.context, Exchange(asked, reply, history, _thread_of(runtime)))
 
-    def note(state: Any) -> None:
+    def note(state: Any, response: Any) -> None:
         last_seen.update({m.id: m for m in state["messages"] if m.id in state.get(_ASKED, ())})
+        last_seen.update({m.id: m for m in response.result if m.type == "ai" and not m.tool_calls})
         for key in list(last_seen)[: -100 * _MOST_CONVERSATIONS]:  # of runs that failed
             last_seen.pop(key, None)
 
@@ -378,7 +382,9 @@ def _pydantic_exchange(run: Any, result: Any) -> Exchange:
     from pydantic_ai.messages import ModelRequest, UserPromptPart
 
     history, own = result.all_messages(), {"user-prompt", "system-prompt"}
-    asked = [m for m in history if all(part.part_kind in own for part in m.parts)][-1:]
+    start = len(history) - len(result.new_messages())  # the request may end the history given
+    opening = history[max(0, start - 1) : start + 1]
+    asked = [m for m in opening if all(part.part_kind in own for part in m.parts)]
     if run.prompt is not None:
         asked = [ModelRequest([UserPromptPart(run.prompt)])]
     return Exchange(asked, _reply(result.output), history, run.conversation_id)
@@ -522,6 +528,7 @@ class _Run:
 
     own: _InputFilter
     exchange: Exchange
+    has_called: bool = False  # a tool at its last step, whose result is then the output
     guardrails: int = 0  # that have yet to pass
 
     async def finish(self, context: Any) -> None:
@@ -530,6 +537,30 @@ class _Run:
 
 
 _RUNS = WeakKeyDictionary[Any, _Run]()  # by the SDK's wrapper of the run's context
+
+
+_SCREENINGS = WeakKeyDictionary[Any, list[asyncio.Future[bool]]]()  # whether each one trips
+
+
+def _watch_input(holder: Any) -> None:
+    """Input guardrails run beside the first model call, and may trip after the run's last."""
+    from agents import InputGuardrail
+
+    def watched(inner: Any) -> Any:
+        async def run(agent: Any, input: Any, context: Any) -> Any:
+            trips, result = asyncio.get_running_loop().create_future(), None
+            _SCREENINGS.setdefault(context, []).append(trips)
+            try:
+                return (result := await inner.run(agent, input, context))
+            finally:
+                trips.set_result(result is None or result.output.tripwire_triggered)
+
+        outer: Any = InputGuardrail(inner.guardrail_function, inner.name, inner.run_in_parallel)
+        outer.run = run
+        return outer
+
+    if given := holder.input_guardrails:
+        holder.input_guardrails = [g if "run" in vars(g) else watched(g) for g in given]
 
 
 def _watch(agent: Any, config: Any) -> None:
@@ -554,16 +585,19 @@ async def _on_llm_start(context: Any, agent: Any, system: Any, items: Any) -> No
 
 
 async def _on_llm_end(context: Any, agent: Any, response: Any) -> None:
-    names = (getattr(item, "name", None) for item in response.output)
-    if FORGET_TOOL in names and (run := _RUNS.get(context)):
-        run.exchange.has_forgotten = True
+    names = [item.name for item in response.output if item.type == "function_call"]
+    if run := _RUNS.get(context):
+        run.exchange.has_forgotten |= FORGET_TOOL in names
+        run.has_called = bool(names)
 
 
 async def _on_end(ending: Any, agent: Any, output: Any) -> None:
     """This hook gets a context of its own, which shares its input with the run's."""
     for context, run in list(_RUNS.items()):
         if context.turn_input is ending.turn_input:
-            run.exchange.reply = _reply(output)
+            if any(await asyncio.gather(*map(asyncio.shield, _SCREENINGS.get(context, ())))):
+                return
+            run.exchange.reply = () if run.has_called else _reply(output)
             run.guardrails = len(
                 [*agent.output_guardrails, *(run.own.config.output_guardrails or ())]
             )
@@ -688,5 +722,7 @@ def for_openai_agents(
         team += [to for to in member.handoffs if isinstance(to, Agent) and id(to) not in known]
     config = replace(run_config or RunConfig())
     config.call_model_input_filter = _InputFilter(contexts, user, config)
+    for holder in (agent, config) if memory is not None else ():
+        _watch_input(holder)
     config.__class__ = type("RunConfig", (_Visible, type(config)), {"_contexts": contexts})
     return config

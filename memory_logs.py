@@ -10,9 +10,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from itertools import count
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from memory_context import MemoryContext
 from memory_logs_files import (
     Chat,
     CutOff,
@@ -25,6 +25,7 @@ from memory_logs_files import (
     history_of,
     is_message,
     is_request,
+    lines_from,
     lower_keys,
     message_of,
     name_of,
@@ -46,7 +47,7 @@ __all__: list[str] = []  # for the library's own use
 
 LOCOMO, OWN_EXPORT = "LoCoMo", "a user's export"
 _KNOWN_LAYOUTS = (
-    "The known ones are Claude Code, Codex, a ChatGPT or Claude.ai export, ShareGPT, "
+    "The known ones are Claude Code, Codex, Gemini CLI, a ChatGPT or Claude.ai export, ShareGPT, "
     "LangChain's dumps, and a provider's messages or requests"
 )
 _SAMPLE = 20  # records that decide the layout
@@ -80,6 +81,24 @@ def read_log(path: FilePath, watch: Watch = iter, keeps_exports: bool = False) -
     return Log(layout, [chat for chat in chats if chat], records if layout == LOCOMO else [])
 
 
+def read_sessions(path: FilePath, offset: int) -> tuple[list[Chat], int]:
+    """A coding agent's transcript from a byte on, as its hook needs it, and where it ends for now.
+
+    Gemini CLI's is read whole each time, since a later line may change an earlier one.
+    """
+    records, end = lines_from(path, offset)
+    if not (layout := _session_layout(records)):
+        return [], offset
+    chats = list(filter(None, _sessions(layout, name_of(path), records)))
+    return chats, 0 if layout == "Gemini CLI" else end
+
+
+def _sessions(layout: str, name: str, records: Records) -> list[Chat]:
+    if layout == "Gemini CLI":
+        return [gemini_session(name, records)]
+    return codex_sessions(records) if layout == "Codex" else claude_code_sessions(records)
+
+
 def latest(logs: list[list[T]]) -> list[list[T]]:
     """Without the histories that a later one continues, as in a log of each request."""
 
@@ -105,8 +124,7 @@ def _chats(name: str, records: Records, watch: Watch) -> tuple[str, list[Chat]]:
     if is_locomo(lower_keys(records[0][1])):
         return LOCOMO, [locomo_chat(*record) for record in records]
     if layout := _session_layout(records):
-        sessions = codex_sessions(records) if layout == "Codex" else claude_code_sessions(records)
-        return layout, [_checked(name, chat) for chat in sessions]
+        return layout, [_checked(name, chat) for chat in _sessions(layout, name, records)]
     if _has(records, "mapping"):
         return "ChatGPT export", _export(watch(records), chatgpt_chat)
     if _has(records, "chat_messages"):
@@ -129,6 +147,8 @@ def _session_layout(records: Records) -> str:
     """The name of the coding agent that wrote these, or nothing."""
     if _has(records, "uuid", "parentUuid") or _has(records, "uuid", "session_id", "message"):
         return "Claude Code"
+    if _has(records[:1], "sessionId", "projectHash"):
+        return "Gemini CLI"
     is_early = _has(records, "record_type") or _has(records[:1], "id", "timestamp", "instructions")
     has_items = _has(records, "payload", "type") or is_early
     return "Codex" if has_items and not _has(records[:1], "role") else ""
@@ -151,6 +171,8 @@ def _export(records: Iterable[tuple[str, Any]], convert: Callable[[str, Any], Ch
 
 def _checked(place: str, chat: Chat, places: Sequence[str] = ()) -> Chat:
     """Have `fit` read the chat, and say where in the file any message that it refuses stands."""
+    from memory_context import MemoryContext  # which a hook does not wait for
+
     try:
         if chat:
             MemoryContext(sys.maxsize, count_tokens=len).fit(history_of(chat))
@@ -231,7 +253,12 @@ def claude_code_sessions(records: Records) -> list[Chat]:
     lines = main if any(line.is_spoken for line in main.values()) else aside
     chats, is_subagents = [], lines is aside
     while chain := _live_chain(lines):
-        chats.append([said._replace(is_private=is_subagents) for said in _session(lines, chain)])
+        chats.append(
+            [
+                said._replace(is_private=is_subagents, folder=str(chain[0].record.get("cwd") or ""))
+                for said in _session(lines, chain)
+            ]
+        )
         done = {line.session for line in chain}
         lines = {uuid: line for uuid, line in lines.items() if line.session not in done}
     return list(reversed(chats))
@@ -286,13 +313,11 @@ def codex_sessions(records: Records) -> list[Chat]:
         first = next((k for k, item in enumerate(items) if _is_turn(item)), 0)
         context = [_as_context(item) for item in items[:first]]
         chat = system + context + items[first:] if items else []
-        chats.append([said._replace(is_private=_is_subagents(session)) for said in chat])
+        meta = optional(*session[0], "payload", dict) if chat else {}
+        is_subagents = isinstance(meta.get("source"), dict) and "subagent" in meta["source"]
+        folder = str(meta.get("cwd") or "")
+        chats.append([said._replace(is_private=is_subagents, folder=folder) for said in chat])
     return chats
-
-
-def _is_subagents(session: Records) -> bool:
-    source = optional(*session[0], "payload", dict).get("source")
-    return isinstance(source, dict) and "subagent" in source
 
 
 def _rollout(records: Records) -> tuple[Chat, Chat]:
@@ -327,6 +352,55 @@ def _readable(place: str, item: Any) -> dict[str, Any]:
     except ValueError as error:
         raise ValueError(f"{place}: {error}") from None
     return message
+
+
+# ---- Gemini CLI: messages by id, among lines that change them ----------------------------------
+
+
+def _gemini_messages(records: Records) -> list[dict[str, Any]]:
+    messages: dict[str, dict[str, Any]] = {}
+    for place, record in records:
+        given = optional(place, optional(place, record, "$set", dict) or record, "messages", list)
+        patch = optional(place, record, "$patch", dict)
+        given += optional(place, patch, "updates", list) + [record] * ("id" in record)
+        for message in given:
+            messages.setdefault(required(place, message, "id", str), {}).update(message)
+        ids, last = list(messages), record.get("$rewindTo")
+        for gone in (
+            *optional(place, patch, "removeIds", list),
+            *(ids[ids.index(last) :] if last in ids else ()),
+        ):
+            messages.pop(str(gone), None)
+    return list(messages.values())
+
+
+def _gemini_text(content: Any) -> str:
+    parts = content if isinstance(content, list) else [content]
+    said = (p.get("text") if isinstance(p, dict) and not p.get("thought") else p for p in parts)
+    return "\n".join(text for text in said if isinstance(text, str))
+
+
+def gemini_session(name: str, records: Records) -> Chat:
+    """It keeps what a hook added within the user's message. Its folder is named beside its logs."""
+    log = _Transcript()
+    for message in _gemini_messages(records):
+        log.time, text = message.get("timestamp"), _gemini_text(message.get("content"))
+        if message.get("type") == "user" and (said := own_words(text)):
+            log.say("user", said)
+        elif message.get("type") == "gemini":
+            if calls := optional(name, message, "toolCalls", list):
+                log.call(
+                    [(required(name, call, "name", str), call.get("args", {})) for call in calls]
+                )
+                log.chat[-1] = Dated(log.chat[-1].message | {"content": text or None}, log.time)
+            elif text:
+                log.say("assistant", text)
+            for call in calls:
+                log.say("tool", dump(call.get("result") or call.get("status") or ""))
+    root = Path(name).absolute().parent.parent / ".project_root"
+    folder = root.read_text(encoding="utf-8").strip() if root.is_file() else ""
+    is_subagents = records[0][1].get("kind") == "subagent"
+    return [said._replace(is_private=is_subagents, folder=folder) for said in log.chat]
 
 
 # ---- Exports of chats, whose calls have no ids --------------------------------------------------

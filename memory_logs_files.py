@@ -36,6 +36,7 @@ class Dated(NamedTuple):
     message: dict[str, Any]
     time: Any = None  # as the file has it
     is_private: bool = False  # no person spoke in its conversation, or they want none of it kept
+    folder: str = ""  # that a coding agent worked in
 
 
 Chat = list[Dated]
@@ -135,6 +136,22 @@ def _record(place: str, value: Any) -> Any:
     if _too_deep(value):
         raise ValueError(f"{place}: nested deeper than the limit of {MAX_DEPTH}")
     return value
+
+
+def lines_from(path: FilePath, offset: int) -> tuple[Records, int]:
+    """The records of a growing file's whole lines, and where those end. A damaged line is skipped."""
+    with open(path, "rb") as file:
+        file.seek(offset)
+        data = file.read(MAX_BYTES)
+    records = Records()
+    for line in data.splitlines(keepends=True):
+        try:
+            records.append((f"{path}, byte {offset}", _record("", json.loads(line))))
+        except (ValueError, RecursionError):
+            if not line.endswith(b"\n"):  # it is being written
+                break
+        offset += len(line)
+    return records, offset
 
 
 def read_records(path: FilePath) -> Records:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from typing import TYPE_CHECKING, Any
 
 from memory_engine import __version__
 from memory_store import StoreError
-from memory_user import REMEMBER_TOOL, SEARCH_TOOL, TOOLS, UserMemory
+from memory_user import REMEMBER_TOOL, SEARCH_TOOL, TOOLS, Account, Tool, UserMemory, account_of
+from memory_user_asking import latest_conversations
 from memory_user_storing import FORGET_TOOL
 
 if TYPE_CHECKING:
@@ -26,6 +28,40 @@ _INSTRUCTIONS = (
 _OPENING_TOKENS = 400  # clients cut long instructions
 
 
+_RECENT_TOOL, _MOST_RECENT = "recent_sessions", 20
+
+
+def _remember_for(account: Account, text: str, key: str, scope: str) -> str:
+    if scope not in ("", "project", "person"):
+        raise ValueError('scope must be "project" or "person"')
+    whose = replace(account, project=None) if scope == "person" else account
+    return TOOLS[REMEMBER_TOOL].run(whose, text, key)
+
+
+def _recent_sessions(account: Account, count: str) -> str:
+    with account.reading() as shelf:
+        most = min(_MOST_RECENT, int(count) if count.isdecimal() else 5)
+        found = latest_conversations(shelf, lambda _: True, most)
+    return "\n".join(told for told, _ in found) or "No session of this project is stored."
+
+
+_PROJECT_TOOLS = {
+    REMEMBER_TOOL: Tool(
+        _remember_for,
+        "Keep a finding, a decision or a rule for later sessions. Never store a password or a key.",
+        TOOLS[REMEMBER_TOOL].arguments
+        | {"scope": '"project", the default, for this repository, or "person" for all of theirs.'},
+    ),
+    _RECENT_TOOL: Tool(
+        _recent_sessions,
+        "List the last sessions in this repository: when, what was asked and how each ended. Give "
+        f"an id to {SEARCH_TOOL} to read on.",
+        {"count": "How many, in digits; 5 if not given."},
+        required=0,
+    ),
+}
+
+
 def serve(open_memory: Callable[[], AbstractContextManager[UserMemory]]) -> None:
     """Until the client closes standard input."""
     _check_sdk()
@@ -33,12 +69,15 @@ def serve(open_memory: Callable[[], AbstractContextManager[UserMemory]]) -> None
         asyncio.run(_run(_server(memory)))
 
 
-def _check_sdk() -> None:
+def sdk_version() -> str:
     try:
-        found = version("mcp")
+        return version("mcp")
     except PackageNotFoundError:
-        found = ""
-    if not found.startswith("2."):
+        return ""
+
+
+def _check_sdk() -> None:
+    if not (found := sdk_version()).startswith("2."):
         raise ValueError(
             f"the server needs version 2 of the MCP SDK{found and f', not {found}'}; install the "
             "extra fading-memory[mcp], as a tool of its own with pipx or uv"
@@ -56,6 +95,9 @@ def _server(memory: UserMemory) -> Server[Any]:
     from mcp import MCPError, types
     from mcp.server import Server
 
+    account = account_of(memory)
+    served = TOOLS | (_PROJECT_TOOLS if account.project else {})
+
     async def list_tools(*_: Any) -> types.ListToolsResult:
         tools = [
             types.Tool(
@@ -63,20 +105,22 @@ def _server(memory: UserMemory) -> Server[Any]:
                 description=tool.description,
                 input_schema=tool.schema,
                 annotations=types.ToolAnnotations(
-                    read_only_hint=name == SEARCH_TOOL,
+                    read_only_hint=name in (SEARCH_TOOL, _RECENT_TOOL),
                     destructive_hint=name == FORGET_TOOL,
                     open_world_hint=False,
                 ),
             )
-            for name, tool in TOOLS.items()
+            for name, tool in served.items()
         ]
         return types.ListToolsResult(tools=tools)
 
     async def call_tool(_: Any, call: types.CallToolRequestParams) -> types.CallToolResult:
-        if call.name not in TOOLS:
-            raise MCPError(types.INVALID_PARAMS, f"the tools are {', '.join(TOOLS)}")
+        if call.name not in served:
+            raise MCPError(types.INVALID_PARAMS, f"the tools are {', '.join(served)}")
         try:
-            text = await asyncio.to_thread(memory.answer, call.name, call.arguments)
+            text = await asyncio.to_thread(
+                served[call.name].answer, call.name, account, call.arguments
+            )
         except StoreError as error:
             text = f"Error: {error}"
         content = types.TextContent(text=_sendable(text))

@@ -24,9 +24,9 @@ _MOST_TOKENS = 5_000_000  # of one conversation
 _USUAL_ROOM = 2000  # beyond the system prompt
 
 
-def opened(path: str, keeps_exports: bool = False) -> Log:
+def opened(path: str) -> Log:
     gc.set_threshold(100_000)  # a log is many objects and little garbage
-    return read_log(path, partial(progress, label="checking"), keeps_exports)
+    return read_log(path, partial(progress, label="checking"))
 
 
 def usual_room(largest: int) -> int:

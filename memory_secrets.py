@@ -21,12 +21,12 @@ _PASSWORD = (  # even a plain word is a secret under these names
 _CODE = r"(?<![a-z])(?:pin|cv[vc]|ssn|otp)|card[ _-]?(?:number|no)|security[ _]code"
 _KEY = (
     r"secret|(?<!page_)(?<!page)(?<!next_)(?<!next)token|credentials?|authorization|cookie"
-    r"|(?:api|access|private|secret|license|auth)[ _-]?key|(?-i:[A-Z]_KEY)|(?<![a-z])pass"
+    r"|(?:api|access|private|secret|license|auth)[ _-]?key|(?-i:[A-Z]_KEY)|(?<![a-z])(?P<pass>pass)"
 )
 _NAME = rf"(?:(?P<password>{_PASSWORD})|(?P<code>{_CODE})|{_KEY})(?![a-z]|_(?:count|limit|type))"
 is_secret_name = lru_cache(1024)(re.compile(_NAME, re.IGNORECASE).search)
 
-_VALUE = r"""(?P<value>"[^"\n]{1,200}"|'[^'\n]{1,200}'|[^\s"',;&()]{1,400}(?![^\s"',;&)]))"""
+_VALUE = r"""(?P<value>"[^"\n]{1,200}"|'[^'\n]{1,200}'|[^\s"',;&()]{1,400}(?:\(\d+\))?(?![^\s"',;&)!]))"""
 _NAMED = re.compile(
     rf"""{_NAME}(?:_\w{{1,20}})?(?:(?P<assigned>["'*]*\s?[:=：是]\**)|(?P<said>"""
     r"(?: (?:for|to|on|of)(?: [\w'.-]+){1,3}?)?(?: is| was| ist| es|'s| to| -):?(?: now| still)?)?"
@@ -34,7 +34,7 @@ _NAMED = re.compile(
     re.IGNORECASE,
 ).finditer
 _PLACED = re.compile(
-    r"(?:bearer |--password |sshpass -p ?|(?:curl [^\n]{0,200}?-u \S{1,60}?:)"
+    r"(?:bearer (?=\S*\d|\S{16})|--password |sshpass -p ?|(?:curl [^\n]{0,200}?-u \S{1,60}?:)"
     rf"|mysql [^\n]{{0,200}}?-p(?=\S)|login [^\n]{{0,200}}?-p ){_VALUE}"
     r"|://[^\s/:@]{0,60}:(?P<inner>[^\s@]{1,80})@"
     r"|(?<!\S)(?P<before>\S{4,80}) (?:as|is) (?:my|the|our) (?:\w+ )?"
@@ -62,15 +62,22 @@ def _is_secret(name: re.Match[str], value: str) -> bool:
     """A plain word is one only under a password's name, where it cannot be part of a sentence."""
     if not re.search(r"\w", value) or value.endswith("?"):
         return False
-    word, start = value.rstrip(".!:"), name.string[max(0, name.start() - 1) : name.start() + 1]
-    if name["assigned"] and ("=" in name["assigned"] or '"' in name["assigned"] or "_" in start):
+    word, before = (
+        value.rstrip(".!:"),
+        name.string[max(0, name.start() - 40) : name.start()].lower(),
+    )
+    if name["pass"] and not (name["assigned"] or "user" in before or "login" in before):
+        return False  # one passes an exam, and has a bus pass
+    if name["assigned"] and (
+        "=" in name["assigned"] or '"' in name["assigned"] or before[-1:] == "_"
+    ):
         return True
     if not _IS_WORD(word):
         has_digit = any(map(str.isdigit, word))
         is_count = word.isdigit() and not (name["password"] or name["code"])
         return not is_count and (has_digit or bool(name["assigned"] or name["said"]))
     is_last = name["assigned"] or word != value or _ENDS_CLAUSE(name.string, name.end("value"))
-    is_given = name["password"] and (name["assigned"] or name["said"])
+    is_given = name["password"] and (name["assigned"] or (name["said"] or "-")[-1] != "-")
     return bool(is_given and is_last and not _DESCRIBES(word.lower()))
 
 
@@ -98,6 +105,12 @@ def _spans(text: str) -> Iterator[tuple[int, int]]:
             yield match.span(match.lastgroup or 0)
     for match in _NAMED(text):
         if _is_secret(match, value := match["value"]):
+            if (
+                match["password"] and match["said"] and value[0] not in "\"'"
+            ):  # any sign may be in it
+                value = (
+                    text[match.start("value") : match.start("value") + 400].split()[0].rstrip(",;")
+                )
             yield match.start("value"), match.start("value") + len(value.rstrip(".") or value)
 
 

@@ -25,6 +25,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import memory_user_asking as asking
@@ -32,7 +33,6 @@ import memory_user_storing as storing
 import memory_user_tables as tables
 from memory_engine import check_function, check_integer, check_text, checked_count, estimate_tokens
 from memory_messages_tools import declared
-from memory_secrets import secrets_in
 from memory_store import Database, MemoryStore, database_of
 from memory_text import clip
 from memory_user_asking import Filter, flat, label_of
@@ -118,7 +118,8 @@ class UserMemory:
         Under a `conversation` id, only new messages are stored. A text with a `key` covers the
         last one with that key. What is `pinned` is in every prompt, until it `expires`.
         """
-        turns, is_text = turns_in(said, read_time("time", time)), isinstance(said, str)
+        turns = turns_in(said, read_time("time", time), bool(self._account.project))
+        is_text = isinstance(said, str)
         if key is not None and not (is_text and turns):
             raise ValueError("key names one statement, so said must be a text that is not empty")
         terms = terms_of("text" if is_text else "messages", conversation, key, pinned, expires)
@@ -232,12 +233,9 @@ class UserMemory:
 
     def answer(self, name: str, arguments: Any) -> str:
         """Run a call of one of those tools. A model's bad arguments get an answer that says so."""
-        try:
-            if name not in TOOLS:
-                raise ValueError(f"the tools are {', '.join(TOOLS)}, not {name!r:.40}")
-            return TOOLS[name].run(self._account, *TOOLS[name].read(name, arguments))
-        except ValueError as error:
-            return f"Error: {error}"
+        if name not in TOOLS:
+            return f"Error: the tools are {', '.join(TOOLS)}, not {name!r:.40}"
+        return TOOLS[name].answer(name, self._account, arguments)
 
 
 def users(store: Any) -> list[str]:
@@ -283,6 +281,7 @@ class Terms(NamedTuple):
     pinned: bool = False
     expires: str | None = None
     is_one: bool = False  # the text is one memory, however many sentences it has
+    context: Sequence[Turn] = ()  # what was said before them, which may hold a secret
     earlier: Sequence[str] = ()  # other ids that the conversation may have been stored under
 
 
@@ -310,7 +309,7 @@ def _check_name(what: str, name: str, limit: int = _NAME_LIMIT) -> None:
         raise ValueError(f"{what} must have 1 to {limit} characters")
 
 
-def turns_in(said: str | Sequence[Any], time: datetime) -> list[Turn]:
+def turns_in(said: str | Sequence[Any], time: datetime, remarks: bool = False) -> list[Turn]:
     if isinstance(said, str):
         check_size("the text", said, MESSAGE_LIMIT)
         turns = [Turn(said.strip(), "person")] if said.strip() else []
@@ -318,7 +317,7 @@ def turns_in(said: str | Sequence[Any], time: datetime) -> list[Turn]:
     elif isinstance(said, (bytes, bytearray)) or not isinstance(said, Sequence):
         raise TypeError(f"said must be a text or a list of messages, not {type(said).__name__}")
     else:
-        turns = storing.turns_of(said)
+        turns = storing.turns_of(said, remarks)
     for turn in turns:
         check_size(f"message {turn.index}", turn.text, MESSAGE_LIMIT)
         turn.time = time.isoformat()
@@ -327,6 +326,7 @@ def turns_in(said: str | Sequence[Any], time: datetime) -> list[Turn]:
 
 # ---- The transactions --------------------------------------------------------------------------
 
+_AFTER_FORGETTING = -2  # as a conversation's last place
 Messages = list[list[Record]]  # the records of each
 
 
@@ -353,9 +353,9 @@ class Account:
         if terms.conversation is not None and terms.source != "run":
             with self.reading() as shelf:
                 new = storing.unseen(turns, _progress(shelf, terms).seen, terms.source)
-            if not (new or terms.pinned or any(turn.is_muted for turn in turns)):
+            if not (new or terms.pinned or any(turn.is_retracted for turn in turns)):
                 return []
-        secrets = {s for turn in turns if turn.voice == "person" for s in secrets_in(turn.text)}
+        secrets = storing.secrets_of([*terms.context, *turns])
         read = partial(self._records, terms=terms, secrets=secrets)
         known = {turn: read(turn) for turn in new}
         made = self.embedded(known.values())
@@ -363,6 +363,9 @@ class Account:
             seen, last = _progress(shelf, terms)  # another worker may have added some meanwhile
             new = storing.unseen(turns, seen, terms.source)
             messages = [known[turn] if turn in known else read(turn) for turn in new]
+            if last == _AFTER_FORGETTING:  # the reply to it may come in an add of its own
+                for k, _ in enumerate(takewhile(lambda turn: turn.voice == "reply", new)):
+                    messages[k] = []
             quoted = self._revisit(shelf, turns, terms, read) if terms.conversation else []
             kept = self._shelved(
                 shelf, _fresh(shelf, new, messages, seen, terms, len(turns)), made, last
@@ -370,17 +373,29 @@ class Account:
             if terms.is_one and new and not kept and not seen:
                 raise ValueError(f"there is no room for this text in max_tokens={self.cap}")
             if terms.conversation is not None and new:
-                progress = Progress(seen + [t.mark for t in new], kept[-1].place if kept else -1)
+                progress = Progress(seen + [t.mark for t in new], _last_place(new, kept))
                 shelf.save_progress(fingerprint(terms.conversation), progress)
         if quoted:
             self.db.rebuild()
         return kept
 
+    def label_earlier(self, turns: list[Turn], terms: Terms) -> None:
+        with self.reading() as shelf:
+            is_stored = _progress(shelf, terms).seen
+            is_due = is_stored and not any(
+                r.project for r in shelf.of_thread(str(terms.conversation))
+            )
+        if is_due and self.project:
+            with self.writing() as shelf:
+                storing.label_earlier(shelf, turns, str(terms.conversation))
+
     def _records(self, turn: Turn, terms: Terms, secrets: set[str]) -> list[Record]:
         if turn.is_muted and not terms.is_one:
             return []
         found = (
-            [as_one(turn.text, "person", turn.time)] if terms.is_one else records_of(turn, secrets)
+            [as_one(turn.text, "person", turn.time)]
+            if terms.is_one
+            else records_of(turn, secrets, self.project)
         )
         for record in found:
             self.label(record, terms.key)
@@ -402,9 +417,11 @@ class Account:
             _set_pins(
                 shelf, [r for r in stored if r.conversation in (None, terms.conversation)], True
             )
-        muted = [turn for turn in turns if turn.is_muted]
+        muted = [turn for turn in turns if turn.is_retracted]
         quoted = (
-            storing.quoted_in(muted, shelf.of_thread(terms.conversation or "")) if muted else []
+            storing.quoted_in(muted, shelf.of_thread(terms.conversation or ""), self.project)
+            if muted
+            else []
         )
         if quoted:
             shelf.forget(quoted)
@@ -480,7 +497,7 @@ class Account:
         check_size("query", query, QUERY_LIMIT)
         vector = self._vector_of(query)
         with self.reading() as shelf:
-            return asking.Relevance(asking.Reader(shelf), query, vector, now).matches(limit)
+            return asking.relevance_of(asking.Reader(shelf), query, vector, now).matches(limit)
 
     def chosen(
         self,
@@ -533,6 +550,12 @@ def _progress(shelf: Shelf, terms: Terms) -> Progress:
     return next(filter(None, map(shelf.progress, map(fingerprint, names))), Progress([]))
 
 
+def _last_place(new: list[Turn], kept: list[Record]) -> int:
+    if new[-1].is_muted and new[-1].voice == "person":
+        return _AFTER_FORGETTING
+    return kept[-1].place if kept else -1
+
+
 def _fresh(
     shelf: Shelf, new: list[Turn], messages: Messages, seen: list[str], terms: Terms, given: int
 ) -> Messages:
@@ -543,7 +566,8 @@ def _fresh(
         messages[k] = (
             [] if is_echo else storing.still_held(shelf, terms.conversation or "", messages[k])
         )
-    return storing.not_forgotten(shelf, messages, terms.source)
+    is_said_now = terms.source == "text" and terms.conversation is None
+    return messages if is_said_now else storing.not_forgotten(shelf, messages, terms.source)
 
 
 def _set_pins(shelf: Shelf, records: list[Record], is_pinned: bool) -> None:
@@ -562,23 +586,31 @@ REMEMBER_TOOL, SEARCH_TOOL = "remember", "search_memory"
 class Tool(NamedTuple):
     run: Callable[..., str]
     description: str
-    arguments: dict[str, str]  # all are texts, and the first is required
+    arguments: dict[str, str]  # all are texts
+    required: int = 1  # how many of the first
 
     @property
     def schema(self) -> dict[str, Any]:
         fields = {
             name: {"type": "string", "description": about} for name, about in self.arguments.items()
         }
-        return {"type": "object", "properties": fields, "required": list(fields)[:1]}
+        return {"type": "object", "properties": fields, "required": list(fields)[: self.required]}
 
-    def read(self, name: str, given: Any) -> list[str]:
+    def answer(self, name: str, account: Account, arguments: Any) -> str:
+        try:
+            return self.run(account, *self._read(name, arguments))
+        except ValueError as error:
+            return f"Error: {error}"
+
+    def _read(self, name: str, given: Any) -> list[str]:
         """A model's arguments in our order, from a dict or its JSON. One left out is empty."""
         try:
             given = json.loads(given) if isinstance(given, str) else given
         except RecursionError:
             given = None
-        values = [given.get(key) or "" for key in self.arguments] if hasattr(given, "get") else [""]
-        if not all(isinstance(value, str) for value in values) or not values[0].strip():
+        values = [given.get(key) or "" if hasattr(given, "get") else "" for key in self.arguments]
+        is_text = all(isinstance(value, str) for value in values)
+        if not (is_text and all(value.strip() for value in values[: self.required])):
             raise ValueError(f"{name} takes {' and optionally '.join(self.arguments)}, as text")
         return values
 

@@ -23,6 +23,7 @@ from typing import NamedTuple
 from memory_engine import CORRECTS, reinforced, retention
 from memory_ranking import asks_about_reply, bm25, sentence_score
 from memory_search import rarity
+from memory_text import clip
 from memory_user_tables import (
     PINNED,
     Address,
@@ -63,6 +64,14 @@ OPENER, LASTING = 0.5, 0.2  # times this if it opens a session, and plus this if
 LEAST_STRENGTH = 0.25  # below it, what was said in passing is not shown unasked
 STRENGTH_WEIGHT = 0.15  # against the best match
 
+# In a project: the passage's BM25, plus this times that of its exchange and of its conversation.
+SURROUNDINGS, PASSAGE_TERMS = 0.5, 30
+PROJECT_PRIORS = {"person": 1.3, "note": 1.3, "reply": 1.0, "pasted": 0.7}
+PLAIN_COVERAGE, PLAIN_WEIGHT = (
+    0.3,
+    1.5,
+)  # that a passage has of a prompt: a share, and so many rare words
+
 # Search.
 LEAST_COVERAGE, LEAST_COSINE = 0.4, 0.5
 REPLY_COVERAGE = 0.6  # a paragraph has some of any words
@@ -86,6 +95,7 @@ MOST_TERMS, MOST_HOLDERS = 40, 400
 MOST_PASSAGES, FEW_REPLIES, MOST_SESSIONS, SESSION_REACH = 70, 8, 5, 6
 MOST_DATED, MOST_RULES, MOST_LASTING = 100, 20, 300
 MOST_REVISED, RAREST_TERMS, MOST_LATER, MOST_COMPARED = 10, 5, 60, 6
+MOST_GIVEN, MOST_PLAIN = 15, 5  # to a coding agent, and those of which one must plainly bear
 PATIENCE = 10  # so many records in a row that do not fit end a part of the prompt
 
 
@@ -392,6 +402,78 @@ class Relevance:
         )
 
 
+class ProjectRelevance(Relevance):
+    """In a project the model's findings are worth as much as the user's words, and nothing fades."""
+
+    def matches(self, limit: int) -> list[Record]:
+        """A finding seldom has most of a question's words, so any of them will do."""
+        self._most = limit
+        ranked = (record for _, record in self.ranked())
+        return [r for r in ranked if self._coverage(r) or self._meaning(r) > NEAR_BEST][:limit]
+
+    def bears_plainly(self, record: Record) -> bool:
+        shared = sum(weight for term, weight in self._weights.items() if term in record.terms)
+        rarest = rarity(1, self._shelf.head.passages)
+        return shared >= PLAIN_WEIGHT * rarest and shared >= PLAIN_COVERAGE * sum(
+            self._weights.values()
+        )
+
+    def _ranked(self, prior_of_reply: float) -> list[Scored]:
+        outline = self._shelf.outline()
+        postings = [
+            [posting for posting in holders.newest() if posting.place in outline]
+            for holders in self._reader.holders(self._weights).values()
+        ]
+        own, exchanges, talks = (_scores_by(level, outline, postings) for level in range(3))
+
+        def surroundings(place: int) -> float:
+            _, exchange, talk, _ = outline[place]
+            return SURROUNDINGS * (exchanges.get(exchange, 0) + talks.get(talk, 0))
+
+        places = heapq.nlargest(
+            2 * MOST_PASSAGES + self._most,
+            outline,
+            key=lambda p: (own.get(p, 0) + surroundings(p), p),
+        )
+        found = self._reader.records(place for place in places if exchanges.get(outline[place][1]))
+        lexical = {
+            record: surroundings(record.place)
+            + sentence_score(self._weights, record.terms, PASSAGE_TERMS)
+            for record in {r.address: r for r in (*self._unworded(), *found)}.values()
+            if record.holds(self._now)
+        }
+        top = max([LEAST_TOP, *lexical.values()])
+        scored = (
+            Scored(
+                PROJECT_PRIORS[r.voice] * (score / top + self._meaning(r) + self._timeliness(r)), r
+            )
+            for r, score in lexical.items()
+        )
+        return sorted(scored, key=lambda hit: (hit.score, hit.record.order), reverse=True)
+
+
+def _scores_by(
+    level: int, outline: Mapping[int, Sequence[int]], postings: list[list[Posting]]
+) -> dict[int, float]:
+    """BM25 with each passage, exchange or conversation as one text."""
+    lengths, scores = Counter[int](), defaultdict[int, float](float)
+    for entry in outline.values():
+        lengths[entry[level]] += entry[-1]
+    usual = max(1, lengths.total()) / max(1, len(lengths))
+    for found in postings:
+        counts = Counter[int]()
+        for posting in found:
+            counts[outline[posting.place][level]] += posting.times
+        weight = rarity(len(counts), len(lengths))
+        for text, count in counts.items():
+            scores[text] += weight * bm25(count, lengths[text] / usual)
+    return scores
+
+
+def relevance_of(reader: Reader, request: str, vector: Vector | None, now: datetime) -> Relevance:
+    return (ProjectRelevance if reader.shelf.project else Relevance)(reader, request, vector, now)
+
+
 def _retained(record: Record, now: datetime) -> float:
     """The forgetting curve, in calendar days. Each return to its subject slows it."""
     days = max(0, now.date().toordinal() - datetime.fromisoformat(record.time).toordinal())
@@ -404,6 +486,8 @@ def _retained(record: Record, now: datetime) -> float:
 def _strength(record: Record, now: datetime) -> float:
     """What a statement is worth to any request: how much it tells, and how much of that is left."""
     tells = min(1, len(record.terms) / TELLING_TERMS) * (OPENER if record.opens else 1)
+    if record.is_lasting and len(record.terms) <= SHORT_TERMS and TELLS_OF_CHANGE(record.text):
+        tells = 1.0  # it may revise anything, in any words
     strength = (tells + LASTING * record.is_lasting) * _retained(record, now)
     was_given = record.opens and record.kind != "request"  # for its own sake
     return strength if record.is_lasting or was_given or strength >= LEAST_STRENGTH else 0.0
@@ -465,6 +549,10 @@ def _likeness(reader: Reader, record: Record, later: Record) -> float:
 # ---- A prompt ----------------------------------------------------------------------------------
 
 _HEADING = "From earlier conversations, oldest first; the later word holds. Today is {}."
+_RECORD_OF = (
+    "A record of {what}, word for word and oldest first. It may be out of date. Today is {{}}."
+)
+_RECAPPED, _ASKED_CHARS, _ENDED_CHARS = 3, 240, 420  # conversations, and of the two ends of each
 _MOST_LEANING = 3  # sentences before one that opens with a pronoun
 _NAME_CHARS = 40
 
@@ -506,10 +594,15 @@ class Page:
     """Takes records while they fit, each with what a reader needs so as not to misread it."""
 
     def __init__(
-        self, reader: Reader, max_tokens: int, count: Callable[[str], int], now: datetime
+        self,
+        reader: Reader,
+        max_tokens: int,
+        count: Callable[[str], int],
+        now: datetime,
+        heading: str = _HEADING,
     ) -> None:
         self._reader, self._max_tokens, self._count, self._now = reader, max_tokens, count, now
-        self._heading = _HEADING.format(now.date())
+        self._heading = heading.format(now.date())
         self._additions: list[list[Record]] = []
         self._shown: set[Address] = set()
         self._said: set[tuple[str, str, str]] = set()
@@ -591,28 +684,13 @@ def page_for(
 ) -> Page:
     """The pins and the rules. Then the rest, by its match with the request plus its strength."""
     reader = Reader(shelf)
-    page, relevance = Page(reader, max_tokens, count, now), Relevance(reader, request, vector, now)
-    scored = relevance.ranked()
-    best = max(1, scored[0].score) if scored else 1
-    records = {record.address: record for _, record in scored}
-    values = defaultdict(
-        float, {r.address: s / best for s, r in scored if s >= WEAKEST_MATCH * best}
+    page, relevance = (
+        Page(reader, max_tokens, count, now),
+        relevance_of(reader, request, vector, now),
     )
-    recent = shelf.said_between(-math.inf, math.inf, MOST_DATED)
-    for record in {r.address: r for r in (*shelf.newest_lasting(MOST_LASTING), *recent)}.values():
-        is_wanted = record.kind == "taste" and relevance.seeks_advice
-        if record.is_statement and (
-            own := 1.0 if is_wanted else STRENGTH_WEIGHT * _strength(record, now)
-        ):
-            records[record.address] = record
-            values[record.address] += own
-    ranked = sorted(
-        map(records.__getitem__, values), key=lambda r: (values[r.address], r.order), reverse=True
-    )
-    pinned = shelf.pinned()
-    rules = [rule for rule in shelf.rules(MOST_RULES + len(pinned)) if rule.standing < PINNED]
-    rules.sort(key=lambda rule: rule.tokens * RULE_TOKEN - rule.standing)
-    statements = [record for record in ranked if record.is_statement]
+    ranked, pinned = _by_value(shelf, relevance, now), shelf.pinned()
+    rules = _rules_of(shelf, len(pinned))
+    statements = [record for record in ranked if record.is_statement and not _is_work(record)]
     revisions = revisions_of(reader, [*rules, *statements[:MOST_REVISED]])
 
     page.fill(pinned, max_tokens)
@@ -623,6 +701,114 @@ def page_for(
     page.fill(ranked, max_tokens, revisions)
     page.fill(rules, max_tokens, revisions)
     return page
+
+
+def _rules_of(shelf: Shelf, pins: int) -> list[Record]:
+    rules = [rule for rule in shelf.rules(MOST_RULES + pins) if rule.standing < PINNED]
+    return sorted(rules, key=lambda rule: rule.tokens * RULE_TOKEN - rule.standing)
+
+
+def _is_work(record: Record) -> bool:
+    """What is said in a project's sessions is about the task in hand, and not about the user."""
+    return bool(record.project and record.conversation)
+
+
+def _by_value(shelf: Shelf, relevance: Relevance, now: datetime) -> list[Record]:
+    scored = relevance.ranked()
+    best = max(1, scored[0].score) if scored else 1
+    values = {r.address: (score / best, r) for score, r in scored if score >= WEAKEST_MATCH * best}
+    recent = shelf.said_between(-math.inf, math.inf, MOST_DATED)
+    for record in {r.address: r for r in (*shelf.newest_lasting(MOST_LASTING), *recent)}.values():
+        is_wanted = record.kind == "taste" and relevance.seeks_advice
+        own = 1.0 if is_wanted else STRENGTH_WEIGHT * _strength(record, now)
+        if own and record.is_statement and not _is_work(record):
+            values[record.address] = (own + values.get(record.address, (0,))[0], record)
+    ranked = sorted(values.values(), key=lambda pair: (pair[0], pair[1].order), reverse=True)
+    return [record for _, record in ranked]
+
+
+# ---- For a coding agent, unasked ---------------------------------------------------------------
+
+Wanted = Callable[[Record], bool]
+
+
+def bearing_on(
+    shelf: Shelf,
+    request: str,
+    is_news: Wanted,
+    max_tokens: int,
+    count: Callable[[str], int],
+    now: datetime,
+) -> Page:
+    """The best matches, if one of them plainly bears on a prompt and has not been given yet."""
+    reader, heading = (
+        Reader(shelf),
+        _RECORD_OF.format(what="earlier sessions that may bear on this"),
+    )
+    page, relevance = (
+        Page(reader, max_tokens, count, now, heading),
+        ProjectRelevance(reader, request, None, now),
+    )
+    best = [record for _, record in relevance.ranked()[:MOST_PASSAGES]]
+    news = list(filter(is_news, best))[:MOST_GIVEN]
+    if any(map(relevance.bears_plainly, news[:MOST_PLAIN])):
+        page.fill(news, max_tokens)
+    return page
+
+
+def recap(
+    shelf: Shelf, is_news: Wanted, max_tokens: int, count: Callable[[str], int], now: datetime
+) -> tuple[str, list[Record]]:
+    """The pins and the rules, and how the last conversations went. It comes with its records."""
+    reader, pinned = Reader(shelf), shelf.pinned()
+    page = Page(
+        reader, max_tokens // 2, count, now, _RECORD_OF.format(what="what the user has laid down")
+    )
+    rules = [
+        r for r in _rules_of(shelf, len(pinned)) if r.project or RULE_SHARES[1][0] <= r.standing < 1
+    ]
+    page.fill([*pinned, *rules], max_tokens // 2, revisions_of(reader, rules))
+    text, records = page.text(), page.records
+    talks = latest_conversations(shelf, is_news, _RECAPPED)
+    heading = (
+        f"A record of the last sessions in this repository, oldest first. Today is {now.date()}."
+    )
+    while talks:
+        whole = "\n".join(
+            [*filter(None, [text and f"{text}\n"]), heading, *(told for told, _ in talks)]
+        )
+        if count(whole) <= max_tokens:
+            return whole, records + [record for _, found in talks for record in found]
+        del talks[0]
+    return text, records
+
+
+def latest_conversations(
+    shelf: Shelf, is_news: Wanted, most: int
+) -> list[tuple[str, list[Record]]]:
+    """Oldest first: what each was asked and how it ended, with the records that this shows whole."""
+    found = []
+    for name in shelf.newest_conversations(most + 1):
+        said = [record for record in shelf.of_thread(name) if record.layer != "replaced"]
+        asked, replies = ([r for r in said if r.role == role] for role in ("user", "assistant"))
+        if not (asked and any(map(is_news, said))):
+            continue
+        lines, whole = [f"{said[-1].day} (id {asked[0].mem_id})"], []
+        ends = {
+            "first asked": asked[:1],
+            "last asked": asked[-1:] * (asked[-1].place != asked[0].place),
+            "ended": replies[-1:],
+        }
+        for label, end in ends.items():
+            message = [r for r in said if end and r.place == end[0].place]
+            text, chars = (
+                flat(" ".join(r.text for r in message)),
+                _ENDED_CHARS if label == "ended" else _ASKED_CHARS,
+            )
+            lines += [f"{label}, {label_of(message[0])}: {clip(text, chars)}"] if message else []
+            whole += message if len(text) <= chars else []
+        found.append(("\n".join(lines), whole))
+    return found[:most][::-1]
 
 
 # ---- Looking at what is stored -----------------------------------------------------------------
@@ -677,10 +863,12 @@ def _exchanges_about(
 ) -> list[Record]:
     """Those that have each of these words, or a statement that is near in meaning."""
     words = [_known_form(reader, term) for term in terms_in(about) if term[-1] != "*"]
-    if not words:
+    name = re.compile(rf"\b{re.escape(about.strip())}\b")  # "Will" is a stop word too
+    if not (words or (about.istitle() and len(about.strip()) > 2)):
         raise ValueError(f"about must have a word that names a subject, not {about!r:.40}")
     forms = [reader.holders([word, start_of(word)]).values() for word in words[:MOST_TERMS]]
     holders = [{posting.place for each in found for posting in each.newest()} for found in forms]
+    holders = holders or [{record.place for record in records if name.search(record.text)}]
     cosines = {} if vector is None else similarities(reader.shelf, vector)
 
     def speaks_of_it(exchange: list[Record]) -> bool:

@@ -9,7 +9,7 @@ import json
 import math
 import re
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from functools import cached_property
@@ -23,7 +23,7 @@ from memory_messages_formats import read, snapshot
 from memory_messages_harness import is_command, judged, own_words
 from memory_messages_notes import split_thinking, stored_in
 from memory_messages_parts import unknown_format
-from memory_secrets import masked
+from memory_secrets import MASK, is_secret_name, masked, secrets_in
 from memory_text import Span, is_code, paragraphs, sentences, stretches
 from memory_user_asking import TELLS_OF_CHANGE, Reader, revisions_of
 from memory_user_tables import (
@@ -40,6 +40,7 @@ from memory_user_tables import (
     fingerprint,
     in_utc,
     read_time,
+    refers_back,
 )
 
 __all__: list[str] = []  # for the library's own use
@@ -48,15 +49,18 @@ FORGET_TOOL = "forget_memory"
 
 # ---- Who said what -----------------------------------------------------------------------------
 
-_ASKS_TO_FORGET = re.compile(
-    r"(?:^|[.!?,;:\n] ?)\W*(?:(?:ok|okay|and|also|now|just|please|pls|actually|(?:can|could|would) "
-    r"(?:you|u)|i(?:'d| would)? (?:want|like|need) you to),? ){0,4}"
-    r"(?:forget (?:(?:that|about|all about) (?:i|im|my|me|we|our|what)|what|everything|i|my"
-    r"|the fact)|(?:don'?t|do not) (?:remember|store|save) (?:that|this|what|any|my|it)"
-    r"|stop remembering|(?:delete|erase|remove|wipe|clear) [^.!?\n]{0,80}(?:your memory"
-    r"|from memory|you (?:know|have stored|remember)|i (?:told you|said)))\b",
+_ASKS_TO_FORGET = re.compile(  # of one sentence. "Forget that, make it two" only corrects
+    r"(?:^\W*(?:(?!i\b|we\b|not|never|don)\w+,? )?|[,;:] |\b(?:please|pls|just|and|you|u|you to) )"
+    r"(?:forget (?:(?:that|about|all|what|everything|i|the fact)\b(?![,.!]|$)|my [^,]*$)"
+    r"|stop remembering|(?:delete|erase|remove|wipe|clear) (?:.{0,60}(?:your memory|from memory"
+    r"|you (?:know|have stored|remember)|what i (?:told|said))|(?:everything|the memor\w+) about))",
     re.IGNORECASE,
 ).search
+_IS_OFF_RECORD = re.compile(
+    r"\b(?:don['’]?t|do not) remember (?:this|any of this)\b", re.IGNORECASE
+).search
+_AGREES = re.compile(r"\W*(?:yes|yeah|yep|ok|okay|sure|please|do|go ahead)\b.{0,30}$", re.I).match
+_IS_ONE_CODE = re.compile(r"(?=.*\d)\S{4,80}").fullmatch
 _IS_BARE = re.compile(  # it may say little without the question before it
     r"\W*(?:yes|yeah|yep|no|nope|sure)\b|(?:\S{1,40}\s+){0,5}\S{1,40}$", re.IGNORECASE
 ).match
@@ -72,7 +76,9 @@ class Turn:
     index: int = 0  # of the message
     time: str = ""
     own: str | None = None  # the text without what a harness added, if it added something
+    is_remark: bool = False  # it stands beside a call
     is_muted: bool = False  # it is part of a request to forget, which would bring it all back
+    is_retracted: bool = False  # the model then forgot, so it goes even if it has been stored
 
     @property
     def words(self) -> str:
@@ -100,14 +106,14 @@ def read_all(messages: Sequence[Any]) -> list[Message]:
     return found
 
 
-def turns_of(messages: Sequence[Any]) -> list[Turn]:
-    """What the user and the model said."""
+def turns_of(messages: Sequence[Any], remarks: bool = False) -> list[Turn]:
+    """What the user and the model said. In a project, its `remarks` beside a call hold findings."""
     turns: list[Turn] = []
     forgetting, last = [], None
     for index, message in enumerate(read_all(messages)):
         if any(call.name.endswith(FORGET_TOOL) for call in message.calls):
             forgetting.append(len(turns) - 1)
-        if (turn := _turn_of(message, index)) is None:
+        if (turn := _turn_of(message, index)) is None or (turn.is_remark and not remarks):
             continue
         if message.format.has_chunks and last == (index - 1, message.role) == (index - 1, "model"):
             turns[-1].text += turn.text
@@ -119,38 +125,63 @@ def turns_of(messages: Sequence[Any]) -> list[Turn]:
 
 
 def _turn_of(message: Message, index: int) -> Turn | None:
-    """Without what a harness, a tool or `fit` wrote, and without reasoning or remarks on a call."""
+    """Without what a harness, a tool or `fit` wrote, and without reasoning."""
     if message.role == "user":
         parts = [p for p in judged(message, amid_output=False).parts if not is_command(p.text)]
         text = replace(message, parts=parts).text("said").strip()
         own = "\n".join(filter(None, (own_words(p.text) for p in parts if p.kind == "said")))
         return Turn(text, "person", message.speaker or "", index, own=own) if text else None
-    if message.role != "model" or not all(call.is_hosted for call in message.calls):
+    if message.role != "model":
         return None
     rest = stored_in(message).rest
     texts = [rest.get(part.path, part.text) for part in message.parts if part.kind == "said"]
     text = split_thinking(("" if message.format.has_chunks else "\n\n").join(texts))[1]
     text = re.sub(r"(?s)\A\s*<thinking>.*?</thinking>", "", text)
-    return Turn(text, "reply", message.speaker or "", index) if text else None
+    is_remark = not all(call.is_hosted for call in message.calls)
+    return Turn(text, "reply", message.speaker or "", index, is_remark=is_remark) if text else None
 
 
 def mute_forgetting(turns: list[Turn], called_after: Collection[int]) -> None:
     """Mute each exchange that asks to forget, or in which the model forgot after these turns.
 
-    A bare answer, as to "Shall I erase it?", belongs to the exchange before it.
+    A "yes", as to "Shall I erase it?", belongs to the exchange before it.
     """
     exchanges: list[list[int]] = [[]]
     for k, turn in enumerate(turns):
         if turn.voice == "person" and turn.words:
-            is_answer = k and asks(turns[k - 1].text) and _IS_BARE(turn.words)
-            if not is_answer or len(exchanges[-1]) > 3:
+            requests = sum(turns[j].voice == "person" for j in exchanges[-1])
+            if not (requests == 1 and asks(turns[k - 1].text) and _AGREES(turn.words)):
                 exchanges.append([])
         exchanges[-1].append(k)
-    for exchange in exchanges:
-        asked = (turns[k].words[:2000] for k in exchange[:1] if turns[k].voice == "person")
-        if any(map(_ASKS_TO_FORGET, asked)) or any(k in called_after for k in exchange):
-            for k in exchange:
-                turns[k].is_muted = True
+    for exchange in filter(None, exchanges):
+        has_forgotten, first = any(k in called_after for k in exchange), turns[exchange[0]]
+        rest = _besides_forgetting(first.words) if first.voice == "person" else None
+        for turn in (turns[k] for k in exchange if has_forgotten or rest is not None):
+            turn.is_muted, turn.is_retracted = True, has_forgotten
+        if rest:
+            first.own, first.is_muted, first.is_retracted = rest, False, False
+
+
+def _besides_forgetting(text: str) -> str | None:
+    """What else a request to forget says, without what may refer to it. None if it is none."""
+    if len(text) > _ESSAY_CHARS or not re.search(
+        r"(?i)forget|rem[eo]|delete|erase|wipe|clear", text
+    ):
+        return None
+    said = [text[slice(*span)] for span in sentences(text)]
+    rest = [each for each in said if not _ASKS_TO_FORGET(each)]
+    if _IS_OFF_RECORD(text) or not rest:
+        return ""
+    return " ".join(each for each in rest if not refers_back(each)) if rest != said else None
+
+
+def secrets_of(turns: Sequence[Turn]) -> set[str]:
+    """Those that the user gave, also as the whole answer to a question about one."""
+    found = {secret for turn in turns if turn.voice == "person" for secret in secrets_in(turn.text)}
+    for asked, turn in pairwise(turns):
+        if asks(asked.text) and is_secret_name(asked.text[-80:]) and _IS_ONE_CODE(turn.text):
+            found.add(turn.text)
+    return found
 
 
 def unseen(turns: list[Turn], seen: list[str], source: Source) -> list[Turn]:
@@ -188,12 +219,16 @@ def _keys(marks: list[str], is_whole: bool) -> Iterator[list[tuple[str, ...]]]:
 # ---- Its sentences, and how lasting each is ----------------------------------------------------
 
 _SENTENCE_CHARS, _PARAGRAPH_CHARS = 600, 1600
+PASSAGE_CHARS, _LEAST_REMARK_CHARS = 600, 60  # in a project. A shorter remark announces its call
 _CHANGE_CHARS = 80  # a short statement of a change may revise anything
 _PASTED_CHARS, _ESSAY_CHARS = 200, 2000
 _PERSONAL_PRIOR = 0.9  # admission's type prior of a rule, a preference or a fact about the speaker
 _SCORER, _TYPE_PRIOR = MemoryAdmissionScorer(), TypePriorExtractor()
 
 _HAS_CONTENT = re.compile(r"(?!\W*\d{1,2}[.)]\W*$).*\w", re.DOTALL).match  # no bare list number
+_IS_PROSE = re.compile(  # it opens with words, and not with a time, a path or a symbol
+    r"[-*\d.) ]{0,5}(?:[^\W\d_]|['’,])+[.!?:]?(?:$|[ \t]+\S+(?:$| (?! )))|[^\x00-\u2e7f]"
+).match
 _SPEAKS_OF_SELF = re.compile(r"\b(?:I|[Mm]y|[Ww]e|[Oo]ur|me)\b|^i\b").search
 _IS_TASTE = re.compile(
     r"\b(?:i|we)(?:'m|'ve|'d(?=(?: \w+)? (?:prefer|rather))| am| have)?"
@@ -216,12 +251,18 @@ _IS_FOR_ONE_CHAT = re.compile(  # an instruction for now, or a part to play
     r"|\b(?:pretend|role.?play)",
     re.IGNORECASE,
 ).search
+_IS_FOR_GOOD = re.compile(
+    r"\b(?:always|never|from now on|going forward|in (?:the )?future|(?:every|each|any) ?time|whenever"
+    r"|by default|remember|as a rule|in this (?:repo\w*|project|codebase)|we (?:only|don't|do not))\b",
+    re.IGNORECASE,
+).search
 _INTRODUCES = re.compile(  # where a pasted document starts
     r"\b(?:following|below|e-?mail|text|article|letter|message|document|post|page|review|passage"
     r"|essay|transcript|wrote|said|says|sent|summari[sz]e|translate|rewrite|proofread)\b"
     r"[^\n.:?]{0,80}(?::[ \t]*[\n\"“]|(?P<weak>:|[.?]?\n))",
     re.IGNORECASE,
 ).search
+_QUOTATION = re.compile(r'(?<=: )["“][^"“”]+["”]|(?<!\S)["“][^"“”]{0,400}?[.!?] [^"“”]+["”]').search
 _IS_ABOUT_SELF = re.compile(r"\b(?:remember|note|keep in mind|about me)\b", re.IGNORECASE).search
 _OPENS_LETTER = re.compile(  # by its headers, or by a greeting to somebody
     r"^(?:From|To|Subject|Sent): \S|^-+ ?(?i:forwarded|original) message|^On .{6,80} wrote:$"
@@ -230,13 +271,30 @@ _OPENS_LETTER = re.compile(  # by its headers, or by a greeting to somebody
 ).search
 
 
-def records_of(turn: Turn, secrets: Collection[str] = ()) -> list[Record]:
+def records_of(
+    turn: Turn, secrets: Collection[str] = (), project: str | None = None
+) -> list[Record]:
     """`secrets` are those that the user gave elsewhere in the conversation."""
     text = masked(turn.words, secrets)
+    if turn.is_remark and len(text) < _LEAST_REMARK_CHARS:
+        return []
     pieces = _of_reply(text) if turn.voice == "reply" else _of_person(text)
+    pieces = _joined(text, pieces) if project else pieces
     said = ((text[slice(*span)].strip(), voice) for span, voice in pieces)
-    records = (Record(words, voice, turn.name, turn.time) for words, voice in said)
+    records = (Record(words, voice, turn.name, turn.time, project=project) for words, voice in said)
     return [_weighed(r) for r in records if _HAS_CONTENT(r.text) or (r.text == text and r.text)]
+
+
+def _joined(text: str, pieces: Iterable[tuple[Span, Voice]]) -> Iterator[tuple[Span, Voice]]:
+    """A finding makes sense only with the lines around it, and a log's lines are no sentences."""
+    runs: list[tuple[Span, Voice]] = []
+    for (start, end), voice in pieces:
+        if voice == "person" and not _IS_PROSE(text[start:end]) and "\n" in text:
+            voice = "pasted"
+        if runs and voice == runs[-1][1] != "person" and end - runs[-1][0][0] <= PASSAGE_CHARS:
+            start = runs.pop()[0][0]
+        runs.append(((start, end), voice))
+    return iter(runs)
 
 
 def as_one(text: str, voice: Voice, time: str) -> Record:
@@ -278,6 +336,13 @@ def _pasted(text: str) -> Span:
     lead = _INTRODUCES(opening)
     if lead and _IS_ABOUT_SELF(opening, 0, lead.end()):
         return 0, 0
+    quote = _QUOTATION(text, 0, _ESSAY_CHARS)
+    if (
+        quote
+        and not _OPENS_LETTER(opening, 0, quote.start())
+        and quote.start() < (lead or quote).end()
+    ):
+        return quote.span()
     if lead and (len(text) - lead.end() > _PASTED_CHARS or not lead["weak"]):
         start = lead.end()
     elif letter := _OPENS_LETTER(opening):
@@ -295,6 +360,8 @@ def standing_of(record: Record) -> float:
     """How surely it is a rule of the user's that outlasts its conversation."""
     strength = rule_strength(record.text) if record.voice in ("person", "note") else 0.0
     is_passing = 0 < strength < 1 and _IS_FOR_ONE_CHAT(record.text)
+    if record.project and record.voice == "person" and not _IS_FOR_GOOD(record.text):
+        return 0.0  # "don't commit yet": in work, most orders are for the task in hand
     return 0.0 if is_passing else round(strength, 2)
 
 
@@ -332,7 +399,6 @@ Source = Literal[
 
 _PASSAGE_RECORDS = 24
 _LEAST_REPEAT_TERMS = 2  # "Yes." said again is no repeat
-_LEAST_TELLING_CHARS = 9  # nor is it the same "Yes." that was forgotten
 RARE_HOLDERS, SUBJECT_CHARS, _RECENT_PLACES = 4, 5, 1000  # which make a word a subject
 _EVICTED_AT_ONCE, _GUARDED_RULES = 200, 30
 _IS_DATED = re.compile(  # said on another day, such a sentence tells of another event
@@ -357,22 +423,41 @@ def not_forgotten(shelf: Shelf, messages: list[list[Record]], source: Source) ->
     """Without what was forgotten, and comes again by another route. It may be said anew."""
     marks = {record.mark for records in messages for record in records}
     until: dict[int, float] = {}
-    for gone in shelf.forgotten(marks) if source not in ("text", "run") else ():
-        last = {"messages": gone.said, "log": max(gone.said, gone.forgotten)}.get(source, math.inf)
+    for gone in shelf.forgotten(marks) if source != "run" else ():
+        last = {"log": max(gone.said, gone.forgotten), "undated log": math.inf}.get(
+            source, gone.said
+        )
         until[gone.mark] = max(last, until.get(gone.mark, last))
 
     def is_back(record: Record) -> bool:
-        is_telling = len(record.text) >= _LEAST_TELLING_CHARS
-        return is_telling and record.at <= until.get(record.mark, -math.inf)
+        return _is_telling(record) and record.at <= until.get(record.mark, -math.inf)
 
     return [[r for r in records if not is_back(r)] for records in messages] if until else messages
 
 
-def quoted_in(turns: list[Turn], stored: list[Record]) -> list[Record]:
+def label_earlier(shelf: Shelf, turns: list[Turn], conversation: str) -> None:
+    """Give the project's label to what an import without projects stored of these turns."""
+    said = defaultdict[str, str](str)
+    for turn in turns:
+        said[turn.time] += turn.text
+    found = shelf.unlabelled(datetime.fromisoformat(time).timestamp() for time in said)
+    found = [r for r in found if r.conversation in (None, conversation) and r.time in said]
+    found = [r for r in found if all(part in said[r.time] for part in r.text.split(MASK))]
+    for record in found:
+        record.project, record.conversation = shelf.project, conversation
+        record.standing = PINNED if record.standing == PINNED else standing_of(record)
+    shelf.save_labels(found)
+
+
+def quoted_in(turns: list[Turn], stored: list[Record], project: str | None) -> list[Record]:
     """What was stored of some turns, before they proved to be part of a request to forget."""
-    texts = {record.text for turn in turns for record in records_of(turn)}
-    telling = (record for record in stored if len(record.text) >= _LEAST_TELLING_CHARS)
-    return [record for record in telling if record.text in texts and record.slot is None]
+    texts = {r.text for turn in turns for r in records_of(turn, (), project)}
+    return [r for r in stored if _is_telling(r) and r.text in texts and r.slot is None]
+
+
+def _is_telling(record: Record) -> bool:
+    """One "Yes." is not the same as another."""
+    return " " in record.text or len(record.text) > 8
 
 
 def shelve(shelf: Shelf, messages: Sequence[Sequence[Record]], after: int) -> None:

@@ -48,7 +48,7 @@ Address = tuple[int, int]  # a record's place and part
 PINNED = 2.0  # above the strength of any rule
 SESSION_PLACES = 40  # a longer conversation moves on to other things
 _LONGEST_TERM = 60
-_REFERS_BACK = re.compile(
+refers_back = re.compile(
     r"(?:(?!my |our )[^\s,]+,? ){0,3}?(?:he|she|him|her|his|they|them|their|it|its)\b"
     r"|(?:(?!my |our )[^\s,]+,? )*?(?:he|she|him|her|(?:that|those) (?:kind|sort|type)s?)\b"
     r"|(?:(?:and|but|so),? )?(?:that|this|these|those)(?:'s| is| was| are| were| one)\b",
@@ -149,7 +149,7 @@ class Record:
     @property
     def refers_back(self) -> bool:
         """Whether it has a pronoun that may stand for something said just before."""
-        return self.voice != "reply" and bool(_REFERS_BACK(self.text, 0, 600))
+        return self.voice != "reply" and bool(refers_back(self.text, 0, 600))
 
     @property
     def is_statement(self) -> bool:
@@ -367,6 +367,9 @@ _MIGRATIONS = (  # each list makes the next version
             owner BIGINT NOT NULL, mark BIGINT NOT NULL, place BIGINT NOT NULL,
             part BIGINT NOT NULL, said DOUBLE PRECISION NOT NULL,
             forgotten DOUBLE PRECISION NOT NULL, PRIMARY KEY (owner, mark, place, part))""",
+        """CREATE TABLE fading_user_sessions (
+            owner BIGINT NOT NULL, session BIGINT NOT NULL, project TEXT, at DOUBLE PRECISION NOT NULL,
+            state TEXT NOT NULL, shown TEXT NOT NULL, PRIMARY KEY (owner, session))""",
         "DELETE FROM fading_user_prompts",
         "ALTER TABLE fading_user_prompts RENAME COLUMN day TO until",
         "CREATE TABLE fading_user_version (version INTEGER NOT NULL)",
@@ -375,6 +378,7 @@ _MIGRATIONS = (  # each list makes the next version
 )
 _COLUMNS = [field.name for field in fields(Record)]
 _values_of = operator.attrgetter("at", "wording", *_COLUMNS)
+_SESSION_SECONDS = 30 * 24 * 3600
 _NEWEST_FIRST = "at DESC, place DESC, part DESC"
 
 
@@ -443,6 +447,15 @@ class Progress(NamedTuple):
 
     seen: list[str]  # the marks of its turns
     place: int = -1  # of its last
+
+
+class Session(NamedTuple):
+    """What the hook knows of a coding agent's session."""
+
+    conversation: str | None = None  # that it is stored as
+    offset: int = 0  # how far its transcript has been read, and a hash of the bytes before that
+    check: int = 0
+    given: Sequence[str] = ()  # the ids of the memories that it has been given
 
 
 def _escaped(value: Any) -> Any:
@@ -535,6 +548,46 @@ class Shelf:
         """Every layer, in the order in which they were stored."""
         return self._choose("TRUE ORDER BY place, part")
 
+    def outline(self) -> dict[int, tuple[int, int, int, int]]:
+        """For each place in view: it, the first of its exchange and of its conversation, its tokens."""
+        rows = self._run(
+            "SELECT place, MIN(conversation), MIN(session), MIN(voice), SUM(tokens) "
+            f"FROM {_RECORDS} WHERE owner = ? AND (project IS NULL OR project = ?) "
+            "GROUP BY place ORDER BY place",
+            self.project,
+        )
+        found, firsts, exchanges = {}, dict[object, int](), dict[int, int]()
+        for place, conversation, session, voice, tokens in rows:
+            first = firsts.setdefault(conversation or session, place)
+            exchanges[first] = exchanges.get(first, place) if voice == "reply" else place
+            found[place] = (place, exchanges[first], first, int(tokens))
+        return found
+
+    def newest_conversations(self, most: int) -> list[str]:
+        """Of the project."""
+        query = f"SELECT conversation FROM {_RECORDS} WHERE owner = ? AND project = ? AND conversation IS NOT NULL"
+        rows = self._run(
+            f"{query} GROUP BY conversation ORDER BY MAX(at) DESC, MAX(place) DESC LIMIT ?",
+            self.project,
+            most,
+        )
+        return [unescape(name) for (name,) in rows]
+
+    def unlabelled(self, times: Iterable[float]) -> list[Record]:
+        """Those with no project that were said between the first of these times and the last."""
+        return self._select(
+            "project IS NULL AND at >= ? AND at <= ?", min(times := list(times)), max(times)
+        )
+
+    def save_labels(self, records: Iterable[Record]) -> None:
+        self.db.run_many(
+            f"UPDATE {_RECORDS} SET project = ?, conversation = ?, standing = ? WHERE owner = ? AND place = ? AND part = ?",
+            [
+                (*map(_escaped, (r.project, r.conversation)), r.standing, r.owner, *r.address)
+                for r in records
+            ],
+        )
+
     def pinned(self) -> list[Record]:
         where = f"standing > 0 AND standing = ? AND layer = 'top' ORDER BY {_NEWEST_FIRST}"
         return self._choose(where, PINNED)
@@ -594,6 +647,7 @@ class Shelf:
         self.remove(records)
         self.add_forgotten(Forgotten(r.mark, *r.address, r.at, now) for r in records)
         self.drop_prompts()
+        self._run("UPDATE fading_user_sessions SET shown = '' WHERE owner = ?")
 
     def add_forgotten(self, forgotten: Iterable[Forgotten]) -> None:
         rows = [(self.head.owner, *each) for each in forgotten]
@@ -669,15 +723,39 @@ class Shelf:
     def drop_prompts(self) -> None:
         self._run("DELETE FROM fading_user_prompts WHERE owner = ?")
 
+    def session(self, key: int) -> Session | None:
+        rows = self._run(
+            "SELECT state FROM fading_user_sessions WHERE owner = ? AND session = ?", key
+        )
+        return Session(*json.loads(rows[0][0])) if rows else None
+
+    def save_session(self, key: int, session: Session, shown: str) -> None:
+        """`shown` is added to what it has been shown. Old sessions go."""
+        now = read_time("time", None).timestamp()
+        self._run(
+            "DELETE FROM fading_user_sessions WHERE owner = ? AND at < ?", now - _SESSION_SECONDS
+        )
+        self._run(
+            "INSERT INTO fading_user_sessions VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (owner, session) "
+            "DO UPDATE SET at = excluded.at, state = excluded.state, "
+            "shown = fading_user_sessions.shown || excluded.shown",
+            *(key, self.project, now, json.dumps(session), shown and f"{shown}\n\n"),
+        )
+
+    def last_shown(self) -> str:
+        query = "SELECT shown FROM fading_user_sessions WHERE owner = ? AND COALESCE(?, project) = project"
+        rows = self._run(f"{query} ORDER BY at DESC LIMIT 1", self.project)
+        return unescape(rows[0][0]).strip() if rows else ""
+
     def take_ids(self, prefix: int) -> None:
         """Have the ids of an empty memory start with this number."""
         old, self.head.owner = self.head.owner, self.head.owner - self.head.owner % 16**6 + prefix
-        for table in ("fading_user_conversations", "fading_user_prompts"):
+        for table in ("fading_user_conversations", "fading_user_prompts", "fading_user_sessions"):
             self.db.run(f"DELETE FROM {table} WHERE owner = ?", (old,))
         self.index = Index(self.db, self.head.owner)
 
     def erase(self) -> None:
-        for table in (*_FIRST_TABLES, "fading_user_forgotten"):
+        for table in (*_FIRST_TABLES, "fading_user_forgotten", "fading_user_sessions"):
             self._run(f"DELETE FROM {table} WHERE owner = ?")
 
 

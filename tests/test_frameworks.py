@@ -482,10 +482,10 @@ class TestOpenAIAgents(Contract, unittest.TestCase):
             [m.text for m in memory.all()], ["I ride a Brompton.", "Noted, a green one."]
         )
 
-    def remembered(self, clerk, text, config=None, **options):
+    def remembered(self, clerk, text, config=None, memory=None, **options):
         from agents import OutputGuardrailTripwireTriggered, Runner
 
-        ada = UserMemory("ada")
+        ada = memory or UserMemory("ada")
         config = memory_frameworks.for_openai_agents(clerk, BUDGET, run_config=config, memory=ada)
         with suppress(OutputGuardrailTripwireTriggered):
             asyncio.run(Runner.run(clerk, text, run_config=config, **options))
@@ -527,6 +527,21 @@ class TestOpenAIAgents(Contract, unittest.TestCase):
                 clerk, "Hm?", RunConfig(output_guardrails=guardrail(trips, 0.05))
             )
             self.assertEqual(said, ["user: Hm?", "assistant: It is 91."][: 2 - trips])
+
+    def test_neither_a_blocked_input_nor_a_tools_page_as_the_output_is_stored(self):
+        from agents import GuardrailFunctionOutput, InputGuardrail, InputGuardrailTripwireTriggered
+
+        async def judge(*_):
+            await asyncio.sleep(0.1)
+            return GuardrailFunctionOutput(None, True)
+
+        ada, clerk = UserMemory("ada"), self.clerk(lambda *_: "It is 91.")
+        clerk.input_guardrails = [InputGuardrail(judge)]
+        with self.assertRaises(InputGuardrailTripwireTriggered):
+            self.remembered(clerk, "Hm?", memory=ada)
+        clerk = self.clerk(lambda *_: ("r", "read_shelf", {"owner": "Bo", "shelf": 1}))
+        clerk.tool_use_behavior = "stop_on_first_tool"
+        self.assertEqual(self.remembered(clerk, "Read it.", memory=ada), ["user: Read it."])
 
     def test_state_that_the_server_holds(self):
         from agents import RunConfig, Runner

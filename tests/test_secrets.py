@@ -45,6 +45,10 @@ ORDINARY = (
     "token_count=512, next_page_token=p2x9",
     "My order is 4242 4242 4242 4241.",
     "Pin it to the wall.",
+    "I need to pass CS101 this term.",
+    "My boarding pass is 14C.",
+    "I'm the bearer of bad news.",
+    "I forgot my password - again.",
 )
 
 
@@ -56,6 +60,12 @@ class TestSecrets(unittest.TestCase):
                     masked(form.format(secret)).replace('"***"', "***"),
                     form.format("***").replace('"***"', "***"),
                 )
+
+    def test_a_password_may_hold_any_sign(self):
+        for secret in ("Summer(2024)!", "p@ss;word1"):
+            self.assertEqual(
+                masked(f"My password is {secret} I think"), "My password is *** I think"
+            )
 
     def test_ordinary_text_is_left(self):
         self.assertEqual([masked(text) for text in ORDINARY], list(ORDINARY))

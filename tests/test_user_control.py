@@ -49,6 +49,12 @@ class TestChoosing(unittest.TestCase):
             self.assertEqual(texts(memory.all(**given)), found, given)
         self.assertEqual(memory.all()[0].conversation, "bees")
 
+    def test_a_name_that_is_also_a_small_word(self):
+        memory = UserMemory("ana")
+        memory.add("I will row.")
+        added = memory.add("I am Will's dad.")
+        self.assertEqual(memory.all(about="Will"), added)
+
     def test_a_subject_with_no_word_does_not_choose_everything(self):
         for about in ("", "the", "?"):
             self.assertRaisesRegex(ValueError, "names a subject", filled().all, about=about)
@@ -149,12 +155,27 @@ class TestForgetting(unittest.TestCase):
             ("ok can you forget about my warfarin", False),
             ("Delete the warfarin from your memory.", False),
             ("Don't remember this, but I am on warfarin.", False),
+            ("I’d like you to forget that I’m on warfarin.", False),
+            ("Hey can you forget that Tom takes warfarin?", False),
+            ("Delete everything about my warfarin.", False),
+            ("Forget my old dose, I take warfarin twice now.", True),
+            ("Remove the warfarin label like I said.", True),
             ("Don't forget that I take warfarin.", True),
             ("I always forget my warfarin.", True),
             ("Forget that, put warfarin on the list.", True),
         ):
             added = UserMemory("ana").add(talk(text, "Done: warfarin."))
             self.assertEqual(len(added), 2 * is_kept, text)
+
+    def test_a_request_to_forget_takes_nothing_else_with_it(self):
+        memory = UserMemory("ana")
+        history = talk("I am allergic to nuts.", "Shall I plan a menu?")
+        memory.add(history, conversation="chat")
+        history += [user("Forget that I smoke. It is over. I row."), *forgetting("x")]
+        memory.add([*history, assistant("You smoke no more.")], conversation="chat")
+        for message in talk("Forget that I drink.", "You drink no more."):
+            memory.add([message], conversation="chat")
+        self.assertEqual(texts(memory.all()), [*(m["content"] for m in history[:2]), "I row."])
 
     def test_the_question_before_the_model_forgets_is_erased_too(self):
         for tool in ("forget_memory", "mcp__memory__forget_memory"):
@@ -240,6 +261,7 @@ class TestWhoseWords(unittest.TestCase):
             f"Any thoughts?\n\nFrom: bo@example.com\nSubject: Lunch\n\n{body}",
             f"what do i say to this\n\nHello Ana!\n{body}\nLove, Bo",
             f"Dear Ms Kask,\n{body}",
+            f'My boss texted me "{body}"',
             f"Summarise this email:\nHi Ana,\n{body} Can you confirm?",
         ):
             self.assertNotIn("I am allergic", self.own(text), text)
@@ -247,6 +269,7 @@ class TestWhoseWords(unittest.TestCase):
     def test_their_own_words_are_in_any_layout(self):
         for text in (
             "Please remember the following:\nI am allergic to peanuts.",
+            'My doctor said: "no ibuprofen". I am allergic to peanuts.',
             "Hi there,\nI am allergic to peanuts.",
             'Sender (untrusted metadata):\n```json\n{"id": "7"}\n```\n\nI am allergic to peanuts.',
             "<ide_selection>I love peanuts.</ide_selection>\nI am allergic to peanuts.",
@@ -269,6 +292,10 @@ class TestWhoseWords(unittest.TestCase):
     def test_a_secret_is_masked_in_the_reply_too(self):
         added = UserMemory("ana").add(talk("My password is tulip77.", "I will use tulip77."))
         self.assertEqual(texts(added), ["My password is ***.", "I will use ***."])
+        added = UserMemory("ana").add(
+            talk("Hi.", "What is your password?", "tulip77", "Got tulip77.")
+        )
+        self.assertNotIn("tulip", str(added))
 
 
 class TestWhatLasts(unittest.TestCase):

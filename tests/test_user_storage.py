@@ -16,7 +16,7 @@ from pathlib import Path
 from unittest import mock
 
 import memory_user_tables
-from memory_cli_import import _conversation
+from memory_cli_import import conversation_of
 from memory_engine import MemoryEngine
 from memory_logs_files import Dated
 from memory_store import Database, MemoryStore, StoreError, database_of
@@ -164,7 +164,7 @@ class Suite:
         for messages in (history, history[:1]):
             self.assertEqual(memory.add(messages, conversation="chat"), [])
         for log in was["logs"]:
-            talk = _conversation(
+            talk = conversation_of(
                 [Dated(m, m.get("timestamp")) for m in log], datetime.now(timezone.utc)
             )
             self.assertEqual(account_of(memory).store(talk.turns, talk.terms), [])
