@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from argparse import SUPPRESS, ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Callable
 from functools import partial
 from typing import NoReturn

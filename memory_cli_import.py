@@ -177,8 +177,6 @@ def import_logs(args: Namespace) -> None:
         lines.append(f"{counted(undated, 'conversation')} had no date, and got {fallback.date()}.")
     if found.private:
         left = counted(found.private, "conversation")
-        lines.append(
-            f"Left out {left} of a subagent's, marked as not to be remembered, or of a repository that is switched off."
-        )
+        lines.append(f"Left out {left}: a subagent's, not to be remembered, or switched off.")
     data = {"conversations": len(talks), "added": sum(added), "undated": undated}
     answer(args, data, "\n".join(lines))

@@ -32,7 +32,7 @@ _MODEL = "Xenova/all-MiniLM-L6-v2"
 
 
 def memory_options(parser: ArgumentParser, is_main: bool = False) -> ArgumentParser:
-    """Only the main parser has their defaults, so that they can stand before a command or after it."""
+    """Only the main parser has their defaults, so they can stand before a command or after it."""
     add = parser.add_argument
     add("--user", default=SUPPRESS, metavar="ID", help=f"whose memory; default: {DEFAULT}")
     add(

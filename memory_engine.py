@@ -35,7 +35,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import datetime, timezone
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from heapq import heappop, heappush
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
@@ -1697,7 +1697,7 @@ def moment(name: str, value: Any) -> datetime | None:
 
 _READ_LIMIT = 1200  # characters judged; it bounds the cost of a decision on a huge text
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # scripts written without spaces
-_WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|(?:[^\W{_UNSPACED}]|[\u0900-\u0dff])+(?:['.]\w+)*")
+_WORD = rf"[{_UNSPACED}]{{1,2}}|(?:[^\W{_UNSPACED}]|[\u0900-\u0dff])+(?:['.]\w+)*"
 _ASCII_WORD = re.compile(r"\w+(?:['.]\w+)*", re.ASCII)  # the same, and much faster
 SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？\n])")
 
@@ -1717,7 +1717,7 @@ def _text_of(memory: _Memory) -> str:
 
 
 def _words(text: str) -> list[str]:
-    return (_ASCII_WORD if text.isascii() else _WORD).findall(text.lower())
+    return re.findall(_ASCII_WORD if text.isascii() else _WORD, text.lower())
 
 
 def _set(words: str) -> frozenset[str]:
@@ -1844,9 +1844,16 @@ def asks(memory: _Memory) -> int:
 # ---- Standing rules, for the engines and for `fit` ---------------------------------------------
 
 
-def _phrases(pattern: str) -> re.Pattern[str]:
+class _Phrases:
     """Match whole words in lower-cased text. Line breaks in `pattern` are only layout."""
-    return re.compile(r"\b(?:" + re.sub(r"\n\s*", "", pattern) + r")\b")
+
+    def __init__(self, pattern: str) -> None:
+        self._pattern = pattern
+
+    @cached_property
+    def search(self) -> Callable[[str], re.Match[str] | None]:
+        """It is compiled at its first use, or that would be half of the time of an import."""
+        return re.compile(r"\b(?:" + re.sub(r"\n\s*", "", self._pattern) + r")\b").search
 
 
 _BULLETS = " \t-*•–"
@@ -1919,7 +1926,7 @@ _ENGLISH_RULES = {
         |(?:has|have) (?:a pacemaker|epilepsy|asthma|diabetes|co?eliac)|type \d diabet\w+
         |i (?:can't|cannot) take(?! it| th| any ?more)""",
 }
-_ENGLISH_RULE = _phrases("|".join(_ENGLISH_RULES.values()))
+_ENGLISH_RULE = _Phrases("|".join(_ENGLISH_RULES.values()))
 # "Always" and "never" count near the start of a sentence, and not in a story about the speaker.
 _LEAD = r"^\W*(?:(?:por favor|bitte|per favore|пожалуйста|proszę|lütfen|tolong),? )?"
 _SPACED_RULES = {
@@ -1953,7 +1960,7 @@ _SPACED_RULES = {
     "Indonesian": rf"{_LEAD}(?:jangan(?! (?:khawatir|lupa))|selalu)|dilarang|alergi|mulai sekarang",
     "Vietnamese": rf"{_LEAD}(?:đừng(?! lo)|(?:hãy )?luôn|không bao giờ)|không được|dị ứng|từ giờ",
 }
-_OTHER_RULE = _phrases("|".join(_SPACED_RULES.values()))
+_OTHER_RULE = _Phrases("|".join(_SPACED_RULES.values()))
 _UNSPACED_RULES = {  # in these scripts `\b` does not find the ends of words
     "Chinese": "不要(?!担心|紧)|请勿|切勿|不得(?!不|了)|不准|不许|必[须須]|[严嚴]禁|禁止"
     "|永[远遠]|始[终終]|[务務]必|只能|只用|只使用|一律|[过過]敏|总是用|从现在起|以后都",
@@ -1991,7 +1998,7 @@ def is_rule(sentence: str) -> bool:
     )
 
 
-_SURE_RULE = _phrases(  # wordings that chat seldom has
+_SURE_RULE = _Phrases(  # wordings that chat seldom has
     rf"""{_OPENS}(?:always|never|don't|do not|only|(?:all|every)(?: \S+){{1,3}} (?:must|should)
     |keep(?: \w+){{1,3}} (?:under|below|short|brief)|ask (?:me|us)|call me|address me
     |no \w+,? please)
@@ -2001,7 +2008,7 @@ _SURE_RULE = _phrases(  # wordings that chat seldom has
 )
 _IS_PLAYFUL = re.compile(r"!|\.\.|[:;]-?[)(dp]|[\u2600-\u27bf\U0001f300-\U0001faff]").search
 _UNNAMED = _set("it that this them him her there one yourself u")  # a rule names its subject
-_SAFETY_RULE = _phrases(_ENGLISH_RULES["a matter of safety"])
+_SAFETY_RULE = _Phrases(_ENGLISH_RULES["a matter of safety"])
 
 
 def rule_strength(sentence: str) -> float:
@@ -2031,7 +2038,7 @@ def _rules_in(text: str) -> str:
 
 _RULE_WORDS = _set("""always never only must not no don't use now from on actually instead should
     longer anymore fine ok okay allowed scratch""")
-_CHANGES = _phrases(
+_CHANGES = _Phrases(
     """now|(?:switch|mov|chang|upgrad|migrat)(?:ed|ing)|(?:you|we) (?:can|may)|ahora|agora|jetzt
     |теперь"""
 )
@@ -2046,34 +2053,34 @@ _TAKES_BACK = re.compile(
 
 
 _OPENING = r"(?:^|(?<=[.:;,!] )|(?<=\n)|(?<=please )|(?<=and )|(?<=but ))"
-_OBLIGATION = _phrases(  # weaker signs than those of `is_rule`: each is only one cue among many
+_OBLIGATION = _Phrases(  # weaker signs than those of `is_rule`: each is only one cue among many
     rf"""{_OPENING}(?:always|never(?! mind| give)|don't(?! worry| forget)|do not|only|use)
     |must(?! have| feel|'ve| be (?:so|really|such|very|an?|great|\w+ing)\b)|shall|make sure
     |(?:should|can|may) (?:always|never|only|not)|we (?:only|never|always|don't|do not|use)
     |required|requires?|policy|rules?|convention|no (?:more|later|longer) than|at most
     |(?:has|needs) to be|read.only"""
 )
-_DECISION = _phrases(
+_DECISION = _Phrases(
     """decided|decision|agreed (?:to|on|that)|settled on|(?:go|going|stick|sticking) with|chose
     |we(?:'ll| will|'re| are) (?:use|using|keep|keeping|drop|dropping|moving)|let's (?:use|keep)
     |switch(?:ed|ing)? to|instead of|deadline|approved"""
 )
-_PREFERENCE = _phrases(
+_PREFERENCE = _Phrases(
     """prefers?|preferred|preference|favou?rite|i'd rather|allergic|allergy|can't stand
     |i (?:really |always |usually )?(?:like|love|enjoy|hate|dislike|don't like|don't eat|never)
     (?! (?:it|that|this|how|your?|the way)\\b)"""
 )
-_IDENTITY = _phrases(
+_IDENTITY = _Phrases(
     r"""my name(?:'s| is)|call me|i(?:'m| am) (?:an? |from |based |\d|\w+(?:an|ic|ant|ist)\b)
     |i (?:live|work) (?:in|at|as)
     |i was born|(?:my|our)(?: [\w'-]+){1,3} (?:is|are)|(?:id|number|address|e-?mail|code) is"""
 )
-_PLAN = _phrases(r"will|\w+'ll|going to|gonna|plan(?:s|ning)?|intend|want to|next (?:week|month)")
-_TEMPORARY = _phrases(
+_PLAN = _Phrases(r"will|\w+'ll|going to|gonna|plan(?:s|ning)?|intend|want to|next (?:week|month)")
+_TEMPORARY = _Phrases(
     "right now|at the moment|currently|for now|today|tonight|this (?:morning|afternoon|evening)"
 )
-_FACT = _phrases(r"is|are|was|were|has|have|had|\w{3,}ed|went|got|made|took|uses|runs|lives")
-_PROGRESS = _phrases(
+_FACT = _Phrases(r"is|are|was|were|has|have|had|\w{3,}ed|went|got|made|took|uses|runs|lives")
+_PROGRESS = _Phrases(
     r"""^(?:(?:ok|okay|now|next|first|still|just|alright|great|i'm|i am),? )*
     (?:let me(?! know)|let's see|i'll (?:now |just |quickly |go )?
     (?:check|look|take|have a|run|try|start|read|open|get|pull|see)
@@ -2096,8 +2103,8 @@ _STATUS = _set("""failed passed skipped succeeded successfully completed complet
     started stopped closed connected disconnected received processed loaded compiled installed
     resolved retry retries timeout refused denied deprecated heartbeat bytes rows packages warnings
     errors error warning already unexpected invalid missing cached connection ms kb mb""")
-_NEWS = _phrases("i(?:'ve| have) been|started|called|named|here's|here is|this is")
-_PARTING = _phrases("bye|take care|see you|talk (?:soon|later)|keep it up|let me know|good luck")
+_NEWS = _Phrases("i(?:'ve| have) been|started|called|named|here's|here is|this is")
+_PARTING = _Phrases("bye|take care|see you|talk (?:soon|later)|keep it up|let me know|good luck")
 _NAME = re.compile(r"(?<=[a-z,] )[A-Z][a-z]+")
 _ADDRESSED = re.compile(r", [A-Z][a-z]+[.!?,]")
 _PAST = _set("yesterday last ago recently since just lately earlier")
@@ -2118,12 +2125,12 @@ _POINTS_BACK = re.compile(  # a remark on what was just said or shown, which say
     r"(?:it|its|that|this|they|these|those|there|here|he|she|let's|gonna|gotta|looks|sounds|seems"
     r"|feels|pretty|very|really|so|such|super|quite|kinda|what|how|same|just|can't wait|not)\b"
 ).match
-_FEELING = _phrases(
+_FEELING = _Phrases(
     r"""\w{3,}ful|\w{2,}ing(?=\W*$)|fun|cute|adorable|incredible|tough|hard|rough|sad|happy|crazy
     |weird|funny|sweet|special|important|true|excit\w+|inspir\w+|feel\w*|felt|really|definitely
     |super|so|such|always|a lot|lots"""
 )
-_VAGUE = _phrases("some(?:thing|one|where|how|time)|stuff|things|maybe|hopefully|a (?:bit|little)")
+_VAGUE = _Phrases("some(?:thing|one|where|how|time)|stuff|things|maybe|hopefully|a (?:bit|little)")
 _PARTICULAR = re.compile(r"\d|\w[_/@.]\w|`|(?<=[a-z] )(?!I\b)[A-Z]").search
 _NEGATION = _set("not no never don't doesn't can't cannot won't isn't aren't without stop")
 _ENGLISH = _FILLER | _I | _YOU | _NEGATION | _SMALL_TALK

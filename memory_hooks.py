@@ -16,15 +16,30 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import urlsplit
 
 import memory_user_asking as asking
-from memory_cli_user import OFF_SWITCH, agrees, answer, memory_options, project_of, store_of
+from memory_cli_user import (
+    DEFAULT,
+    OFF_SWITCH,
+    agrees,
+    answer,
+    memory_options,
+    project_of,
+    store_name,
+    store_of,
+)
 from memory_engine import estimate_tokens
 from memory_messages_harness import own_words
+from memory_secrets import masked
 from memory_store import MemoryStore
-from memory_user import QUERY_LIMIT, Account, UserMemory, account_of
+from memory_user import QUERY_LIMIT, Account, Terms, UserMemory, account_of
+from memory_user_storing import read_all
 from memory_user_tables import Record, Session, fingerprint, read_time
+
+if TYPE_CHECKING:
+    from memory_fit_writing import Form
 
 __all__: list[str] = []  # the command is the interface
 
@@ -47,7 +62,7 @@ class _Event(NamedTuple):
 
 
 def hook(arguments: list[str]) -> None:
-    """It never fails, since an agent takes some exit codes as an order to block the user's prompt."""
+    """It never fails, since at some exit codes an agent blocks the user's prompt."""
     try:
         parser = memory_options(ArgumentParser(add_help=False, exit_on_error=False), is_main=True)
         args, _ = parser.parse_known_args(arguments)
@@ -70,7 +85,8 @@ def _event(given: bytes) -> _Event | None:
     project, path = project_of(str(folder)), fields.get("transcript_path")
     if name not in ("SessionStart", *_PROMPTS, *_STOPS) or Path(project, OFF_SWITCH).exists():
         return None
-    return _Event(name, str(session), project, Path(path) if path else None, fields)
+    transcript = Path(path) if isinstance(path, str) and os.path.isfile(path) else None
+    return _Event(name, str(session), project, transcript, fields)
 
 
 @contextmanager
@@ -80,24 +96,20 @@ def _opened(args: Namespace, project: str | None, creates: bool) -> Iterator[Acc
 
 
 def _handle(args: Namespace, event: _Event) -> str:
-    has_transcript = bool(event.transcript and event.transcript.is_file())
-    if event.name in _STOPS and not has_transcript:
+    if event.name in _STOPS and not event.transcript:
         return ""
-    with _opened(args, event.project, creates=has_transcript) as account:
+    # Until a session has been stored there is nothing to add, and no file is made.
+    with _opened(args, event.project, creates=event.name in _STOPS) as account:
         with account.reading() as shelf:
             known = shelf.session(key := fingerprint(event.session))
         session, text = known or Session(), ""
-        if event.name in _STOPS:
-            session = _store(account, event, session)
-        elif event.fields.get("source") == "compact" and event.transcript and has_transcript:
+        if event.transcript and event.name in _STOPS:
+            session = _store(account, event.transcript, session)
+        elif event.transcript and event.fields.get("source") == "compact":
             text, session = _after_compaction(event.transcript), session._replace(given=[])
         else:
             text, session = _recall(account, event, session, is_first=known is None)
-        if (
-            text
-            or session != (known or Session())
-            or (known is None and event.name == "BeforeAgent")
-        ):
+        if text or session != known:
             with account.writing() as shelf:
                 shelf.save_session(key, session, text)
     return text
@@ -106,7 +118,7 @@ def _handle(args: Namespace, event: _Event) -> str:
 def _recall(
     account: Account, event: _Event, session: Session, is_first: bool
 ) -> tuple[str, Session]:
-    """Gemini CLI loses what is added at a session's start, so it gets that with the first prompt."""
+    """Gemini CLI can lose what is added at a start, so it gets that with the first prompt."""
     given, texts, now = {*session.given}, [], read_time("time", None)
 
     def is_news(record: Record) -> bool:
@@ -127,29 +139,25 @@ def _recall(
     return "\n\n".join(filter(None, texts)), session._replace(given=sorted(given))
 
 
-def _store(account: Account, event: _Event, session: Session) -> Session:
+def _store(account: Account, transcript: Path, session: Session) -> Session:
     """Only the lines that have been written since the last stop are read."""
     from memory_cli_import import conversation_of
     from memory_logs import read_sessions
-    from memory_user import Terms
 
-    assert event.transcript
-    with event.transcript.open("rb") as file:
-        file.seek(max(0, session.offset - _TAIL_CHECK))
-        is_known = (
-            session.conversation
-            and zlib.crc32(file.read(min(session.offset, _TAIL_CHECK))) == session.check
-        )
-        chats, offset = read_sessions(event.transcript, session.offset if is_known else 0)
-        file.seek(max(0, offset - _TAIL_CHECK))
-        check = zlib.crc32(file.read(min(offset, _TAIL_CHECK)))
-    name = session.conversation if is_known else None
+    goes_on = session.conversation and _check_at(transcript, session.offset) == session.check
+    chats, offset = read_sessions(transcript, session.offset if goes_on else 0)
+    name = session.conversation if goes_on else None
     for chat in (chat for chat in chats if not chat[0].is_private):
-        if (talk := conversation_of(chat, read_time("time", None), event.project)).turns:
-            terms = Terms("messages", name) if is_known else talk.terms
+        if (talk := conversation_of(chat, read_time("time", None), account.project)).turns:
+            terms = Terms("messages", name) if goes_on else talk.terms
             account.store(talk.turns, terms)
             name = terms.conversation
-    return session._replace(conversation=name, offset=offset, check=check)
+    return session._replace(conversation=name, offset=offset, check=_check_at(transcript, offset))
+
+
+def _check_at(transcript: Path, offset: int) -> int:
+    with transcript.open("rb") as file:
+        return zlib.crc32(file.read(offset - file.seek(max(0, offset - _TAIL_CHECK))))
 
 
 def _after_compaction(transcript: Path) -> str:
@@ -168,116 +176,74 @@ def _after_compaction(transcript: Path) -> str:
 
 
 def _words_and_changes(history: list[Any], most_bytes: int) -> str:
-    """It counts in bytes, and takes no tool output: the agent can fetch that again."""
+    """It takes no tool output, since the agent can fetch that again."""
     from memory_fit_choice import Draft, History
     from memory_fit_pieces import Step
     from memory_fit_writing import Settings, indented
     from memory_messages_groups import Group, regroup
     from memory_messages_meter import Meter
-    from memory_secrets import masked
-    from memory_user_storing import read_all
 
-    meter, messages, groups = (
-        Meter(lambda text: len(text.encode(errors="replace")), 0),
-        read_all(history),
-        list[Group](),
-    )
+    meter = Meter(lambda text: len(text.encode(errors="replace")), 0)
+    messages, groups = read_all(history), list[Group]()
     for message in messages:
         message.tokens = meter.weigh(message)
     regroup(groups, messages, 0, meter)
     steps = [Step(group, Settings(meter)) for group in groups]
-    past = History(steps)
-    faded, draft = past.faded(), Draft(past)
-    said = {
-        piece
-        for step in steps
-        for piece in step.runs
-        if piece.shape == "line" or own_words(step.group.words)
-    }
+    faded = (past := History(steps)).faded()
+    said = {p for s in steps for p in s.runs if p.shape == "line" or own_words(s.group.words)}
     wanted = [piece for piece in faded if piece in said or piece.kind in ("change", "command")]
-    wanted.sort(key=faded.__getitem__)
-    text, limit = "", most_bytes
-    while limit > 0:
-        draft = Draft(past)
-        draft.fill([(piece, "") for piece in wanted], limit)
-        lines = []
-        for form in draft.forms:
-            role = "user" if form.group.words else "assistant"
-            words = "\n".join(
-                part.text for entry in form.entries for part in entry.parts if part.kind == "said"
-            )
-            words = own_words(words) if role == "user" else words
-            lines += [f"{role}: {masked(words)}"] * bool(words.strip())
-            lines += [
-                row.text.replace("I said:", "assistant:", 1)
-                if row.call is None
-                else f"call: {row.text}"
-                for row in form.rows
-            ]
-        text = "\n".join(map(indented, lines))
+    ranked, limit = [(piece, "") for piece in sorted(wanted, key=faded.__getitem__)], most_bytes
+    while limit > 0:  # the speakers' names are not in the draft's count
+        (draft := Draft(past)).fill(ranked, limit)
+        text = "\n".join(indented(masked(line)) for form in draft.forms for line in _lines(form))
         if (excess := meter.count(text) - most_bytes) <= 0:
             return text
-        limit -= excess + 100
+        limit -= 2 * excess
     return ""
 
 
+def _lines(form: Form) -> Iterator[str]:
+    parts = (part for entry in form.entries for part in entry.parts)
+    words = "\n".join(part.text for part in parts if part.kind == "said")
+    role, words = ("user", own_words(words)) if form.group.words else ("assistant", words)
+    if words.strip():
+        yield f"{role}: {words}"
+    for row in form.rows:
+        yield f"call: {row.text}" if row.call else row.text.replace("I said:", "assistant:", 1)
+
+
 def shown(args: Namespace) -> None:
-    with (
-        _opened(args, args.project and project_of(args.project), creates=False) as account,
-        account.reading() as shelf,
-    ):
+    project = args.project and project_of(args.project)
+    with _opened(args, project, creates=False) as account, account.reading() as shelf:
         text = shelf.last_shown()
-    answer(
-        args,
-        {"shown": text},
-        text or "The hook has added nothing since the last forgetting, in the latest session.",
-    )
+    answer(args, {"shown": text}, text or "The hook has added nothing in the latest session.")
 
 
 # ---- Setting it up -----------------------------------------------------------------------------
 
 
 class _Agent(NamedTuple):
-    title: str
     home: Path
     settings: str
-    events: Mapping[str, int]  # each with its timeout, in the agent's own unit
     logs: str  # the folder of its transcripts
-    scope: tuple[str, ...]  # of `mcp add`
-    todo: str
+    events: Mapping[str, int]  # each with its timeout, in the agent's own unit
+    scope: tuple[str, ...] = ("--scope", "user")  # of `mcp add`
+    todo: str = "Hooks run in a folder once you have told the agent to trust it."
 
 
 def _agent(name: str) -> _Agent:
     def home(variable: str, usual: str) -> Path:
         return Path(os.environ.get(variable) or os.path.expanduser(usual))
 
+    if name == "gemini":
+        folder = home("GEMINI_CLI_HOME", "~") / ".gemini"
+        return _Agent(folder, "settings.json", "tmp", {"BeforeAgent": 20_000, "AfterAgent": 20_000})
     events = dict.fromkeys(("SessionStart", "UserPromptSubmit", "Stop", "PreCompact"), 20)
+    events["SessionEnd"] = 3  # the most that Codex allows
     if name == "claude":
-        todo = "Hooks run in a folder once you have trusted it."
-        folder = home("CLAUDE_CONFIG_DIR", "~/.claude")
-        return _Agent(
-            "Claude Code",
-            folder,
-            "settings.json",
-            events | {"SessionEnd": 5},
-            "projects",
-            ("--scope", "user"),
-            todo,
-        )
-    if name == "codex":
-        todo = (
-            "Codex runs no hook until you trust it: start codex, open /hooks, and trust each one."
-        )
-        folder = home("CODEX_HOME", "~/.codex")
-        return _Agent(
-            "Codex", folder, "hooks.json", events | {"SessionEnd": 3}, "sessions", (), todo
-        )
-    events = dict.fromkeys(("BeforeAgent", "AfterAgent"), 20_000)
-    folder, todo = (
-        home("GEMINI_CLI_HOME", "~") / ".gemini",
-        "Hooks run in a folder once you have trusted it.",
-    )
-    return _Agent("Gemini CLI", folder, "settings.json", events, "tmp", ("--scope", "user"), todo)
+        return _Agent(home("CLAUDE_CONFIG_DIR", "~/.claude"), "settings.json", "projects", events)
+    todo = "Codex runs no hook until you trust it: start codex, open /hooks, and trust each one."
+    return _Agent(home("CODEX_HOME", "~/.codex"), "hooks.json", "sessions", events, (), todo)
 
 
 _IS_OURS = re.compile(r"""(?:fading-memory(?:\.exe)?|memory_cli(?:\.py)?)['"]? hook\b""").search
@@ -286,14 +252,15 @@ _SERVER = "fading-memory"
 
 def _own_command(args: Namespace, *words: str) -> list[str]:
     """With its full path, since an agent's PATH may differ, and with the memory that was chosen."""
-    from memory_cli_user import DEFAULT, store_name
-
-    program = Path(sys.argv[0]).absolute()
-    start = [sys.executable, str(Path(__file__).with_name("memory_cli.py").absolute())]
-    if Path(__file__).name == "__init__.py":  # it is installed
+    if (program := Path(sys.argv[0]).absolute()).stem == "fading-memory" and program.exists():
+        start = [str(program)]
+    elif (script := Path(__file__).absolute().with_name("memory_cli.py")).exists():
+        start = [sys.executable, str(script)]
+    else:
         start = [sys.executable, "-m", "memory_cli"]
-    start = [str(program)] if program.stem == "fading-memory" and program.exists() else start
     store = args.store if "://" in str(args.store) else store_name(args)
+    if "://" in store and (urlsplit(store).password or "password=" in store):
+        raise ValueError("the URL would be written to a settings file; put its password in .pgpass")
     chosen = ["--user", args.user] * (args.user != DEFAULT) + ["--store", store] * bool(args.store)
     return [*start, *words, *chosen]
 
@@ -359,77 +326,72 @@ def _write_settings(file: Path, settings: dict[str, Any]) -> None:
     new.replace(file)
 
 
-def _server(args: Namespace, agent: _Agent) -> str:
-    """The agent's own command registers it, since each keeps its servers in another way."""
+def _succeeds(command: list[str]) -> bool:
     import shutil
     import subprocess
 
+    if not (program := shutil.which(command[0])):
+        return False
+    done = subprocess.run([program, *command[1:]], input=b"", capture_output=True, check=False)
+    return done.returncode == 0
+
+
+def _remove_server(args: Namespace, agent: _Agent) -> str:
+    if _succeeds(command := [args.agent, "mcp", "remove", *agent.scope, _SERVER]):
+        return f"The MCP server {_SERVER} is no longer registered."
+    return f"If the MCP server was registered, remove it with: {shlex.join(command)}"
+
+
+def _add_server(args: Namespace, agent: _Agent) -> str:
+    """The agent's own command registers it, since each keeps its servers in another way."""
     from memory_mcp import sdk_version
 
-    serve = _own_command(args, "mcp", "--project", ".")
-    separator = [] if args.agent == "gemini" else ["--"]
-    remove = [args.agent, "mcp", "remove", *agent.scope, _SERVER]
-    add = [
-        args.agent,
-        "mcp",
-        "add",
-        *agent.scope,
-        _SERVER,
-        *separator,
-        *serve[:1],
-        *["--"] * (not separator),
-        *serve[1:],
-    ]
-    if not args.remove and not sdk_version().startswith("2."):
-        return "For the model to search the memory itself, install the extra fading-memory[mcp], and run this again."
-    if program := shutil.which(args.agent):
-        for command in (remove, add)[: 2 - args.remove]:
-            done = subprocess.run(
-                [program, *command[1:]], capture_output=True, stdin=subprocess.DEVNULL, check=False
-            )
-        if not done.returncode:
-            return f"{'Removed' if args.remove else 'Registered'} the MCP server {_SERVER}."
-    if args.remove:
-        return f"If the MCP server was registered, remove it with: {shlex.join(remove)}"
-    return f"To let the model search the memory itself, run: {shlex.join(add)}"
+    why = "To let the model search the memory itself"
+    if not sdk_version().startswith("2."):
+        return f"{why}, install the extra fading-memory[mcp], and run this again."
+    serve = _own_command(args, "mcp", "--project", ".", *["--embed"] * args.embed)
+    serve.insert(1 if args.agent == "gemini" else 0, "--")
+    _remove_server(args, agent)
+    if _succeeds(command := [args.agent, "mcp", "add", *agent.scope, _SERVER, *serve]):
+        return f"Registered the MCP server {_SERVER}."
+    return f"{why}, run: {shlex.join(command)}"
 
 
 def _offer_import(args: Namespace, agent: _Agent) -> None:
     from memory_cli_import import import_logs, sessions_in
 
-    folder = agent.home / agent.logs
-    if not (number := len(sessions_in(folder))) or args.json:
+    if not (number := len(sessions_in(folder := agent.home / agent.logs))):
         return
     if sys.stdin.isatty() and agrees(f"Import the {number:,} earlier session file(s) in {folder}?"):
         import_logs(Namespace(**vars(args), logs=[str(folder)], time=None))
     else:
-        print(
-            f"To bring in your earlier sessions, run: fading-memory import {shlex.quote(str(folder))}"
-        )
+        command = shlex.join(_own_command(args, "import", str(folder)))
+        print(f"To bring in your earlier sessions, run: {command}")
 
 
 def setup(args: Namespace) -> None:
     agent = _agent(args.agent)
-    file = agent.home / agent.settings
-    before = _read_settings(file)
+    before = _read_settings(file := agent.home / agent.settings)
     # Were the program gone, the shell's 127 would block every prompt in Gemini CLI.
     command = shlex.join(_own_command(args, "hook")) + ("" if os.name == "nt" else " || true")
     after = _without_ours(before) if args.remove else _with_ours(before, agent, command, file)
-    if after != before:
+    if is_changed := after != before:
         _write_settings(file, after)
     if args.remove:
         lines = [
-            f"{'Removed our hooks from' if after != before else 'There was no hook of ours in'} {file}."
+            f"Removed our hooks from {file}." if is_changed else f"{file} has no hook of ours.",
+            _remove_server(args, agent),
+            "What is stored stays, until you forget or erase it.",
         ]
-        lines += [_server(args, agent), "What is stored stays, until you forget or erase it."]
     else:
+        hooks = f"hooks for {', '.join(agent.events)}"
         lines = [
-            f"{'Added' if after != before else 'There are already'} hooks for {', '.join(agent.events)} in {file}."
+            f"Added {hooks} to {file}." if is_changed else f"{file} already has our {hooks}.",
+            _add_server(args, agent),
+            agent.todo,
+            "To see what they add to a session, run: fading-memory shown",
+            f"To switch them off in a repository, put a file named {OFF_SWITCH} there.",
         ]
-        lines += [_server(args, agent), agent.todo]
-        lines.append(
-            f"To see what they add: fading-memory shown. To switch them off in a repository, put a file {OFF_SWITCH} there."
-        )
-    answer(args, {"file": str(file), "changed": after != before, "told": lines}, "\n".join(lines))
-    if not args.remove:
+    answer(args, {"file": str(file), "changed": is_changed, "told": lines}, "\n".join(lines))
+    if not (args.remove or args.json):
         _offer_import(args, agent)

@@ -139,7 +139,7 @@ def _record(place: str, value: Any) -> Any:
 
 
 def lines_from(path: FilePath, offset: int) -> tuple[Records, int]:
-    """The records of a growing file's whole lines, and where those end. A damaged line is skipped."""
+    """The records of a growing file's whole lines, and their end. A damaged line is skipped."""
     with open(path, "rb") as file:
         file.seek(offset)
         data = file.read(MAX_BYTES)

@@ -46,10 +46,8 @@ def bm25(count: int, relative_length: float) -> float:
     return count / (count + _K1 * (1 - _B + _B * relative_length))
 
 
-def sentence_score(
-    weights: Mapping[str, float], terms: Counter[str], usual: int = _SENTENCE_TERMS
-) -> float:
-    length = terms.total() / usual
+def sentence_score(weights: Mapping[str, float], terms: Counter[str]) -> float:
+    length = terms.total() / _SENTENCE_TERMS
     return sum(weights[term] * bm25(n, length) for term, n in terms.items() if term in weights)
 
 

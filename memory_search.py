@@ -37,9 +37,8 @@ _MAX_POSTINGS = 500  # holders of one word that are read, newest first; it bound
 
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"  # indexed as character pairs
 _LETTER = rf"(?:[^\W{_UNSPACED}]|[\u0900-\u0dff])"
-_CHUNK = re.compile(rf"[{_UNSPACED}]+|{_LETTER}+(?:[-./@]{_LETTER}+)*")
+_CHUNK = rf"[{_UNSPACED}]+|{_LETTER}+(?:[-./@]{_LETTER}+)*"  # slow to compile, so that waits
 _ASCII_CHUNK = re.compile(r"\w+(?:[-./@]\w+)*", re.ASCII)  # the same, and much faster
-_IS_UNSPACED = re.compile(f"[{_UNSPACED}]").match
 _PART = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+")
 _IDENTIFIER = re.compile(r"[_./@]|\d\D|\D\d|\d{4}").search
 _STOP = frozenset(
@@ -72,7 +71,7 @@ def _stem(word: str) -> str:
 
 
 def _split(chunk: str) -> Iterator[str]:
-    if _IS_UNSPACED(chunk):
+    if not chunk.isascii() and re.match(f"[{_UNSPACED}]", chunk):
         yield from (chunk[i : i + 2] for i in range(len(chunk) - 1))
         yield from chunk
         return
@@ -99,7 +98,7 @@ def terms_of(text: str) -> Counter[str]:
     if text.isascii():
         chunks = _ASCII_CHUNK.findall(text)
     else:
-        chunks = _CHUNK.findall(unicodedata.normalize("NFKC", text))
+        chunks = re.findall(_CHUNK, unicodedata.normalize("NFKC", text))
     split = _split_short if max(map(len, chunks), default=0) < 80 else _split_any
     return Counter(chain.from_iterable(map(split, chunks)))
 

@@ -26,7 +26,10 @@ _KEY = (
 _NAME = rf"(?:(?P<password>{_PASSWORD})|(?P<code>{_CODE})|{_KEY})(?![a-z]|_(?:count|limit|type))"
 is_secret_name = lru_cache(1024)(re.compile(_NAME, re.IGNORECASE).search)
 
-_VALUE = r"""(?P<value>"[^"\n]{1,200}"|'[^'\n]{1,200}'|[^\s"',;&()]{1,400}(?:\(\d+\))?(?![^\s"',;&)!]))"""
+_VALUE = (
+    r"""(?P<value>"[^"\n]{1,200}"|'[^'\n]{1,200}'"""
+    r"""|[^\s"',;&()]{1,400}(?:\(\d+\))?(?![^\s"',;&)!]))"""
+)
 _NAMED = re.compile(
     rf"""{_NAME}(?:_\w{{1,20}})?(?:(?P<assigned>["'*]*\s?[:=：是]\**)|(?P<said>"""
     r"(?: (?:for|to|on|of)(?: [\w'.-]+){1,3}?)?(?: is| was| ist| es|'s| to| -):?(?: now| still)?)?"

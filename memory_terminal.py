@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import io
 import logging
-import multiprocessing
 import os
 import sys
 import time
@@ -52,7 +51,9 @@ def check_writable(*paths: str | None, inputs: Sequence[str | None] = ()) -> Non
 
 def progress(items: Sequence[T], label: str) -> Generator[T, None, None]:
     """Yield the items, counting them off on standard error if that is a terminal."""
-    if not sys.stderr.isatty() or multiprocessing.parent_process():
+    from multiprocessing import parent_process  # too slow for the hook's start
+
+    if not sys.stderr.isatty() or parent_process():
         yield from _logged(items, label)
         return
     try:

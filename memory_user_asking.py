@@ -65,12 +65,10 @@ LEAST_STRENGTH = 0.25  # below it, what was said in passing is not shown unasked
 STRENGTH_WEIGHT = 0.15  # against the best match
 
 # In a project: the passage's BM25, plus this times that of its exchange and of its conversation.
-SURROUNDINGS, PASSAGE_TERMS = 0.5, 30
+SURROUNDINGS = 0.5
 PROJECT_PRIORS = {"person": 1.3, "note": 1.3, "reply": 1.0, "pasted": 0.7}
-PLAIN_COVERAGE, PLAIN_WEIGHT = (
-    0.3,
-    1.5,
-)  # that a passage has of a prompt: a share, and so many rare words
+# A passage plainly bears on a prompt if it has this share of its words, worth so many rare ones.
+PLAIN_COVERAGE, PLAIN_WEIGHT = 0.25, 1.5
 
 # Search.
 LEAST_COVERAGE, LEAST_COSINE = 0.4, 0.5
@@ -403,7 +401,7 @@ class Relevance:
 
 
 class ProjectRelevance(Relevance):
-    """In a project the model's findings are worth as much as the user's words, and nothing fades."""
+    """In a project the model's findings rank with the user's words, and nothing fades."""
 
     def matches(self, limit: int) -> list[Record]:
         """A finding seldom has most of a question's words, so any of them will do."""
@@ -431,14 +429,13 @@ class ProjectRelevance(Relevance):
             return SURROUNDINGS * (exchanges.get(exchange, 0) + talks.get(talk, 0))
 
         places = heapq.nlargest(
-            2 * MOST_PASSAGES + self._most,
+            MOST_PASSAGES + self._most,
             outline,
             key=lambda p: (own.get(p, 0) + surroundings(p), p),
         )
         found = self._reader.records(place for place in places if exchanges.get(outline[place][1]))
         lexical = {
-            record: surroundings(record.place)
-            + sentence_score(self._weights, record.terms, PASSAGE_TERMS)
+            record: surroundings(record.place) + sentence_score(self._weights, record.terms)
             for record in {r.address: r for r in (*self._unworded(), *found)}.values()
             if record.holds(self._now)
         }
@@ -786,7 +783,7 @@ def recap(
 def latest_conversations(
     shelf: Shelf, is_news: Wanted, most: int
 ) -> list[tuple[str, list[Record]]]:
-    """Oldest first: what each was asked and how it ended, with the records that this shows whole."""
+    """Oldest first: what each was asked and how it ended, with the records shown whole."""
     found = []
     for name in shelf.newest_conversations(most + 1):
         said = [record for record in shelf.of_thread(name) if record.layer != "replaced"]

@@ -252,8 +252,9 @@ _IS_FOR_ONE_CHAT = re.compile(  # an instruction for now, or a part to play
     re.IGNORECASE,
 ).search
 _IS_FOR_GOOD = re.compile(
-    r"\b(?:always|never|from now on|going forward|in (?:the )?future|(?:every|each|any) ?time|whenever"
-    r"|by default|remember|as a rule|in this (?:repo\w*|project|codebase)|we (?:only|don't|do not))\b",
+    r"\b(?:always|never|from now on|going forward|in (?:the )?future|(?:every|each|any) ?time"
+    r"|whenever|by default|remember|as a rule|in this (?:repo\w*|project|codebase)"
+    r"|we (?:only|don't|do not))\b",
     re.IGNORECASE,
 ).search
 _INTRODUCES = re.compile(  # where a pasted document starts
@@ -286,12 +287,14 @@ def records_of(
 
 
 def _joined(text: str, pieces: Iterable[tuple[Span, Voice]]) -> Iterator[tuple[Span, Voice]]:
-    """A finding makes sense only with the lines around it, and a log's lines are no sentences."""
+    """A finding makes sense only with the lines around it. What may be a rule stands alone."""
     runs: list[tuple[Span, Voice]] = []
     for (start, end), voice in pieces:
         if voice == "person" and not _IS_PROSE(text[start:end]) and "\n" in text:
             voice = "pasted"
-        if runs and voice == runs[-1][1] != "person" and end - runs[-1][0][0] <= PASSAGE_CHARS:
+        first = runs[-1][0][0] if runs and voice == runs[-1][1] else start
+        is_short = first < start and end - first <= PASSAGE_CHARS
+        if is_short and not (voice == "person" and _IS_FOR_GOOD(text, first, end)):
             start = runs.pop()[0][0]
         runs.append(((start, end), voice))
     return iter(runs)

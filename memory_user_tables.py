@@ -368,7 +368,8 @@ _MIGRATIONS = (  # each list makes the next version
             part BIGINT NOT NULL, said DOUBLE PRECISION NOT NULL,
             forgotten DOUBLE PRECISION NOT NULL, PRIMARY KEY (owner, mark, place, part))""",
         """CREATE TABLE fading_user_sessions (
-            owner BIGINT NOT NULL, session BIGINT NOT NULL, project TEXT, at DOUBLE PRECISION NOT NULL,
+            owner BIGINT NOT NULL, session BIGINT NOT NULL, project TEXT,
+            at DOUBLE PRECISION NOT NULL,
             state TEXT NOT NULL, shown TEXT NOT NULL, PRIMARY KEY (owner, session))""",
         "DELETE FROM fading_user_prompts",
         "ALTER TABLE fading_user_prompts RENAME COLUMN day TO until",
@@ -549,7 +550,7 @@ class Shelf:
         return self._choose("TRUE ORDER BY place, part")
 
     def outline(self) -> dict[int, tuple[int, int, int, int]]:
-        """For each place in view: it, the first of its exchange and of its conversation, its tokens."""
+        """For each place in view: itself, its exchange, its conversation, and its tokens."""
         rows = self._run(
             "SELECT place, MIN(conversation), MIN(session), MIN(voice), SUM(tokens) "
             f"FROM {_RECORDS} WHERE owner = ? AND (project IS NULL OR project = ?) "
@@ -565,7 +566,10 @@ class Shelf:
 
     def newest_conversations(self, most: int) -> list[str]:
         """Of the project."""
-        query = f"SELECT conversation FROM {_RECORDS} WHERE owner = ? AND project = ? AND conversation IS NOT NULL"
+        query = (
+            f"SELECT conversation FROM {_RECORDS} "
+            "WHERE owner = ? AND project = ? AND conversation IS NOT NULL"
+        )
         rows = self._run(
             f"{query} GROUP BY conversation ORDER BY MAX(at) DESC, MAX(place) DESC LIMIT ?",
             self.project,
@@ -581,7 +585,8 @@ class Shelf:
 
     def save_labels(self, records: Iterable[Record]) -> None:
         self.db.run_many(
-            f"UPDATE {_RECORDS} SET project = ?, conversation = ?, standing = ? WHERE owner = ? AND place = ? AND part = ?",
+            f"UPDATE {_RECORDS} SET project = ?, conversation = ?, standing = ? "
+            "WHERE owner = ? AND place = ? AND part = ?",
             [
                 (*map(_escaped, (r.project, r.conversation)), r.standing, r.owner, *r.address)
                 for r in records
@@ -736,14 +741,18 @@ class Shelf:
             "DELETE FROM fading_user_sessions WHERE owner = ? AND at < ?", now - _SESSION_SECONDS
         )
         self._run(
-            "INSERT INTO fading_user_sessions VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (owner, session) "
+            "INSERT INTO fading_user_sessions VALUES (?, ?, ?, ?, ?, ?) "
+            "ON CONFLICT (owner, session) "
             "DO UPDATE SET at = excluded.at, state = excluded.state, "
             "shown = fading_user_sessions.shown || excluded.shown",
             *(key, self.project, now, json.dumps(session), shown and f"{shown}\n\n"),
         )
 
     def last_shown(self) -> str:
-        query = "SELECT shown FROM fading_user_sessions WHERE owner = ? AND COALESCE(?, project) = project"
+        query = (
+            "SELECT shown FROM fading_user_sessions "
+            "WHERE owner = ? AND COALESCE(?, project) = project"
+        )
         rows = self._run(f"{query} ORDER BY at DESC LIMIT 1", self.project)
         return unescape(rows[0][0]).strip() if rows else ""
 

@@ -25,7 +25,8 @@ MAY_IMPORT = {  # by family
     "terminal": "report",
     "replay": "engine messages fit context logs report terminal replay",
     "mcp": "engine store user",
-    "cli": "engine store logs report terminal replay user mcp cli",
+    "cli": "engine store logs report terminal replay user mcp hooks cli",
+    "hooks": "engine secrets store messages fit user logs mcp cli",
 }
 
 
