@@ -13,6 +13,7 @@ import threading
 import unittest
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from uuid import uuid4
 
 from tests.support import ROOT
 
@@ -21,10 +22,10 @@ FINDING = "The tide table prints twice because refreshGauge adds its listener on
 
 def anthropic_events(text):
     usage = {"input_tokens": 9, "output_tokens": 9}
-    message = {"id": "msg_1", "role": "assistant", "model": "mock", "content": [], "usage": usage}
+    message = {"id": uuid4().hex, "role": "assistant", "content": [], "usage": usage}
     block, delta = {"type": "text", "text": ""}, {"type": "text_delta", "text": text}
     return [
-        {"type": "message_start", "message": message | {"type": "message"}},
+        {"type": "message_start", "message": message | {"type": "message", "model": "mock"}},
         {"type": "content_block_start", "index": 0, "content_block": block},
         {"type": "content_block_delta", "index": 0, "delta": delta},
         {"type": "content_block_stop", "index": 0},
@@ -35,11 +36,12 @@ def anthropic_events(text):
 
 def openai_events(text):
     content = [{"type": "output_text", "text": text}]
-    item = {"type": "message", "id": "msg_1", "role": "assistant", "content": content}
+    usage = {"input_tokens": 900, "output_tokens": 9, "total_tokens": 909}
+    item = {"type": "message", "role": "assistant", "content": content}
     return [
         {"type": "response.created", "response": {"id": "resp_1"}},
         {"type": "response.output_item.done", "item": item},
-        {"type": "response.completed", "response": {"id": "resp_1"}},
+        {"type": "response.completed", "response": {"id": "resp_1", "usage": usage}},
     ]
 
 
