@@ -410,11 +410,12 @@ class ProjectRelevance(Relevance):
         return [r for r in ranked if self._coverage(r) or self._meaning(r) > NEAR_BEST][:limit]
 
     def bears_plainly(self, record: Record) -> bool:
-        shared = sum(weight for term, weight in self._weights.items() if term in record.terms)
-        rarest = rarity(1, self._shelf.head.passages)
-        return shared >= PLAIN_WEIGHT * rarest and shared >= PLAIN_COVERAGE * sum(
-            self._weights.values()
-        )
+        """Among only a few passages no word is rare, so some without it are supposed."""
+        among, holders = self._shelf.head.passages + 5, self._reader.holders(self._weights)
+        weights = {term: rarity(found.total, among) for term, found in holders.items()}
+        shared = sum(weight for term, weight in weights.items() if term in record.terms)
+        least = max(PLAIN_WEIGHT * rarity(1, among), PLAIN_COVERAGE * sum(weights.values()))
+        return shared >= least
 
     def _ranked(self, prior_of_reply: float) -> list[Scored]:
         outline = self._shelf.outline()

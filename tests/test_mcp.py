@@ -7,6 +7,7 @@ import unittest
 from pathlib import Path
 
 from memory_user import UserMemory
+from tests.histories import assistant, user
 from tests.support import ROOT, needs
 
 INSTALLED = os.environ.get("FADING_MEMORY_COMMAND")  # to test a wheel, and not this folder
@@ -19,11 +20,11 @@ class TestServer(unittest.IsolatedAsyncioTestCase):
         self.addCleanup(folder.cleanup)
         self.store = Path(folder.name, "memory.db")
 
-    def client(self, user="ana", **options):
+    def client(self, who="ana", *more, **options):
         from mcp import Client, StdioServerParameters
 
         command, *arguments = [INSTALLED] if INSTALLED else [sys.executable, "-m", "memory_cli"]
-        arguments += ["mcp", "--user", user, "--store", str(self.store)]
+        arguments += ["mcp", "--user", who, "--store", str(self.store), *more]
         folder = self.store.parent if INSTALLED else ROOT
         return Client(StdioServerParameters(command=command, args=arguments, cwd=folder), **options)
 
@@ -47,6 +48,22 @@ class TestServer(unittest.IsolatedAsyncioTestCase):
             await self.call(client, "forget_memory", id=found.split()[0])
             self.assertIn("Nothing", await self.call(client, "search_memory", query="bees"))
         self.assertNotIn(b"bees", self.store.read_bytes())
+
+    async def test_in_a_project(self):
+        here = str(self.store.parent.resolve())
+        with UserMemory("ana", self.store, project=here) as memory:
+            said = [user("Why twice?"), assistant("The listener is added on each reconnect.")]
+            memory.add(said, conversation="monday")
+        async with self.client("ana", "--project", here) as client:
+            await self.call(client, "remember", text="Run make check first.")
+            await self.call(client, "remember", text="I read diffs.", scope="person")
+            await self.call(client, "remember", True, text="I read diffs.", scope="all")
+            self.assertRegex(await self.call(client, "recent_sessions"), r"(?s)twice.*reconnect")
+            found = await self.call(client, "search_memory", query="listener")
+            opened = await self.call(client, "search_memory", query=found.split()[0])
+            self.assertIn("Why twice?", opened)
+        with UserMemory("ana", self.store) as memory:
+            self.assertEqual([each.project for each in memory.all()], [here, here, here, None])
 
     async def test_bad_calls_are_answered_and_other_users_are_out_of_reach(self):
         with UserMemory("ana", self.store) as ana, UserMemory("bo", self.store) as bo:

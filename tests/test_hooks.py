@@ -1,0 +1,248 @@
+"""`hook`, `shown` and `setup`, driven as the agents drive them."""
+
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import unittest
+from unittest import mock
+
+import memory_cli
+from tests.support import ROOT
+from tests.test_cli import Case
+
+CAUSE = "The tide table prints twice because refreshGauge adds its listener on every reconnect."
+ASKED = "Why did the tide table print twice on a reconnect?"
+EDIT = {"type": "tool_use", "id": "c1", "name": "Edit", "input": {"file_path": "src/gauge.js"}}
+SESSION = [
+    ("user", "Find out why the tide table prints twice."),
+    ("assistant", [{"type": "text", "text": CAUSE}, EDIT]),
+    ("user", [{"type": "tool_result", "tool_use_id": "c1", "content": "Updated, said the tool."}]),
+    ("assistant", "That is fixed. The moon chart is still to do."),
+]
+
+
+class HookCase(Case):
+    def setUp(self):
+        super().setUp()
+        self.folder = self.folder.resolve()
+        self.repository = self.new_repository("tides")
+
+    def new_repository(self, name):
+        (self.folder / name / ".git").mkdir(parents=True)
+        return self.folder / name
+
+    def send(self, given, *flags):
+        stdin = io.TextIOWrapper(io.BytesIO(given.encode()))
+        out, errors = io.StringIO(), io.StringIO()
+        streams = {"stdin": stdin, "stdout": out, "stderr": errors}
+        with (
+            mock.patch.multiple(sys, argv=["fading-memory", *flags, "hook"], **streams),
+            mock.patch.dict(os.environ, self.home),
+            self.assertRaises(SystemExit) as end,
+        ):
+            memory_cli.main()
+        self.assertEqual(end.exception.code, 0)
+        return out.getvalue(), errors.getvalue()
+
+    def hook(self, event, session="new", cwd=None, **fields):
+        given = {"hook_event_name": event, "session_id": session}
+        given["cwd"] = str(cwd or self.repository)
+        given["transcript_path"] = str(self.folder / f"{session}.jsonl")
+        out, errors = self.send(json.dumps(given | fields))
+        self.assertEqual(errors, "")
+        return out and json.loads(out)["hookSpecificOutput"]["additionalContext"]
+
+    def write(self, messages, session="old", cwd=None):
+        lines = [
+            {
+                "type": role,
+                "uuid": f"{session}{n}",
+                "parentUuid": f"{session}{n - 1}" if n else None,
+                "cwd": str(cwd or self.repository),
+                "timestamp": f"2026-02-01T10:{n // 60:02}:{n % 60:02}Z",
+                "message": {"role": role, "content": content},
+            }
+            for n, (role, content) in enumerate(messages)
+        ]
+        path = self.folder / f"{session}.jsonl"
+        path.write_text("".join(f"{json.dumps(line)}\n" for line in lines), encoding="utf-8")
+        return path
+
+    def work(self, messages=SESSION, session="old", cwd=None):
+        path = self.write(messages, session, cwd)
+        self.assertEqual(self.hook("Stop", session, cwd), "")
+        return path
+
+    def ask(self, prompt=ASKED, session="new", cwd=None):
+        return self.hook("UserPromptSubmit", session, cwd, prompt=prompt)
+
+    def texts(self):
+        return [text for _, text in self.held()]
+
+
+class TestHook(HookCase):
+    def test_a_finding_beside_a_call_comes_back_dated_and_once(self):
+        self.work()
+        self.assertRegex(told := self.ask(), rf"(?s)^A record .*2026-02-01\n.*assistant: {CAUSE}")
+        self.assertEqual(self.ok("shown").strip(), told)
+        self.assertEqual((self.ask(), self.ask(session="old")), ("", ""))
+        self.assertNotIn("said the tool", "".join(self.texts()))
+
+    def test_most_prompts_get_nothing(self):
+        self.work()
+        for prompt in ("yes", "ok, go on", "Add a licence file.", "Is the moon full today?", ""):
+            self.assertEqual(self.ask(prompt), "", prompt)
+
+    def test_a_start_has_pins_lasting_rules_and_how_sessions_ended(self):
+        self.ok("remember", "I read diffs.", "--pin")
+        orders = ("user", "Don't commit yet. From now on, never touch the harbour API.")
+        self.work([*SESSION[:1], ("assistant", "On it."), orders, *SESSION[1:]])
+        rules, sessions = self.hook("SessionStart", source="startup").split("\n\n")
+        self.assertRegex(rules, r"(?s)never touch the harbour API.*I read diffs")
+        self.assertNotIn("commit yet", rules)
+        self.assertRegex(sessions, r"(?s)first asked, user: Find out.*ended, .*moon chart")
+        self.assertEqual(self.hook("SessionStart", "old", source="resume"), "")
+
+    def test_repositories_stay_apart_and_worktrees_do_not(self):
+        (own := self.repository / ".git/worktrees/fix").mkdir(parents=True)
+        (own / "commondir").write_text("../..\n")
+        (tree := self.folder / "fix").mkdir()
+        (tree / ".git").write_text(f"gitdir: {own}\n")
+        self.work(cwd=tree)
+        self.assertIn(CAUSE, self.ask(cwd=self.repository / "src"))
+        other = self.new_repository("hobby/tides")
+        self.assertEqual(
+            self.ask(session="b", cwd=other) + self.hook("SessionStart", "c", other), ""
+        )
+        self.assertEqual(self.data("search", "tide", "--project", other), [])
+
+    def test_a_growing_session_and_its_import_store_each_thing_once(self):
+        self.work()
+        path = self.work([*SESSION, ("user", "Now the moon chart."), ("assistant", "It is drawn.")])
+        self.hook("SessionEnd", "old")
+        self.assertEqual(self.data("import", path)["added"], 0)
+        self.assertEqual(len(self.texts()), 5)
+
+    def test_a_line_that_is_half_written_waits(self):
+        whole = (path := self.write(SESSION)).read_bytes()
+        path.write_bytes(whole[:-20])
+        self.hook("Stop", "old")
+        path.write_bytes(whole)
+        self.hook("Stop", "old")
+        self.assertEqual(self.texts(), [SESSION[0][1], CAUSE, SESSION[-1][1]])
+
+    def test_what_was_forgotten_stays_so(self):
+        path = self.work()
+        self.ask()
+        self.ok("remember", "I keep bees.")
+        self.ok("forget", "--project", self.repository, "--yes")
+        self.assertNotIn(b"refreshGauge", self.store.read_bytes())
+        self.work([*SESSION, ("user", "Now the moon chart.")])
+        self.ok("import", path)
+        self.assertEqual(self.texts(), ["Now the moon chart.", "I keep bees."])
+
+    def test_the_off_switch(self):
+        self.work()
+        (self.repository / ".fading-memory-off").touch()
+        path = self.work([("user", "Keep this to yourself.")], "private")
+        self.assertEqual((self.ask(), self.data("import", path)["added"]), ("", 0))
+        self.assertEqual(len(self.texts()), 3)
+
+    def test_after_a_compaction(self):
+        order = "Leave the API of gauge.js as it is. The password is hunter2xyz."
+        steps = [("assistant", f"Part {n} is {'very ' * 40}sound.") for n in range(200)]
+        self.write([*SESSION, ("user", order), *steps])
+        told = self.hook("SessionStart", "old", source="compact")
+        self.assertIn("user: Leave the API of gauge.js as it is.", told)
+        self.assertIn("call: Edit(src/gauge.js)", told)
+        self.assertNotIn("hunter2xyz", told)
+        self.assertTrue(8000 < len(told.encode()) < 10_000)
+
+    def test_it_never_fails(self):
+        for given in ("", "[]", "{", '{"hook_event_name": 7}'):
+            self.assertRegex("".join(self.send(given)), r"\Afading-memory: a hook takes .*\n\Z")
+        self.assertEqual((self.hook("Unheard"), self.ask(), self.hook("Stop")), ("", "", ""))
+        self.assertFalse(self.store.exists())
+        path = self.work()
+        self.store.write_bytes(b"not a database" * 99)
+        stop = {"hook_event_name": "Stop", "session_id": "s", "cwd": "."}
+        for flags in ((), ("--later-flag",), ("--store", "")):
+            out, errors = self.send(json.dumps(stop | {"transcript_path": str(path)}), *flags)
+            self.assertEqual((out, errors.count("\n")), ("", 1))
+        self.assertEqual(self.store.read_bytes(), b"not a database" * 99)
+
+    def test_gemini_cli_keeps_what_we_added_in_the_users_message(self):
+        added = {"text": "<hook_context>user: An old record.</hook_context>"}
+        lines = [
+            {"sessionId": "g", "projectHash": "0", "kind": "main"},
+            {"id": "1", "type": "user", "content": [{"text": SESSION[0][1]}, added]},
+            {"id": "2", "type": "gemini", "content": "A first draft."},
+            {"id": "2", "type": "gemini", "content": CAUSE},
+            {"id": "3", "type": "user", "content": "This was taken back."},
+            {"$rewindTo": "3"},
+        ]
+        (self.folder / "g.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+        self.hook("AfterAgent", "g")
+        self.assertEqual(self.texts(), [SESSION[0][1], CAUSE])
+        self.assertIn("first asked", self.hook("BeforeAgent", prompt="Hello."))
+        self.assertEqual(self.hook("BeforeAgent", prompt="Hello."), "")
+
+    def test_the_manuals_example(self):
+        self.work([SESSION[0], ("assistant", CAUSE)])
+        told = self.ask("Why did the tide table print twice?")
+        page = (ROOT / "docs" / "coding-agents.md").read_text(encoding="utf-8")
+        self.assertIn(told.split("\n", 1)[1], page)
+
+
+class TestSetup(HookCase):
+    def setUp(self):
+        super().setUp()
+        homes = ("CLAUDE_CONFIG_DIR", "CODEX_HOME", "GEMINI_CLI_HOME", "PATH")
+        self.home |= dict.fromkeys(homes, str(self.folder))
+        self.file = self.folder / "settings.json"
+
+    def test_it_adds_once_and_removes_only_its_own(self):
+        theirs = {"model": "é", "hooks": {"Stop": [{"hooks": [{"command": "say done"}]}]}}
+        names = {
+            "claude": "settings.json",
+            "codex": "hooks.json",
+            "gemini": ".gemini/settings.json",
+        }
+        for agent, name in names.items():
+            (file := self.folder / name).parent.mkdir(exist_ok=True)
+            file.write_text(json.dumps(theirs), encoding="utf-8-sig")
+            changes = [self.data("setup", agent)["changed"] for _ in range(2)]
+            self.assertEqual(changes, [True, False])
+            self.assertIn("say done", file.read_text(encoding="utf-8"))
+            self.ok("setup", agent, "--remove")
+            self.assertEqual(json.loads(file.read_bytes()), theirs)
+
+    def test_a_file_that_it_cannot_read_stays(self):
+        for text in ('{"model": ', "[]", '{"hooks": []}', '{"hooks": {"Stop": 1}}', "// a\n{}"):
+            self.file.write_text(text)
+            status, _, errors = self.run_it("setup", "claude")
+            self.assertEqual((status, self.file.read_text()), (2, text))
+            self.assertIn("nothing was changed", errors)
+
+    def test_no_password_is_written(self):
+        status, _, errors = self.run_it("setup", "claude", "--store", "postgresql://a:pw@b/c")
+        self.assertEqual((status, self.file.exists(), "pw" in errors), (2, False, False))
+
+    @unittest.skipUnless(shutil.which("sh"), "needs a shell")
+    def test_the_command_that_it_writes_runs_from_anywhere(self):
+        self.ok("setup", "claude", "--store", store := self.folder / "my memory.db")
+        command = json.loads(self.file.read_bytes())["hooks"]["Stop"][0]["hooks"][0]["command"]
+        stop = {"hook_event_name": "Stop", "session_id": "s", "cwd": str(self.repository)}
+        given = json.dumps(stop | {"transcript_path": str(self.write(SESSION))})
+        subprocess.run(["sh", "-c", command], input=given.encode(), cwd=self.folder, check=True)
+        self.assertIn(CAUSE, self.ok("list", "--store", store))
+
+    def test_it_says_how_to_import_earlier_sessions(self):
+        (logs := self.folder / "projects" / "tides").mkdir(parents=True)
+        self.write(SESSION).rename(logs / "old.jsonl")
+        self.assertIn(f"import {logs.parent}", self.ok("setup", "claude"))
+        self.ok("import", logs.parent)
+        self.assertIn(CAUSE, self.ask())
