@@ -25,7 +25,6 @@ from statistics import fmean, median
 
 from baselines import POLICIES, RIVALS, contenders
 from data_loader import Conversation, load_histories, load_locomo
-from log_replay import TRIMMERS, Fit, History, Trimmer, measure, system_size, text_of
 from memory_context import MemoryContext
 from memory_engine import (
     FEATURES,
@@ -37,6 +36,8 @@ from memory_engine import (
     is_rule,
     recommended_engine,
 )
+from memory_logs_files import History
+from memory_replay import TRIMMERS, Fit, Trimmer, measure, system_size, text_of
 from memory_search import SearchIndex
 from memory_store import MemoryStore
 from metrics import (

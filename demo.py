@@ -16,12 +16,12 @@ from __future__ import annotations
 from dataclasses import replace
 from statistics import fmean
 
-import memory_replay
 from baselines import LRU, POLICIES, Factory
 from data_loader import Conversation, conversations_in
+from memory_cli import replay_arguments
 from memory_engine import recommended_engine
 from memory_logs import LOCOMO
-from memory_replay_arguments import add_arguments, check_page
+from memory_replay_report import check_page, opened, show, usual_room
 from metrics import evidence_held, frr
 from report import (
     Block,
@@ -139,16 +139,16 @@ def _show(blocks: list[Block], page: str | None) -> None:
 
 def main() -> None:
     parser = make_parser(__doc__)
-    add_arguments(parser, "a chat log, or a LoCoMo file", "2000 beyond the system prompt")
+    replay_arguments(parser, "a chat log, or a LoCoMo file", "2000 beyond the system prompt")
     parser.add_argument("--seed", type=int, default=0, help="for the generated session")
     parser.set_defaults(json=False)
     args = parser.parse_args()
     check_page(args)
-    log = memory_replay.opened(args.log) if args.log else None
+    log = opened(args.log) if args.log else None
     if log and (args.conversation or 1) > len(log.chats):
         parser.error(f"--conversation is {args.conversation}, and the file has {len(log.chats)}")
     if log and log.layout != LOCOMO:
-        memory_replay.show(log.layout, log.histories(), args, memory_replay.usual_room)
+        show(log.layout, log.histories(), args, usual_room)
     elif args.call or args.json:
         parser.error("--call and --json need an agent's log")
     elif log:

@@ -1,170 +1,513 @@
-"""The commands of `fading-memory` and their arguments."""
+"""The commands that read, change and fill one user's memory."""
 
 from __future__ import annotations
 
+import gc
+import json
 import logging
-from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
-from collections.abc import Callable
-from functools import partial
-from typing import NoReturn
+import os
+import sys
+from argparse import SUPPRESS, ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
+from datetime import datetime, timezone
+from functools import cache, partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
-import memory_cli_user as user
-import memory_hooks
-from memory_engine import ScoringError, __version__
-from memory_replay_arguments import add_arguments, check_page
-from memory_store import StoreError
-from memory_terminal import complain, positive, run
+from memory_logs import OWN_EXPORT, latest, read_log
+from memory_logs_files import Chat, history_of, name_of
+from memory_report import printable, progress, why_no_file
+from memory_user import (
+    MESSAGE_LIMIT,
+    STATEMENT_CHARS,
+    Account,
+    Terms,
+    UserMemory,
+    account_of,
+    check_size,
+    memories,
+    terms_of,
+    turns_in,
+    users,
+)
+from memory_user_asking import flat, label_of
+from memory_user_storing import Turn, read_export, turns_of
+from memory_user_tables import PINNED, Record, read_time
 
 __all__: list[str] = []  # for the library's own use
 
-_BAD_INPUT = 2  # the exit code
-_EXAMPLES = """examples:
-  fading-memory replay session.jsonl --max-tokens 32000
-  fading-memory remember "I moved to Berlin in May."
-  fading-memory prompt "Where do I live?"
-  fading-memory import conversations.json"""
-_YOUR_OWN = """That was an invented session. To see one of your own: fading-memory replay LOG
-Claude Code keeps its logs in ~/.claude/projects, and Codex in ~/.codex/sessions."""
-_ID = "as search and list print it"
-_TIME = "ISO 8601, such as 2026-05-20"
+DEFAULT = "me"  # the user
+OFF_SWITCH = ".fading-memory-off"  # a file in a project's main folder
+FILTERS = ("conversation", "about", "since", "until")
+_MODEL = "Xenova/all-MiniLM-L6-v2"
 
-Command = Callable[[Namespace], int | None]
+# ---- Which memory ------------------------------------------------------------------------------
 
 
-class _Parser(ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        complain(f"{message}; see {self.prog} --help")
-        self.exit(_BAD_INPUT)
-
-
-# These three load what they need when they run: `fit` and asyncio would slow every command's start.
-
-
-def _replay(args: Namespace) -> None:
-    import memory_replay
-    from memory_replay_example import example
-
-    check_page(args)
-    if args.log is None:
-        layout, histories = "the example, an invented coding session", [example()]
-    else:
-        log = memory_replay.opened(args.log)
-        layout, histories = log.layout, log.histories()
-    memory_replay.show(layout, histories, args, memory_replay.telling_room)
-    if args.log is None and not args.json:
-        print(f"\n{_YOUR_OWN}")
-
-
-def _import(args: Namespace) -> None:
-    from memory_cli_import import import_logs
-
-    import_logs(args)
-
-
-def _serve(args: Namespace) -> None:
-    from memory_mcp import serve
-
-    serve(lambda: user.opened(args, creates=True, searches=True))
-
-
-def _filter_options(parser: ArgumentParser) -> ArgumentParser:
+def memory_options(parser: ArgumentParser, is_main: bool = False) -> ArgumentParser:
+    """Only the main parser has their defaults, so they can stand before a command or after it."""
     add = parser.add_argument
-    add("--conversation", metavar="ID", help="only those of this conversation, as show names it")
-    add("--about", metavar="WORDS", help="the whole of each exchange that has these words")
-    add("--since", metavar="TIME", help=f"from this time on, in {_TIME}")
-    add("--until", metavar="TIME", help="up to this time")
-    return parser
-
-
-def _parser() -> ArgumentParser:
-    parser = _Parser(
-        prog="fading-memory",
-        description="Keep a conversation within its budget, and remember a user, with no model.",
-        epilog=_EXAMPLES,
-        formatter_class=RawDescriptionHelpFormatter,
-    )
-    parser.set_defaults(command=lambda _: parser.print_help())
-    user.memory_options(parser, is_main=True)
-    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-
-    def command(name: str, does: Command, about: str) -> ArgumentParser:
-        own = commands.add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.")
-        own.set_defaults(command=does)
-        return own if does is _replay else user.memory_options(own)
-
-    add_arguments(
-        command("replay", _replay, "show what fit would cost, lose and send on a log"),
-        "from Claude Code, Codex, ChatGPT or a provider's API, or - for stdin; default: an example",
-        "about a quarter of the largest prompt",
-    )
-
-    add = command("remember", user.remember, "store a text, word for word").add_argument
-    add("text", nargs="+", metavar="TEXT", help="or - for stdin")
-    add("--key", help="a name for what it is about; it replaces the last text with that key")
-    add("--pin", action="store_true", help="put it in every prompt")
-    add("--time", help=f"when it was said, in {_TIME}; default: now")
-    add("--expires", metavar="TIME", help="when it stops being true")
-
-    add = command("search", user.search, "list the memories that match, best first").add_argument
-    add("query", nargs="+", metavar="QUERY")
-    add("--limit", type=positive, default=10, metavar="N", help="default: %(default)s")
-
-    add = command("prompt", user.prompt, "print the text for a system prompt").add_argument
-    add("request", nargs="*", metavar="REQUEST", help="what the user asks now")
-    add("--max-tokens", type=positive, default=1000, metavar="N", help="default: %(default)s")
-
-    _filter_options(command("list", user.list_all, "list the memories, oldest first"))
-
-    add = command("show", user.show, "print a memory with what was said around it").add_argument
-    add("id", metavar="ID", help=_ID)
-    add("--max-tokens", type=positive, default=1000, metavar="N", help="default: %(default)s")
-
-    for name, about in (("pin", "put a memory in every prompt"), ("unpin", "undo a pin")):
-        own = command(name, partial(user.set_pin, is_pinned=name == "pin"), about)
-        own.add_argument("id", metavar="ID", help=_ID)
-
-    add = _filter_options(command("forget", user.forget, "erase memories for good")).add_argument
-    add("ids", nargs="*", metavar="ID", help=_ID)
-    add("--yes", action="store_true", help="do not show what would go, and ask first")
-
-    command("users", user.list_users, "list those who have a memory in the store")
-    command("export", user.export, "print all that is stored of the user, as JSON for import")
-
-    add = command("erase", user.erase, "erase all that is stored of the user").add_argument
-    add("--yes", action="store_true", help="do not ask first")
-
-    add = command("import", _import, "store a log's conversations, with their dates").add_argument
+    add("--user", default=SUPPRESS, metavar="ID", help=f"whose memory; default: {DEFAULT}")
     add(
-        "logs",
-        nargs="+",
-        metavar="LOG",
-        help="an unzipped ChatGPT or Claude.ai export, any log, or what export printed",
+        "--store",
+        default=SUPPRESS,
+        metavar="FILE",
+        help="a SQLite file, or a postgresql:// URL; default: $FADING_MEMORY_STORE, or a file in "
+        "your data folder",
     )
-    add("--time", help=f"for conversations that have no date, in {_TIME}; default: now")
-
-    command("mcp", _serve, "serve the memory to an MCP client, over stdio")
-
-    add = command(
-        "setup", memory_hooks.setup, "have a coding agent remember each repository"
-    ).add_argument
-    add("agent", choices=("claude", "codex", "gemini"))
-    add("--remove", action="store_true", help="take our hooks and server out again")
-    command("hook", lambda _: None, "what a coding agent runs at its events, as setup has it do")
-    command("shown", memory_hooks.shown, "print what the hook added in the latest session")
+    add(
+        "--embed",
+        default=SUPPRESS,
+        action="store_true",
+        help="search by meaning too, with a small local model; or set FADING_MEMORY_EMBED=1",
+    )
+    add(
+        "--project",
+        default=SUPPRESS,
+        metavar="FOLDER",
+        help="only that repository's memories, and those of none",
+    )
+    add("--json", default=SUPPRESS, action="store_true", help="print JSON")
+    if is_main:
+        store, embed = (os.environ.get(f"FADING_MEMORY_{name}", "") for name in ("STORE", "EMBED"))
+        parser.set_defaults(user=DEFAULT, store=store or None, embed=embed not in ("", "0"))
+        parser.set_defaults(project=None, json=False)
     return parser
 
 
-def _dispatch() -> int | None:
-    args = _parser().parse_args()
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("memory_terminal").setLevel(logging.INFO)  # progress, when not at a terminal
-    command: Command = args.command
+def _data_folder() -> Path:
+    given, usual = {
+        "win32": ("LOCALAPPDATA", "~/AppData/Local"),
+        "darwin": ("XDG_DATA_HOME", "~/Library/Application Support"),
+    }.get(sys.platform, ("XDG_DATA_HOME", "~/.local/share"))
+    return Path(os.environ.get(given) or os.path.expanduser(usual), "fading-memory")
+
+
+def project_of(folder: str) -> str:
+    """A repository's main folder, from any of its worktrees and subfolders. Or else the folder."""
+    start = Path(os.path.expanduser(folder)).resolve()
+    for parent in (start, *start.parents):
+        if (git := parent / ".git").is_dir():
+            return str(parent)
+        if git.is_file():  # a worktree's names its common folder. A submodule's does not
+            own = parent / os.fsdecode(git.read_bytes()).removeprefix("gitdir:").strip()
+            if not (own / "commondir").is_file():
+                return str(parent)
+            common = (own / os.fsdecode((own / "commondir").read_bytes()).strip()).resolve()
+            return str(common.parent if common.name == ".git" else common)
+    return str(start)
+
+
+def _is_url(args: Namespace) -> bool:
+    return str(args.store).startswith(("postgresql://", "postgres://"))
+
+
+def store_name(args: Namespace) -> str:
+    """A URL may hold a password, so it is never repeated."""
+    return "PostgreSQL" if _is_url(args) else str(_store_path(args))
+
+
+def _store_path(args: Namespace) -> Path:
+    if args.store is None:
+        return _data_folder() / "memory.db"
+    if not args.store or "://" in args.store:
+        raise ValueError("--store takes the path of a SQLite file, or a postgresql:// URL")
+    path = Path(os.path.expanduser(args.store))  # no shell reads an MCP client's configuration
+    if cause := why_no_file(path):
+        raise ValueError(f"cannot use {path} as the store: {cause}")
+    return path.absolute()  # so that no name is one of SQLite's own, as :memory: is
+
+
+def _check_extra(package: str, extra: str, user: str) -> None:
+    if find_spec(package) is None:
+        raise ValueError(f"{user} needs {package}; install the extra fading-memory[{extra}]")
+
+
+def _connection(url: str) -> Any:
+    _check_extra("psycopg", "postgres", "a PostgreSQL store")
+    import psycopg
+
     try:
-        return command(args)
-    except (StoreError, ScoringError) as error:
-        raise ValueError(error) from None
+        return psycopg.connect(url, autocommit=True)
+    except psycopg.OperationalError as error:
+        raise ValueError(f"PostgreSQL: {flat(str(error))}") from None
+    except psycopg.Error:  # its message would repeat the URL
+        raise ValueError("--store is not a valid postgresql:// URL") from None
 
 
-def run_command() -> NoReturn:
-    run(_dispatch, on_error=_BAD_INPUT)
+@contextmanager
+def store_of(args: Namespace, creates: bool) -> Iterator[Any]:
+    """A command that adds nothing leaves no new file behind, and gets None."""
+    if _is_url(args):
+        with closing(_connection(args.store)) as connection:
+            yield connection
+    elif (path := _store_path(args)).exists() or creates:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        yield path
+    else:
+        yield None
+
+
+@cache
+def _model() -> Any:
+    from fastembed import TextEmbedding
+    from fastembed.common.model_description import ModelSource, PoolingType
+
+    source, file = ModelSource(hf=_MODEL), "onnx/model.onnx"
+    TextEmbedding.add_custom_model(_MODEL, PoolingType.MEAN, True, source, 384, model_file=file)
+    return TextEmbedding(_MODEL, cache_dir=str(_data_folder() / "models"))
+
+
+def _embed(texts: list[str]) -> list[list[float]]:
+    return [vector.tolist() for vector in _model().embed(texts)]
+
+
+@contextmanager
+def opened(args: Namespace, creates: bool = False, searches: bool = False) -> Iterator[UserMemory]:
+    """With `--embed`, a search first embeds what was stored without it."""
+    if args.embed:
+        _check_extra("fastembed", "embed", "--embed")
+    embed = _embed if args.embed else None
+    project = None if args.project is None else project_of(args.project)
+    with (
+        store_of(args, creates) as store,
+        UserMemory(args.user, store, project=project, embed=embed) as memory,
+    ):
+        if embed and searches:
+            account_of(memory).embed_the_rest()
+        yield memory
+
+
+# ---- What is printed ---------------------------------------------------------------------------
+
+
+def _nothing(args: Namespace, what: str) -> str:
+    if _is_url(args) or _store_path(args).exists():
+        return f"{what} for the user {args.user!r} in {store_name(args)}"
+    return f"{what} and {store_name(args)} does not exist"
+
+
+def answer(args: Namespace, data: object, text: str) -> None:
+    if args.json:
+        print(json.dumps(data, indent=1, default=datetime.isoformat))
+    elif text:
+        print(printable(text))
+
+
+def counted(number: int, one: str, several: str = "") -> str:
+    return f"{number:,} {one if number == 1 else several or one + 's'}"
+
+
+def _line(record: Record) -> str:
+    marks = ["pinned"] if record.standing == PINNED else []
+    marks += [f"until {record.expires[:10]}"] if record.expires else []
+    speaker = " ".join([label_of(record), *(f"({mark})" for mark in marks)])
+    return f"{record.mem_id}  {record.day}  {speaker}: {flat(record.text)}"
+
+
+def _show(args: Namespace, records: list[Record], if_none: str = "") -> None:
+    answer(args, list(map(asdict, memories(records))), "\n".join(map(_line, records)))
+    if if_none and not records:
+        _remark(args, if_none)
+
+
+def _remark(args: Namespace, what: str) -> None:
+    """Silence would hide a wrong `--user` or `--store`."""
+    if not args.json:
+        print(printable(_nothing(args, what)), file=sys.stderr)
+
+
+def agrees(question: str) -> bool:
+    print(printable(f"{question} [y/N] "), end="", file=sys.stderr, flush=True)
+    if not (reply := sys.stdin.readline()):
+        raise ValueError("no answer; give --yes to erase without being asked")
+    return reply.strip().lower() in ("y", "yes")
+
+
+# ---- The commands ------------------------------------------------------------------------------
+
+
+def remember(args: Namespace) -> None:
+    """What somebody asks to have remembered is one lasting memory, unless it is long."""
+    text = sys.stdin.read() if args.text == ["-"] else " ".join(args.text)
+    if not text.strip():
+        raise ValueError("the text is empty")
+    turns = turns_in(text, read_time("time", args.time))
+    terms = terms_of("text", None, args.key, args.pin, args.expires)
+    is_one = len(text) <= STATEMENT_CHARS or args.pin or args.key is not None
+    with opened(args, creates=True) as memory:
+        _show(args, account_of(memory).store(turns, terms._replace(is_one=is_one)))
+
+
+def search(args: Namespace) -> None:
+    with opened(args, searches=True) as memory:
+        found = account_of(memory).matches(" ".join(args.query), args.limit, read_time("", None))
+    _show(args, found, "nothing matches")
+
+
+def _filters(args: Namespace) -> list[str | None]:
+    return [getattr(args, name) for name in FILTERS]
+
+
+def _is_filtered(args: Namespace) -> bool:
+    return any(given is not None for given in _filters(args))
+
+
+def list_all(args: Namespace) -> None:
+    with opened(args, searches=args.about is not None) as memory:
+        found = account_of(memory).chosen(*_filters(args))
+    _show(args, found, "nothing matches" if _is_filtered(args) else "nothing is stored")
+
+
+def prompt(args: Namespace) -> None:
+    with opened(args, searches=True) as memory:
+        text = memory.prompt(" ".join(args.request), args.max_tokens)
+    answer(args, {"prompt": text}, text)
+    if not text:
+        _remark(args, f"nothing to show in {args.max_tokens:,} tokens")
+
+
+def _check_ids(args: Namespace, memory: UserMemory, ids: list[str]) -> None:
+    if unknown := [mem_id for mem_id in ids if not memory.history(mem_id)]:
+        raise ValueError(_nothing(args, f"there is no memory {unknown[0]!r:.40}"))
+
+
+def show(args: Namespace) -> None:
+    with opened(args) as memory:
+        _check_ids(args, memory, [args.id])
+        layers, text = memory.history(args.id), memory.around(args.id, args.max_tokens)
+    (own,) = (layer for layer in layers if layer.mem_id == args.id)
+    lines = [f"In the conversation {own.conversation!r}:"] if own.conversation else []
+    lines.append(text or f"It does not fit in {args.max_tokens:,} tokens.")
+    if len(layers) > 1:
+        lines += ["", "Its layers, oldest first:"]
+        lines += [f"{layer.mem_id}  {layer.time.date()}  {flat(layer.text)}" for layer in layers]
+    data = {"memory": asdict(own), "around": text, "layers": list(map(asdict, layers))}
+    answer(args, data, "\n".join(lines))
+
+
+def set_pin(args: Namespace, is_pinned: bool) -> None:
+    with opened(args) as memory:
+        _check_ids(args, memory, [args.id])
+        account_of(memory).set_pin(args.id, is_pinned)
+    done = "pinned" if is_pinned else "unpinned"
+    answer(args, {done: args.id}, f"{done.capitalize()} {args.id}.")
+
+
+def forget(args: Namespace) -> int:
+    ids = list(dict.fromkeys(args.ids))
+    if bool(ids) == _is_filtered(args) and (ids or args.project is None):
+        raise ValueError(
+            "give either ids, or --conversation, --about, --since, --until or --project"
+        )
+    with opened(args, searches=args.about is not None) as memory:
+        _check_ids(args, memory, ids)
+        if not ids:
+            found = account_of(memory).chosen(*_filters(args))
+            found = [record for record in found if record.project or args.project is None]
+            ids = [record.mem_id for record in found]
+            question = "\n".join([*map(_line, found), f"Forget {_memories(len(ids))}?"])
+            if ids and not args.yes and not agrees(question):
+                answer(args, {"forgotten": []}, "Nothing was forgotten.")
+                return 1
+        account_of(memory).forget(ids)
+    answer(args, {"forgotten": ids}, f"Forgot {_memories(len(ids))}.")
+    return 0
+
+
+def _memories(number: int) -> str:
+    return counted(number, "memory", "memories")
+
+
+def erase(args: Namespace) -> int:
+    if args.project is not None:
+        raise ValueError("erase takes the whole user; for one project, use forget --project")
+    with opened(args) as memory:
+        held = len(memory.all())
+        what = f"{_memories(held)} of the user {args.user!r}"
+        if held and not args.yes and not agrees(f"Erase {what} in {store_name(args)}?"):
+            answer(args, {"erased": 0}, "Nothing was erased.")
+            return 1
+        memory.erase()
+    answer(args, {"erased": held}, f"Erased {what}.")
+    return 0
+
+
+def export(args: Namespace) -> None:
+    with opened(args) as memory:
+        data = memory.export()
+    print(json.dumps(data, indent=1, allow_nan=False))
+    if not data["memories"]:
+        _remark(args, "nothing is stored")
+
+
+def list_users(args: Namespace) -> None:
+    with store_of(args, creates=False) as store:
+        found = users(store)
+    answer(args, found, "\n".join(map(flat, found)))
+    if not (found or args.json):
+        print(printable(f"nobody has a memory in {store_name(args)}"), file=sys.stderr)
+
+
+# ---- Importing logs, each message under its own date --------------------------------------------
+
+_LOG = logging.getLogger(__name__)
+_LEAST_MILLISECONDS = 1e11  # as seconds, this is in the year 5138
+
+
+@dataclass
+class _Conversation:
+    turns: list[Turn]
+    is_dated: bool
+    project: str | None
+
+    @property
+    def start(self) -> datetime:
+        return datetime.fromisoformat(self.turns[0].time)
+
+    @property
+    def terms(self) -> Terms:
+        """It is named by its opening, so that a later export, which may continue it, finds it."""
+        first = f"import {self.turns[0].mark}"
+        if self.is_dated:
+            return Terms("log", f"{first} {self.start.timestamp():.0f}")
+        name = " ".join([first, *(turn.mark for turn in self.turns[1:2])])
+        return Terms("undated log", name, earlier=[first])
+
+
+@dataclass
+class _Read:
+    """What some files hold."""
+
+    project: str | None  # for the conversations that name no folder
+    talks: list[_Conversation] = field(default_factory=list)
+    exports: list[Any] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+    private: int = 0  # conversations that are left out
+
+
+def _time_of(value: Any) -> datetime | None:
+    """ISO 8601, or Unix time in seconds or milliseconds."""
+    with suppress(ValueError, OverflowError, OSError):
+        if isinstance(value, str):
+            return read_time("time", value)
+        if isinstance(value, (int, float)) and value > 1:
+            seconds = value / 1000 if value > _LEAST_MILLISECONDS else value
+            return datetime.fromtimestamp(seconds, timezone.utc)
+    return None
+
+
+def conversation_of(chat: Chat, fallback: datetime, project: str | None = None) -> _Conversation:
+    """A message with no time has that of the one before it, or else the first that there is."""
+    given = [_time_of(said.time) for said in chat]
+    times = [next(filter(None, given), fallback)]
+    for time in given:
+        times.append(time or times[-1])
+    turns = turns_of(history_of(chat), remarks=project is not None)
+    for turn in turns:
+        check_size(f"message {turn.index}", turn.text, MESSAGE_LIMIT)
+        turn.time = times[1 + turn.index].isoformat()
+    return _Conversation(turns, any(given), project)
+
+
+def sessions_in(folder: Path) -> list[str]:
+    """The transcripts that a coding agent keeps there, without those of its subagents."""
+    files = [*folder.rglob("*.jsonl"), *folder.rglob("session-*.json")]
+    return sorted(str(file) for file in files if file.parent.name != "subagents")
+
+
+def _files(path: str) -> list[str]:
+    """A folder stands for the conversations of the export in it, or else for its transcripts."""
+    if not os.path.isdir(path):
+        return [path]
+    if not (
+        found := sorted(map(str, Path(path).glob("conversations*.json"))) or sessions_in(Path(path))
+    ):
+        raise ValueError(f"{path}: is a folder with no conversations.json and no transcript")
+    return found
+
+
+def _read(path: str, fallback: datetime, found: _Read) -> None:
+    try:
+        log = read_log(path, partial(progress, label="checking"), keeps_exports=True)
+    except ValueError as error:
+        found.errors.append(str(error))
+        return
+    if log.layout == OWN_EXPORT:
+        found.exports += [export for _, export in log.samples]
+    for number, chat in enumerate(progress(latest(log.chats), "reading"), 1):
+        try:
+            project = project_of(chat[0].folder) if chat[0].folder else found.project
+            if chat[0].is_private or (project and Path(project, OFF_SWITCH).exists()):
+                found.private += 1
+            elif (talk := conversation_of(chat, fallback, project)).turns:
+                found.talks.append(talk)
+        except ValueError as error:
+            found.errors.append(f"{name_of(path)}, conversation {number}: {error}")
+
+
+def _read_all(paths: list[str], fallback: datetime, project: str | None) -> _Read:
+    """Oldest first. What cannot be read does not keep the rest from being stored."""
+    gc.set_threshold(100_000)  # a log is many objects and little garbage
+    found = _Read(project)
+    for path in progress(paths, "files"):
+        _read(path, fallback, found)
+    if not (found.talks or found.exports or found.private):
+        raise ValueError([*found.errors, "the log has no words of a user or a model"][0])
+    for error in found.errors:
+        _LOG.warning("warning: left out %s", error)
+    found.talks.sort(key=lambda talk: talk.start)
+    return found
+
+
+def _restore(args: Namespace, found: _Read) -> None:
+    if found.talks or len(found.exports) > 1:
+        raise ValueError("an export of a memory is imported alone, before any log")
+    read_export(found.exports[0])  # so that a damaged one leaves no new file behind
+    with opened(args, creates=True) as memory:
+        before = len(memory.all())
+        memory.restore(found.exports[0])
+        added = len(memory.all()) - before
+    text = f"Restored {counted(added, 'memory', 'memories')} to {store_name(args)}."
+    answer(args, {"conversations": 0, "added": added, "undated": 0}, text)
+
+
+def _store(account: Account, talk: _Conversation) -> int:
+    account = replace(account, project=talk.project)
+    if talk.project:
+        account.label_earlier(talk.turns, talk.terms)
+    return len(account.store(talk.turns, talk.terms))
+
+
+def import_logs(args: Namespace) -> None:
+    """Each conversation is stored whole or not at all, so a stopped import can be run again."""
+    path, fallback = store_name(args), read_time("--time", args.time)
+    found = _read_all(
+        [file for log in args.logs for file in _files(log)],
+        fallback,
+        args.project and project_of(args.project),
+    )
+    if found.exports:
+        _restore(args, found)
+        return
+    talks = found.talks
+    with opened(args, creates=True) as memory:
+        added = [_store(account_of(memory), talk) for talk in progress(talks, "storing")]
+    changed = [talk for talk, count in zip(talks, added) if count]
+    undated = sum(not talk.is_dated for talk in changed)
+    lines = [f"Nothing is new in {counted(len(talks), 'conversation')}."]
+    if changed:
+        lines = [
+            f"Added {counted(sum(added), 'memory', 'memories')} from {len(changed):,} of "
+            f"{counted(len(talks), 'conversation')} to {path}."
+        ]
+    if undated:
+        lines.append(f"{counted(undated, 'conversation')} had no date, and got {fallback.date()}.")
+    if found.private:
+        left = counted(found.private, "conversation")
+        lines.append(f"Left out {left}: a subagent's, not to be remembered, or switched off.")
+    data = {"conversations": len(talks), "added": sum(added), "undated": undated}
+    answer(args, data, "\n".join(lines))

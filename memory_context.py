@@ -31,13 +31,20 @@ from memory_fit_choice import NoRoom
 from memory_fit_planner import Plan, Planner, Summarizer
 from memory_fit_recall import RECALL_ARGUMENTS, RECALL_DESCRIPTION, RECALL_TOOL, Archive
 from memory_fit_writing import Settings
-from memory_messages import MESSAGE_TOKENS, Entry, Message, MessageError, common_length, size
-from memory_messages_chat import with_own_reasoning
-from memory_messages_copies import plain
-from memory_messages_formats import read, snapshot, without_thinking, write
-from memory_messages_groups import Group, regroup
-from memory_messages_meter import Meter
-from memory_messages_tools import declared, system_text, tools_text
+from memory_messages import (
+    MESSAGE_TOKENS,
+    Entry,
+    Message,
+    MessageError,
+    common_length,
+    declared,
+    plain,
+    size,
+    system_text,
+    tools_text,
+)
+from memory_messages_formats import read, snapshot, with_own_reasoning, without_thinking, write
+from memory_messages_groups import Group, Meter, regroup
 
 __all__ = ["MemoryContext"]
 

@@ -15,8 +15,7 @@ from functools import cached_property, lru_cache
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
-from memory_messages import Part, Result, arguments_parts
-from memory_messages_copies import parsed
+from memory_messages import Part, Result, arguments_parts, parsed
 from memory_messages_groups import Group
 from memory_secrets import is_secret_field, is_secret_name, one_line
 from memory_text import SCAN_LIMIT, Span, clip, line_at

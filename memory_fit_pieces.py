@@ -26,11 +26,8 @@ from memory_fit_writing import (
     stored_count,
     stored_lines,
 )
-from memory_messages import Entry, Part, size
-from memory_messages_copies import Number
-from memory_messages_groups import Group
-from memory_messages_notes import split_thinking
-from memory_messages_order import repaired
+from memory_messages import Entry, Number, Part, size
+from memory_messages_groups import Group, repaired, split_thinking
 from memory_ranking import Passage, passages
 from memory_search import terms_of
 from memory_secrets import is_secret_field, is_secret_name, masked, one_line

@@ -20,8 +20,7 @@ from weakref import WeakKeyDictionary
 from memory_fit_choice import Draft, Finder, History, NoRoom, Repetition, arrival_tokens, compact
 from memory_fit_pieces import Piece, Step
 from memory_fit_writing import SUMMARY, Form, Settings, water_level
-from memory_messages import Entry, common_length, size
-from memory_messages_copies import dump
+from memory_messages import Entry, common_length, dump, size
 from memory_messages_groups import Group
 from memory_secrets import masked
 from memory_text import clip

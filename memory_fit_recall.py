@@ -10,8 +10,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from memory_messages import Message, Part, arguments_parts, common_length
-from memory_messages_groups import Group, Place
-from memory_messages_meter import Meter
+from memory_messages_groups import Group, Meter, Place
 from memory_ranking import Hit, Index, Passage, Ranking, Voice, matching_spans, passages
 from memory_text import Span, clip
 

@@ -14,11 +14,8 @@ from typing import Any, NamedTuple
 
 from memory_fit_calls import FENCE, Kind, command_in, json_error
 from memory_fit_recall import RECALL_TOOL, shorter_page
-from memory_messages import MESSAGE_TOKENS, Entry, Part, Path, size
-from memory_messages_copies import Number, dump, parsed
-from memory_messages_groups import Group
-from memory_messages_meter import Meter
-from memory_messages_order import Page, between_turns, repaired, reseated
+from memory_messages import MESSAGE_TOKENS, Entry, Number, Part, Path, dump, parsed, size
+from memory_messages_groups import Group, Meter, Page, between_turns, repaired, reseated
 from memory_secrets import one_line
 from memory_text import Span, clip, end_before, start_after
 

@@ -20,20 +20,26 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
 import memory_user_asking as asking
-from memory_cli_user import (
+from memory_cli_commands import (
     DEFAULT,
     OFF_SWITCH,
     agrees,
     answer,
+    conversation_of,
+    import_logs,
     memory_options,
     project_of,
+    sessions_in,
     store_name,
     store_of,
 )
 from memory_engine import estimate_tokens
-from memory_messages_harness import own_words
+from memory_logs import read_sessions
+from memory_logs_files import history_of
+from memory_messages_groups import Group, Meter, regroup
 from memory_secrets import masked
 from memory_store import MemoryStore
+from memory_text import own_words
 from memory_user import QUERY_LIMIT, Account, Terms, UserMemory, account_of
 from memory_user_storing import read_all
 from memory_user_tables import Record, Session, fingerprint, read_time
@@ -141,9 +147,6 @@ def _recall(
 
 def _store(account: Account, transcript: Path, session: Session) -> Session:
     """Only the lines that have been written since the last stop are read."""
-    from memory_cli_import import conversation_of
-    from memory_logs import read_sessions
-
     goes_on = session.conversation and _check_at(transcript, session.offset) == session.check
     chats, offset = read_sessions(transcript, session.offset if goes_on else 0)
     name = session.conversation if goes_on else None
@@ -162,9 +165,6 @@ def _check_at(transcript: Path, offset: int) -> int:
 
 def _after_compaction(transcript: Path) -> str:
     """The user's words, the model's findings and the changes, as `fit` would choose them."""
-    from memory_logs import read_sessions
-    from memory_logs_files import history_of
-
     heading = (
         "A record of this session before it was summarised, word for word and oldest first. "
         "[…] stands for what is left out."
@@ -180,8 +180,6 @@ def _words_and_changes(history: list[Any], most_bytes: int) -> str:
     from memory_fit_choice import Draft, History
     from memory_fit_pieces import Step
     from memory_fit_writing import Settings, indented
-    from memory_messages_groups import Group, regroup
-    from memory_messages_meter import Meter
 
     meter = Meter(lambda text: len(text.encode(errors="replace")), 0)
     messages, groups = read_all(history), list[Group]()
@@ -358,8 +356,6 @@ def _add_server(args: Namespace, agent: _Agent) -> str:
 
 
 def _offer_import(args: Namespace, agent: _Agent) -> None:
-    from memory_cli_import import import_logs, sessions_in
-
     if not (number := len(sessions_in(folder := agent.home / agent.logs))):
         return
     if sys.stdin.isatty() and agrees(f"Import the {number:,} earlier session file(s) in {folder}?"):

@@ -36,10 +36,9 @@ from memory_logs_files import (
     system_of,
     tool_call,
 )
-from memory_messages import MessageError
-from memory_messages_copies import dump
+from memory_messages import MessageError, dump
 from memory_messages_formats import read
-from memory_messages_harness import is_local_command, own_words
+from memory_text import is_local_command, own_words
 
 __all__: list[str] = []  # for the library's own use
 

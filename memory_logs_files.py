@@ -15,9 +15,8 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from memory_messages_copies import dump
-from memory_messages_formats import read
-from memory_messages_langchain import from_langchain
+from memory_messages import dump
+from memory_messages_formats import from_langchain, read
 
 __all__: list[str] = []  # for the library's own use
 

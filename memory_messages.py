@@ -1,21 +1,27 @@
-"""The neutral form of a message, whichever provider's it was, and what a format must offer.
-
-A `Message` is made of `Part`s that know where they came from. An `Entry` is one message of a plan:
-a message of the history with edits by path, or one of ours.
-"""
+"""The neutral form of a message, whichever provider's it was, and what a format is built from."""
 
 from __future__ import annotations
 
+import base64
+import inspect
+import json
+import math
 import operator
+import re
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import compress, count
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass, field, fields, is_dataclass
+from itertools import chain, compress, count, islice
 from operator import attrgetter
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 __all__: list[str] = []  # for the library's own use
+
+# ---- The neutral form ---------------------------------------------------------------------------
 
 MESSAGE_TOKENS = 4
 
@@ -209,3 +215,380 @@ def common_length(old: Sequence[object], new: Sequence[object]) -> int:
     """How many of their first items are the same objects."""
     differences = compress(count(), map(operator.is_not, old, new))
     return next(differences, min(len(old), len(new)))
+
+
+# ---- Copies of a caller's messages, which may be an SDK's objects -------------------------------
+
+MAX_DEPTH = 100
+
+_CACHE_MARKERS = ("cache_control", "prompt_cache_breakpoint")
+
+
+def is_gemini_object(value: Any) -> bool:
+    return type(value).__module__.startswith("google.genai")
+
+
+def is_record(value: Any) -> bool:
+    return is_dataclass(value) and not isinstance(value, type)
+
+
+def _fields_of(value: Any, is_data: bool = False) -> Any:
+    """An SDK's object as a dict, with the keys that its client would send. Data keeps them all."""
+    if is_record(value):
+        found = {f.name: getattr(value, f.name, None) for f in fields(value)}
+        if type(value).__module__.startswith("pydantic_ai."):
+            found.pop("metadata", None)  # it is the application's own, and may hold anything
+        return found
+    if not hasattr(value, "model_dump"):
+        return value
+    by_alias, exclude = not is_gemini_object(value), getattr(value, "__api_exclude__", None)
+    try:
+        return value.model_dump(exclude_none=not is_data, by_alias=by_alias, exclude=exclude)
+    except TypeError:  # not pydantic's method
+        return value.model_dump(exclude_none=True)
+
+
+def plain(value: Any, depth: int = 0, is_data: bool = False) -> Any:
+    """Copy a value deeply, turning an SDK's objects into dicts."""
+    if isinstance(value, (str, int, float)) or value is None:
+        return value
+    if depth > MAX_DEPTH:
+        raise ValueError(f"is nested deeper than {MAX_DEPTH} levels")
+    if type(value) not in (dict, list):  # a model within a dataclass is what a tool returned
+        value, is_data = _fields_of(value, is_data), is_data or is_record(value)
+    if isinstance(value, (dict, Mapping)):
+        return {key: plain(inner, depth + 1, is_data) for key, inner in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [plain(inner, depth + 1, is_data) for inner in value]
+    return value
+
+
+_encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
+
+
+def dump(value: Any) -> str:
+    try:
+        return _encode(value)
+    except TypeError:  # a key that JSON cannot have, in what a tool returned
+        return str(value)
+
+
+def _with_edit(holder: Any, path: Path, value: Any) -> Any:
+    """A copy with one edit made. Whatever is off the path is shared."""
+    key = path[0]
+    if is_record(holder) or is_gemini_object(holder):
+        holder = copy(holder)
+        inner = _with_edit(getattr(holder, key), path[1:], value) if path[1:] else value
+        object.__setattr__(holder, key, inner)
+        return holder
+    holder = list(holder) if isinstance(holder, (list, tuple)) else dict(_fields_of(holder))
+    if path[1:]:
+        holder[key] = _with_edit(holder[key], path[1:], value)
+    elif value is None:
+        del holder[key]
+    elif isinstance(value, Insert):
+        place = math.ceil(min(key, len(holder)))
+        holder[place:place] = value.blocks
+    elif isinstance(key, int) and isinstance(holder[key], dict) and isinstance(value, dict):
+        holder[key] = value | {k: v for k, v in holder[key].items() if k in _CACHE_MARKERS}
+    else:
+        holder[key] = value
+    return holder
+
+
+def edited(raw: Any, edits: Edits, make_block: Callable[[Any], Any] = plain) -> Any:
+    """A copy of a message with the edits made. Later paths go first, so earlier ones hold."""
+    for path in sorted(edits, key=lambda path: [(type(k) is str, k) for k in path], reverse=True):
+        value = edits[path]
+        if isinstance(value, Insert):
+            value = Insert([make_block(block) for block in value.blocks])
+        else:
+            value = make_block(value) if len(path) == 2 and type(value) is dict else plain(value)
+        raw = _with_edit(raw, path, value)
+    return raw
+
+
+# ---- JSON, with its numbers as they were written -----------------------------------------------
+
+_MOST_JSON_CHARS = 300_000  # parsing takes ten times a text's size
+
+
+class Number(str):
+    """So that 19.90 does not become 19.9."""
+
+
+_decode = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=Number).decode
+
+
+def parsed(text: str, limit: float = _MOST_JSON_CHARS) -> Any:
+    """The object or list that a text holds. None if it is too long or too deep to walk."""
+    if len(text) > limit or text[:40].lstrip()[:1] not in ("{", "["):
+        return None
+    try:
+        data = _decode(text)
+    except (ValueError, RecursionError):
+        return None
+    may_be_deep = text.count("{") + text.count("[") > MAX_DEPTH
+    return None if may_be_deep and _is_too_deep(data) else data
+
+
+def _is_too_deep(data: Any) -> bool:
+    level = [data]
+    for _ in range(MAX_DEPTH):
+        inner = chain.from_iterable(x.values() if isinstance(x, dict) else x for x in level)
+        level = [value for value in inner if isinstance(value, (dict, list))]
+    return bool(level)
+
+
+# ---- Checked fields, and the parts for calls, results and media ---------------------------------
+
+_ENCRYPTED_CHARS_PER_TOKEN = 6  # base64 of text of about 4.5 bytes a token
+
+KNOWN_FORMATS = (
+    "OpenAI Chat, OpenAI Responses, Anthropic, Gemini, Bedrock Converse, Strands, Ollama, "
+    "pydantic-ai and LangChain"
+)
+
+FREE_TEXT = ("text", "content", "output", "stdout", "stderr", "logs", "result")
+_UNCHARGED = frozenset(
+    """type id status signature fingerprint cache_control prompt_cache_breakpoint kind part_kind
+    timestamp provider_name""".split()
+)
+NO_RESULT = "[no result: this call was interrupted, and may not have run]"
+_IS_TEXT_FILE = re.compile(r"(?:data:)?(?:text/|application/json)|(?:txt|md|csv|html)$").match
+_PDF_PAGES = re.compile(rb"/Type\s*/Page\b").findall
+_OBJECT_STREAMS = re.compile(rb"/ObjStm\b.{0,300}?stream\r?\n", re.DOTALL).finditer
+_MOST_STREAMS, _STREAM_BYTES, _MOST_UNPACKED_BYTES = 2000, 2**18, 2**25
+_ENCRYPTED_PAGE_BYTES = 100_000  # a guess, for a PDF whose pages cannot be counted
+
+
+def unknown_format(why: str) -> ValueError:
+    return ValueError(f"is in an unknown format: {why}. The known ones are {KNOWN_FORMATS}")
+
+
+def need(holder: Any, key: str, kind: type | tuple[type, ...], default: Any = None) -> Any:
+    if not isinstance(holder, dict):
+        raise ValueError(f"has {holder!r:.40} where an object with {key!r} belongs")
+    value = holder.get(key)
+    if value is None:
+        value = default
+    if not isinstance(value, kind):
+        problem = "is missing" if value is None else f"cannot be {type(value).__name__}"
+        raise ValueError(f"{key!r} {problem}")
+    return value
+
+
+def failure_flag(result: dict[str, Any]) -> bool | None:
+    """What a result's own flag or status says. "completed" means only that it has arrived."""
+    if result.get("status") in ("error", "failed", "incomplete"):
+        return True
+    flag = result.get("is_error")
+    return flag if isinstance(flag, bool) else None
+
+
+def _encrypted_tokens(data: Any) -> int:
+    chars = len(data) * 4 // 3 if isinstance(data, bytes) else len(str(data or ""))
+    return chars // _ENCRYPTED_CHARS_PER_TOKEN
+
+
+def _leaves(value: Any) -> Iterator[str | bytes]:
+    if isinstance(value, (str, bytes)):
+        yield value
+    elif isinstance(value, (dict, list)):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(inner)
+
+
+def _pages(data: str | bytes) -> int:
+    """How many pages a PDF has. Anything else counts as one."""
+    if isinstance(data, str) and (at := data.find("JVBER", 0, 60)) >= 0:  # "%PDF" in base64
+        try:
+            data = base64.urlsafe_b64decode(data[at:] + "==")
+        except ValueError:
+            return 1
+    if not isinstance(data, bytes) or not data.startswith(b"%PDF"):
+        return 1
+    pages = len(_PDF_PAGES(data)) + sum(len(_PDF_PAGES(objects)) for objects in _unpacked(data))
+    return pages or max(1, len(data) // _ENCRYPTED_PAGE_BYTES)
+
+
+def _unpacked(pdf: bytes) -> Iterator[bytes]:
+    """The streams in which a PDF compresses its objects, as far as a bound on their size."""
+    left = _MOST_UNPACKED_BYTES
+    for found in islice(_OBJECT_STREAMS(pdf), _MOST_STREAMS):
+        with suppress(zlib.error):
+            packed = pdf[found.end() : found.end() + _STREAM_BYTES]
+            yield (objects := zlib.decompressobj().decompress(packed, left))
+            left -= len(objects)
+        if left <= 0:
+            return
+
+
+def media_part(block: Any, path: Path = (), stand_in: Any = None) -> Part:
+    """The part for an image, a sound or a file. A document costs more, the more it holds."""
+    leaves = list(_leaves(block))
+    data = max(leaves, key=len, default="")
+    is_text = len(data) > 4000 and any(_IS_TEXT_FILE(x[:40]) for x in leaves if type(x) is str)
+    tokens = _encrypted_tokens(data) if is_text else 0
+    return Part("media", "", path, stand_in=stand_in, hidden_tokens=tokens, pages=_pages(data))
+
+
+def opaque_parts(value: Any, path: Path, result: int = -1, call: int = -1) -> Iterator[Part]:
+    """Charge for an unknown structure. Only free text may be cut, and in a call only code."""
+    if isinstance(value, (str, bytes)):
+        yield _opaque_text(value, path, result, call)
+    elif isinstance(value, list):
+        for i, inner in enumerate(value):
+            yield from opaque_parts(inner, (*path, i), result, call)
+    elif isinstance(value, dict):
+        is_media = any(word in str(value.get("type")) for word in ("image", "screenshot", "base64"))
+        if is_media or "image_url" in value:  # a video's frame has no type
+            yield media_part(value)
+            return
+        for key, inner in value.items():
+            if key == "data" and value.get("type") == "text" and isinstance(inner, str):
+                yield Part("result", inner, (*path, key), result)  # a page that was fetched
+            elif key not in _UNCHARGED and not str(key).endswith("_id"):
+                yield from opaque_parts(inner, (*path, key), result, call)
+
+
+def _opaque_text(text: str | bytes, path: Path, result: int, call: int) -> Part:
+    if isinstance(text, bytes) or "encrypted" in str(path[-1]):
+        return Part("fixed", "", hidden_tokens=_encrypted_tokens(text))
+    if call >= 0 and path[-1] in ("diff", "code"):
+        return Part("arguments", text, path, call, stand_in="")
+    if call < 0 and path[-1] in FREE_TEXT:
+        return Part("result", text, path, result)
+    return Part("fixed", text, path, call)
+
+
+def whole_part(kind: PartKind, block: Any, path: Path) -> Part:
+    """One part for a block that is never cut, however its text is laid out."""
+    if not isinstance(block, dict):
+        return Part(kind, block if isinstance(block, str) else "", path)
+    data = block.get("data") if isinstance(block.get("data"), str) else ""
+    found = list(
+        opaque_parts({k: v for k, v in block.items() if v != data and k != "format"}, path)
+    )
+    hidden = _encrypted_tokens(data) + sum(part.hidden_tokens for part in found)
+    return Part(kind, "".join(part.text for part in found), path, hidden_tokens=hidden)
+
+
+def add_lasting(message: Message, block: Any, path: Path) -> None:
+    message.parts.append(whole_part("lasting", block, path))
+
+
+def add_thinking(message: Message, block: Any, path: Path) -> None:
+    message.has_reasoning = True
+    message.parts.append(whole_part("thinking", block, path))
+
+
+def add_call(message: Message, call: Call, given: Any, path: Path, empty: str = "{}") -> None:
+    """Add a call and its arguments. Those of a hosted call are the provider's, and stay."""
+    link = len(message.calls)
+    message.calls.append(call)
+    message.parts.append(Part("fixed", call.name))
+    text = given if isinstance(given, str) else "" if given is None else dump(given)
+    kind: PartKind = (
+        "arguments" if isinstance(given, (str, dict)) and not call.is_hosted else "fixed"
+    )
+    message.parts.append(Part(kind, text, path, link, {} if isinstance(given, dict) else empty))
+
+
+def add_result(message: Message, result: Result) -> int:
+    """Add a result, and return the link for its parts."""
+    if message.role == "model":
+        result = result._replace(is_hosted=True)
+    message.results.append(result)
+    return len(message.results) - 1
+
+
+def data_part(value: Any, path: Path, link: int, stand_in: Any = None) -> Part:
+    """A result that may be any JSON value. An excerpt of it is a text."""
+    return Part("result", value if isinstance(value, str) else dump(value), path, link, stand_in)
+
+
+def signature_parts(data: Any) -> list[Part]:
+    """What a Gemini signature costs: it is the model's reasoning, encrypted."""
+    return [Part("fixed", "", hidden_tokens=_encrypted_tokens(data))] if data else []
+
+
+# ---- What is sent apart: the system prompt and the declarations of tools ------------------------
+
+
+def declared(
+    format: str, name: str, description: str, schema: dict[str, Any], strict: bool = False
+) -> dict[str, Any]:
+    """A tool's declaration, as a provider wants it."""
+    named: dict[str, Any] = {"name": name, "description": description}
+    if strict:
+        if format not in ("openai-chat", "openai-responses"):
+            raise ValueError(f"strict is for openai-chat and openai-responses, not {format!r}")
+        named, schema = named | {"strict": True}, _strict(schema)
+    chat = {"type": "function", "function": named | {"parameters": schema}}
+    declarations: dict[str, dict[str, Any]] = {
+        "openai-chat": chat,
+        "openai-responses": {
+            "type": "function",
+            **named,
+            "parameters": schema,
+            "strict": bool(strict),
+        },
+        "anthropic": named | {"input_schema": schema},
+        "ollama": chat,
+        "gemini": {"function_declarations": [named | {"parameters_json_schema": schema}]},
+        "bedrock": {"toolSpec": named | {"inputSchema": {"json": schema}}},
+    }
+    if not isinstance(format, str) or format not in declarations:
+        raise ValueError(f"format must be one of {', '.join(declarations)}, not {format!r}")
+    return declarations[format]
+
+
+def _strict(schema: dict[str, Any]) -> dict[str, Any]:
+    """Every argument is required, and one that was optional may be null."""
+    fields = {
+        key: field if key in schema["required"] else field | {"type": [field["type"], "null"]}
+        for key, field in schema["properties"].items()
+    }
+    return schema | {"properties": fields, "required": list(fields), "additionalProperties": False}
+
+
+def system_text(system: Any) -> str:
+    """The text of a system prompt that is sent apart: a string, or a list of blocks."""
+    if not isinstance(system, (str, list, tuple, Mapping)) and not hasattr(system, "model_dump"):
+        raise TypeError(f"system must be a string or a list, not {type(system).__name__}")
+    return "\n".join(part.text for part in opaque_parts(plain(system), ("system",)))
+
+
+def _described(tool: Any) -> Any:
+    """A tool's declaration. Of a function or a framework's tool, about what its client sends."""
+    if inspect.isroutine(tool):
+        schema = {name: str(kind) for name, kind in inspect.signature(tool).parameters.items()}
+        return declared("ollama", tool.__name__, inspect.getdoc(tool) or "", schema)
+    if isinstance(tool, type) and hasattr(tool, "model_json_schema"):
+        return declared("ollama", tool.__name__, "", tool.model_json_schema())
+    for key in ("params_json_schema", "parameters_json_schema", "args"):  # of the frameworks
+        if isinstance(getattr(tool, key, None), dict):
+            return declared("ollama", tool.name, tool.description, getattr(tool, key))
+    declaration = plain(tool.to_dict() if hasattr(tool, "to_dict") else tool)
+    if not isinstance(declaration, dict):
+        raise TypeError(f"tools must hold declarations, not {type(tool).__name__}")
+    return declaration
+
+
+def tools_text(tools: Any, history: Sequence[Message]) -> str:
+    """Tool declarations as the model gets them. A deferred one is a name until it is loaded."""
+    if isinstance(tools, Mapping):  # as Bedrock's toolConfig is
+        return dump(plain(tools))
+    if isinstance(tools, (str, bytes)) or not isinstance(tools, Sequence):
+        raise TypeError(f"tools must be a list, not {type(tools).__name__}")
+    described = [_described(tool) for tool in tools]
+    if any(tool.get("defer_loading") for tool in described):
+        named = {part.text for message in history for part in message.parts if part.kind == "fixed"}
+        described = [
+            tool.get("name")
+            if tool.get("defer_loading") and tool.get("name") not in named
+            else tool
+            for tool in described
+        ]
+    return dump(described) if described else ""

@@ -1,16 +1,20 @@
-"""Bind the messages that must stay or go together, such as a call and its results."""
+"""Keep a history valid while it is cut: each call has its result, and roles keep their order."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+import re
+import zlib
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from memory_messages import (
     MESSAGE_TOKENS,
     Call,
     Entry,
+    Format,
     Message,
     MessageError,
     Part,
@@ -18,15 +22,207 @@ from memory_messages import (
     Path,
     Result,
     Role,
+    holding,
+    inserted,
     last_spoken,
+    unknown_format,
 )
-from memory_messages_chat import BEDROCK, CHAT, RESPONSES
-from memory_messages_harness import judged
-from memory_messages_meter import Meter
-from memory_messages_notes import stored_in
-from memory_messages_parts import unknown_format
+from memory_messages_formats import BEDROCK, CHAT, RESPONSES, read
+from memory_text import is_output
 
 __all__: list[str] = []  # for the library's own use
+
+# ---- The price of a message, which stays right when its text changes ----------------------------
+
+
+@dataclass(frozen=True)
+class Meter:
+    """Prices text and messages."""
+
+    count: Callable[[str], int]
+    media_tokens: int
+    adds_reasoning_content: bool = False  # to the model's messages that we write
+
+    def price(self, parts: Sequence[Part]) -> int:
+        tokens = MESSAGE_TOKENS + self.count("".join([part.text for part in parts]))
+        for part in parts:
+            tokens += part.hidden_tokens + part.pages * self.media_tokens
+        return tokens
+
+    def weigh(self, message: Message) -> int:
+        """What a message costs for as long as it is sent."""
+        return self.price(message.parts) if message.passing is None else 0
+
+    def own(self, raw: Any) -> Entry:
+        """The entry for a message that we wrote."""
+        if self.adds_reasoning_content and raw.get("role") == "assistant":
+            raw = raw | {"reasoning_content": " "}
+        message = read(raw)
+        return Entry(None, message, message.parts, self.price(message.parts), raw=raw)
+
+    def changed(self, entry: Entry, changes: Mapping[Path, tuple[str, Any]]) -> Entry:
+        """Give parts a new text, and a new raw value. A value of None removes the part."""
+        parts, edits = [], dict(entry.edits)
+        for part in entry.parts:
+            if part.path not in changes:
+                parts.append(part)
+                continue
+            text, value = changes[part.path]
+            if value is not None and part.kind in ("result", "media"):
+                value = holding(part.stand_in, text)
+            edits[part.path] = value
+            if value is not None:
+                is_media = part.kind == "media"
+                parts.append(Part("fixed", text) if is_media else part._replace(text=text))
+        return entry._replace(parts=parts, tokens=self.price(parts), edits=edits)
+
+    def with_text(self, entry: Entry, text: str, first: bool) -> Entry:
+        """Add a paragraph at the start or the end of what a message says."""
+        form = entry.message.format
+        own = [part for part in entry.parts if part.path[:1] == (form.key,)]
+        said = [part for part in own if part.kind == "said"]
+        if said and not (part := said[0] if first else said[-1]).is_signed:
+            joined = "\n\n".join(filter(None, (text, part.text) if first else (part.text, text)))
+            return self.changed(entry, {part.path: (joined, joined)})
+        if said:
+            text = f"{text}\n\n" if first else f"\n\n{text}"
+        if entry.message.has_blocks:
+            after = (p.path[1] for p in own if p.kind not in ("thinking", "reasoning", "lasting"))
+            place = next(after, math.inf) if first else math.inf
+            edits = inserted(entry.edits, form.key, place, [form.text_block(text)])
+        else:
+            edits = {**entry.edits, (form.key,): text}
+        ahead = sum(part.kind == "thinking" for part in own) if first else len(entry.parts)
+        parts = [*entry.parts[:ahead], Part("fixed", text), *entry.parts[ahead:]]
+        return entry._replace(parts=parts, tokens=self.price(parts), edits=edits)
+
+
+# ---- Our notes: put into a message, and taken out of one that a caller has stored ---------------
+
+NOTE = r'\[#\d+(?:-\d+)? omitted[\w ,]*(?:; I said "[^\n]*"|:(?:\n[# ][^\n]*)+\n)?\]'
+LABEL = r"\[note (\w{6}): (?:before this call|after this result)\]"
+_THINKING_END = "</think>"
+
+_FIRST_RELEASE_NOTE = r"\[reply omitted\]|\[ghost: values from omitted messages, unordered\n.*\n\]"
+_NOTES = rf"{NOTE}(?:\n\n{NOTE})*"
+_OPENING = re.compile(rf"({_NOTES}|(?s:{_FIRST_RELEASE_NOTE}))(?:\n\n|\Z)").match
+_CLOSING = re.compile(rf"\n\n({NOTE})\Z").search
+_IN_RESULT = re.compile(rf"(?:\A|\n\n){LABEL}\n({_NOTES})(?:\n\n|\Z)").finditer
+
+
+class Stored(NamedTuple):
+    """The notes in a message."""
+
+    before: str  # on what came before its group
+    after: str
+    rest: dict[Path, str]  # the parts that held them, without them
+
+
+def _check_digits(message: Message, note: str) -> str:
+    """They bind a note to a call's id. A page that imitates a note must not become our words."""
+    text = f"{message.results[0].id} {note}"
+    return f"{zlib.crc32(text.encode(errors='replace')):08x}"[:6]
+
+
+def _results(entry: Entry) -> list[Part]:
+    return [part for part in entry.parts if part.kind == "result" and part.path]
+
+
+def can_carry(entry: Entry) -> bool:
+    """Whether it is a tool's result that a note can be added to."""
+    is_editable = entry.source is not None and not entry.message.pinned
+    return is_editable and entry.message.role == "tool" and bool(_results(entry))
+
+
+def in_result(entry: Entry, note: str, is_before: bool, meter: Meter) -> Entry:
+    """A tool's result, with a note before or after its text."""
+    part = _results(entry)[0 if is_before else -1]
+    when = "before this call" if is_before else "after this result"
+    note = f"[note {_check_digits(entry.message, note)}: {when}]\n{note}"
+    text = f"{note}\n\n{part.text}" if is_before else f"{part.text}\n\n{note}"
+    return meter.changed(entry, {part.path: (text, text)})
+
+
+def before_words(entry: Entry, note: str, meter: Meter) -> Entry:
+    """A message of the model's that opens with a note. Templates drop what precedes `</think>`."""
+    for part in reversed(entry.parts):
+        if part.kind == "said" and _THINKING_END in part.text:
+            thinking, words = split_thinking(part.text)
+            text = f"{thinking}{note}\n\n{words}".rstrip()
+            return meter.changed(entry, {part.path: (text, text)})
+    return meter.with_text(entry, note, first=True)
+
+
+def split_thinking(text: str) -> tuple[str, str]:
+    """The reasoning that a model wrote into its text, and the words after it."""
+    if _THINKING_END not in text:
+        return "", text
+    words = text.rpartition(_THINKING_END)[2].lstrip()
+    return text[: len(text) - len(words)], words
+
+
+def stored_in(message: Message) -> Stored:
+    before, after, rest = "", "", {}
+    for part in message.parts:
+        if part.kind == "said" and message.role == "model" and "omitted" in part.text:
+            opening, closing, text = _in_words(message, part.text)
+        elif part.kind == "result" and message.role == "tool" and "[note " in part.text:
+            opening, closing, text = _in_output(message, part.text)
+        else:
+            continue
+        if text != part.text:
+            before, after, rest[part.path] = opening or before, closing or after, text
+    return Stored(before, after, rest)
+
+
+def _in_words(message: Message, text: str) -> tuple[str, str, str]:
+    before = after = ""
+    thinking, words = ("", text) if _OPENING(text) else split_thinking(text)
+    if opening := _OPENING(words):
+        before, words = opening[1], words[opening.end() :]
+    if all(call.is_hosted for call in message.calls) and (closing := _CLOSING(words)):
+        after, words = closing[1], words[: closing.start()]
+    return before, after, thinking + words
+
+
+def _in_output(message: Message, text: str) -> tuple[str, str, str]:
+    before = after = ""
+    start, end = 0, len(text)
+    for found in _IN_RESULT(text):
+        if found[1] != _check_digits(message, found[2]):
+            continue
+        if "before this call" in found[0].lstrip().partition("\n")[0]:
+            before, start = found[2], found.end()
+        else:
+            after, end = found[2], found.start()
+    return before, after, text[start:end]
+
+
+# ---- A tool's output in the user's role ---------------------------------------------------------
+
+_FORMAT_COMPLAINT = re.compile(
+    r"exactly one (?:action|command|tool|code|bash)|did not (?:use|call) a tool"
+    r"|(?:output|response) was not (?:formatted|in the)|invalid format",
+    re.IGNORECASE,
+).search
+
+
+def judged(message: Message, amid_output: bool) -> Message:
+    """A user-role message, with any text that no person wrote marked as a result."""
+
+    def is_observed(part: Part) -> bool:
+        if part.kind != "said" or message.observed is not None:
+            return part.kind == "said" and bool(message.observed)
+        complains = amid_output and _FORMAT_COMPLAINT(part.text[:200])
+        return bool(complains) or is_output(part.text)
+
+    if not any(map(is_observed, message.parts)):
+        return message
+    parts = [part._replace(kind="result") if is_observed(part) else part for part in message.parts]
+    return replace(message, parts=parts, observed=all(part.kind != "said" for part in parts))
+
+
+# ---- Messages that must stay or go together -----------------------------------------------------
 
 Place = tuple[int, int]  # a message's index, and the number of a call or a result within it
 
@@ -282,3 +478,134 @@ class _Grouper:
             group.stays |= all(entry.message.label != "item_reference" for entry in group.entries)
         elif not (result.is_hosted or form.may_lack_call(result)):
             raise MessageError(index, "a tool result has no call before it")
+
+
+# ---- The order of roles -------------------------------------------------------------------------
+
+
+def repaired(group: Group, entries: list[Entry], meter: Meter) -> list[Entry]:
+    """The group's entries, with a result for each call that was interrupted."""
+    if not group.interrupted:
+        return entries
+    index, form = group.caller.source, group.caller.message.format
+    mended = _with_results(entries, form, [call for call, _ in group.waiting], meter)
+    if group.before_user and group.last.role == "model" and form.holds_notes:
+        # Strict chat templates refuse a user's message directly after a result.
+        mended.append(meter.own(form.say("model", f"[#{index} was interrupted]")))
+    return mended
+
+
+def _with_results(
+    entries: list[Entry], form: Format, calls: list[Call], meter: Meter
+) -> list[Entry]:
+    """Add the results that these calls never got, beside the others if they share a message."""
+    ours = [meter.own(raw) for raw in form.no_results(calls)]
+    for k, entry in reversed([*enumerate(entries)]):
+        if entry.message.role == "model" or not form.has_result_blocks:
+            break
+        if entry.message.is_output:
+            parts = [*entry.parts, *(Part("fixed", part.text) for part in ours[0].parts)]
+            blocks = ours[0].raw[form.key]
+            edits = inserted(entry.edits, form.key, len(entry.message.results), blocks)
+            mended = entry._replace(parts=parts, tokens=meter.price(parts), edits=edits)
+            return [*entries[:k], mended, *entries[k + 1 :]]
+    return [*entries, *ours]
+
+
+def between_turns(groups: Sequence[Group]) -> set[int]:
+    """The system messages that follow the user's turn and lead to the model's, by index."""
+    found, run, follows_user = set[int](), list[int](), False
+    for group in groups:
+        if group.role != "system":
+            found.update(run if group.role == "model" else ())
+            run = []
+        elif group.last.label == "system" and (run or follows_user):
+            run.append(group.start)
+        follows_user = bool(group.entries) and group.last.role == "user"
+    return found.union(run)
+
+
+def reseated(entries: list[Entry], movable: Container[int | None]) -> list[Entry]:
+    """Put each of these system messages after a user's turn and before the model's, as it was.
+
+    Anthropic allows one nowhere else. Where its own place is gone, it takes the next. A reminder
+    that has expired is left out.
+    """
+    seated, waiting = list[Entry](), list[Entry]()
+    newest = max((k for k, entry in enumerate(entries) if entry.message.role == "user"), default=0)
+    for entry in (e for k, e in enumerate(entries) if k > newest or e.message.passing is None):
+        if entry.source in movable:
+            waiting.append(entry)
+            continue
+        role = entry.message.role
+        if waiting and role == "model" and seated and seated[-1].message.role in ("user", "system"):
+            seated, waiting = seated + waiting, []
+        seated.append(entry)
+    place = len(seated)
+    while waiting and place and seated[place - 1].message.role != "user":
+        place -= 1
+    return seated[:place] + waiting + seated[place:]
+
+
+class Page:
+    """Puts notes among messages, where the model sees them and the roles keep their order.
+
+    Before the user speaks, a note closes the model's last reply or stands as the reply. Before the
+    model speaks, it opens that message. Many chat templates hide the text beside a call, so in
+    their formats it goes into the nearest result. Where it can do none of these, it waits.
+    """
+
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+        self.entries: list[Entry] = []
+        self._notes: list[str] = []
+        self._last = -1  # the place of the last message that is not a system message
+
+    @property
+    def has_begun(self) -> bool:
+        return self._last >= 0
+
+    @property
+    def awaits_reply(self) -> bool:
+        return not self._notes and self.entries[self._last].message.role != "model"
+
+    def add_note(self, text: str) -> None:
+        self._notes.append(text)
+
+    def add(self, entries: list[Entry]) -> None:
+        if not entries:
+            return
+        first = entries[0].message
+        if self._notes and first.role == "model" and first.format.holds_notes:
+            entries = self._with_notes(entries)
+        elif first.role != "system":
+            self.settle_notes()
+        if (spoken := last_spoken(entries)) >= 0:
+            self._last = len(self.entries) + spoken
+        self.entries += entries
+
+    def settle_notes(self) -> None:
+        """Place the waiting notes as the model's last words."""
+        if not (self._notes and self.has_begun):
+            return
+        last = self.entries[self._last]
+        if last.message.role != "model" or not last.message.format.holds_notes:
+            self.entries.append(self._meter.own(last.message.format.say("model", self._take())))
+        elif not last.message.pinned:
+            self.entries[self._last] = self._meter.with_text(last, self._take(), first=False)
+
+    def _with_notes(self, step: list[Entry]) -> list[Entry]:
+        first, *rest = step
+        if first.message.calls and first.message.format.notes_go_in_results:
+            if self.entries and can_carry(self.entries[-1]):
+                self.entries[-1] = in_result(self.entries[-1], self._take(), False, self._meter)
+                return step
+            if rest and can_carry(rest[0]):
+                return [first, in_result(rest[0], self._take(), True, self._meter), *rest[1:]]
+        if first.message.pinned:
+            return step
+        return [before_words(first, self._take(), self._meter), *rest]
+
+    def _take(self) -> str:
+        text, self._notes = "\n\n".join(self._notes), []
+        return text

@@ -1,79 +1,614 @@
-"""Replay a log through `fit`, and print what it would cost, lose and show."""
+"""Replay a log through `fit` and its rivals, and measure what each prompt shows and costs.
+
+Only calls whose history exceeds the budget count.
+
+said     the user's newest messages, as many as fit in 15% of the room, shown word for word
+told     the model's paragraphs of over 100 characters, from all the history, shown word for word
+acted    the newest 30 changes (tool and target), shown with their outcome. Any call that names a
+         file or an id counts, unless it is named as a read: `fit` has no say in that
+quoted   text that the next edit replaces, shown word for word, if it stood earlier
+kept     arguments of the next call that stood earlier, and not in the system prompt, and are shown
+intact   the same, but only in an unaltered message
+bill     input cost against sending everything, if a cached token costs 0.1 and any other 1.25
+prefix   history tokens that repeat the previous call's opening, which a provider can cache
+saved    tokens not sent, as a share of the whole history
+faults   calls that are over budget, break a call from its result, or lack a user or system message
+
+These measure what is in the prompt, not whether the agent then succeeds.
+"""
 
 from __future__ import annotations
 
-import gc
-import json
-from argparse import Namespace
-from collections.abc import Callable
-from functools import partial
+import re
+import time
+from bisect import bisect
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from itertools import accumulate, islice, takewhile
+from typing import Any, NamedTuple
 
-from memory_logs import Log, latest, read_log
+from memory_context import MemoryContext
+from memory_engine import estimate_tokens
+from memory_fit_calls import Action, actions_in
 from memory_logs_files import History
-from memory_replay_calls import Replay
-from memory_replay_prompt import Prompt
-from memory_replay_reading import prompt_text
-from memory_replay_tables import summary
-from memory_report import as_text, clip
-from memory_report_html import as_html, write
-from memory_terminal import progress
+from memory_messages import Message, common_length, edited, parsed
+from memory_messages import size as tokens_in
+from memory_messages_formats import read
+from memory_messages_groups import Group, Meter, regroup
 
 __all__: list[str] = []  # for the library's own use
 
-_MOST_TOKENS = 5_000_000  # of one conversation
-_USUAL_ROOM = 2000  # beyond the system prompt
+# ---- The sizes and texts of a log's messages ----------------------------------------------------
+
+Fit = Callable[[History], History]
+
+count_once = lru_cache(1 << 14)(estimate_tokens)  # a replay meets the same texts at every call
+METER = Meter(count_once, 1000)
 
 
-def opened(path: str) -> Log:
-    gc.set_threshold(100_000)  # a log is many objects and little garbage
-    return read_log(path, partial(progress, label="checking"))
+class Reader:
+    """Reads each message object once. It holds on to the objects, so their ids stay unique."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[Any, Message]] = {}
+        self._texts: dict[int, str] = {}
+        self._history, self._messages, self._groups = History(), list[Message](), list[Group]()
+
+    def __call__(self, raw: dict[str, Any]) -> Message:
+        if id(raw) not in self._seen:
+            message = read(raw)
+            message.tokens = METER.weigh(message)
+            self._seen[id(raw)] = (raw, message)
+        return self._seen[id(raw)][1]
+
+    def text(self, raw: dict[str, Any]) -> str:
+        if id(raw) not in self._texts:
+            self._texts[id(raw)] = _text(self(raw))
+        return self._texts[id(raw)]
+
+    def size(self, history: Iterable[dict[str, Any]]) -> int:
+        return sum(self(raw).tokens for raw in history)
+
+    def groups(self, history: History) -> list[Group]:
+        """Only what differs from the last history given is grouped again."""
+        same, self._history = common_length(self._history, history), []
+        self._messages[same:] = map(self, history[same:])
+        regroup(self._groups, self._messages, same, METER)
+        self._history = list(history)
+        return [group for group in self._groups if group.given]
 
 
-def usual_room(largest: int) -> int:
-    return _USUAL_ROOM
+def is_call_point(group: Group, following: Group | None) -> bool:
+    is_unanswered = group.is_reply or (group.waiting and group.last.role == "model")
+    return not is_unanswered and (following is None or following.role == "model")
 
 
-def telling_room(largest: int) -> int:
-    """A round quarter of the largest prompt, so that there is something to trim in any log."""
-    return min(100_000, max(300, int(float(f"{largest / 4:.1g}"))))
+def system_before(groups: list[Group], stop: int) -> list[Group]:
+    return [group for group in groups if group.role == "system" and group.start < stop]
 
 
-def show(layout: str, logs: list[History], args: Namespace, room: Callable[[int], int]) -> None:
-    """`room` takes the largest prompt to the default budget, both without the system prompt."""
-    if (args.conversation or 1) > len(logs):
-        raise ValueError(f"--conversation is {args.conversation}, and the file has {len(logs)}")
-    chosen = logs[args.conversation - 1] if args.conversation else max(logs, key=len)
-    replays = [Replay(log) for log in progress(latest(logs), "reading")]
-    max_tokens = _budget(replays, args.max_tokens, room)
-    replay = next((replay for replay in replays if replay.log is chosen), None) or Replay(chosen)
-    prompt = Prompt(replay, args.call, max_tokens)
-    is_prompt_only = (args.call or args.json) and not args.html
-    tables = [] if is_prompt_only else summary(layout, replays, prompt, args.exact)
-    if len(logs) > 1:
-        request = next((text for who, text in map(prompt_text, replay.log) if who == "user"), "")
-        prompt.title += f' In conversation {logs.index(chosen) + 1}: "{clip(request, 40)}"'
-    if args.html:
-        write(
-            args.html,
-            as_html("fading-memory replay", [*tables, prompt.beside(), prompt.timeline()]),
-        )
-    if args.json:
-        print(json.dumps(prompt.sent, indent=1))
-    else:
-        print(prompt.as_text() if args.call else as_text([*tables, prompt.fates(args.all)]))
+def size(history: History) -> int:
+    return Reader().size(history)
 
 
-def _budget(replays: list[Replay], given: int | None, room: Callable[[int], int]) -> int:
-    largest = max(max(replay.points.values(), default=0) for replay in replays)
-    if largest > _MOST_TOKENS:
-        raise ValueError(
-            f"a conversation has {largest:,} tokens, and the limit is {_MOST_TOKENS:,}"
-        )
-    system = max(replay.system_tokens for replay in replays)
-    if (max_tokens := given or system + room(largest - system)) <= system:
-        beyond = max(max_tokens, _USUAL_ROOM)
-        raise ValueError(
-            f"the system prompt alone has {system:,} tokens, and --max-tokens includes it; "
-            f"for {beyond:,} beyond it, give --max-tokens {system + beyond}"
-        )
-    return max_tokens
+def system_size(history: History) -> int:
+    """What the messages and the parts that can never be trimmed take."""
+    messages = (read(raw) for raw in history if raw.get("role") not in ("assistant", "tool"))
+    return sum(map(system_tokens_in, messages))
+
+
+def system_tokens_in(message: Message) -> int:
+    if message.role == "system":
+        return METER.weigh(message)
+    return METER.price(message.lasting) if message.lasting else 0
+
+
+def leaves(value: Any) -> Iterator[str]:
+    if isinstance(value, (dict, list)):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from leaves(inner)
+    elif value is not None and not isinstance(value, bool):
+        yield str(value).strip()
+
+
+def _arguments(message: Message) -> Iterator[str]:
+    for part in message.parts:
+        if part.kind == "arguments":
+            data = parsed(part.text)
+            yield from leaves(part.text if data is None else data)
+
+
+def _text(message: Message) -> str:
+    return "\n".join(filter(None, [message.text("said", "result"), *_arguments(message)]))
+
+
+def text_of(raw: dict[str, Any], tool_names: bool = False) -> str:
+    message = read(raw)
+    return "".join(f"{call.name}: " for call in message.calls if tool_names) + _text(message)
+
+
+def prompt_text(raw: dict[str, Any]) -> tuple[str, str]:
+    """Who a message is from, and all of it that a model reads."""
+    message, lines = read(raw), []
+    names = {call.name for call in message.calls}
+    for part in message.parts:
+        if part.kind == "media" or (part.hidden_tokens and not part.text):
+            lines.append("(media)" if part.kind == "media" else "(encrypted)")
+        elif part.kind in ("reasoning", "sealed", "thinking"):
+            lines.append(f"(reasoning) {part.text}")
+        elif part.kind == "result" and len(message.results) > 1:
+            lines.append(f"(result {part.link + 1}) {part.text}" if part.link >= 0 else part.text)
+        elif part.kind == "arguments" and lines:
+            lines[-1] += f" {part.text}"
+        else:
+            lines.append(
+                f"(call) {part.text}" if part.kind == "fixed" and part.text in names else part.text
+            )
+    return message.who, "\n".join(filter(None, [*lines, message.passing]))
+
+
+# ---- The measures -------------------------------------------------------------------------------
+
+CACHED_PRICE, FRESH_PRICE = 0.1, 1.25
+SAYS_FAILED = re.compile(r"error|fail|could not|not found|refused", re.IGNORECASE).search
+_IS_WORD = re.compile(r"\w").search
+
+
+class Change(NamedTuple):
+    tool: str
+    target: tuple[str, ...]  # its ids, or its file without the directory
+    failed: bool
+    ref: int  # the index of its result
+
+
+@dataclass(frozen=True)
+class Call:
+    """A model call, and what it would want to be shown."""
+
+    at: int  # the model is shown the messages before this index
+    tokens: int  # in that whole history
+    needed: list[str] = field(default_factory=list)
+    quoted: list[str] = field(default_factory=list)  # without layout
+    requests: list[str] = field(default_factory=list)  # newest first
+    changes: list[Change] = field(default_factory=list)
+    paragraphs: list[str] = field(default_factory=list)  # the model's, without layout
+
+
+def without_layout(text: str) -> str:
+    """A file's text without white space, or the line numbers that a viewer adds."""
+    return "".join(re.sub(r"(?m)^ *\d+[\t→]", "", text).split())
+
+
+def contains(text: str, value: str, end: int | None = None) -> bool:
+    """Whether the value stands there as a whole word."""
+    at = text.find(value, 0, end)
+    while at >= 0:
+        if not _IS_WORD(text[max(0, at - 1) : at] + text[at + len(value) : at + len(value) + 1]):
+            return True
+        at = text.find(value, at + 1, end)
+    return False
+
+
+def _said(call: Call, shown: str, room: float) -> Iterator[bool]:
+    for words in call.requests:
+        if len(words) < 20 * room and (tokens := 4 + count_once(words)) <= room:
+            room -= tokens
+            yield words in shown
+
+
+def _acted(change: Change, lines: Sequence[str], results: Container[object]) -> bool:
+    """Whether its result is there, whole or not, or a line gives its outcome."""
+    about = (
+        x for x in lines if f"{change.tool}(" in x and all(name in x for name in change.target)
+    )
+    outcomes = (line.rpartition(") -> ")[2] for line in about)
+    return change.ref in results or any(
+        bool(SAYS_FAILED(outcome[:10])) == change.failed for outcome in outcomes
+    )
+
+
+def _results_in(seen: Reader, history: History, view: History) -> set[int]:
+    """The indexes of the results that are sent. An edited one is known by its ids."""
+    places = {id(raw): index for index, raw in enumerate(history)}
+    found, at = set[int](), len(history)
+    for raw in reversed(view):
+        ids = [result.id for result in seen(raw).results]
+        same = (k for k in range(at - 1, -1, -1) if [r.id for r in seen(history[k]).results] == ids)
+        at = places.get(id(raw), next(same, at) if ids else at)
+        found.add(at)
+    return found
+
+
+def judge(
+    seen: Reader, call: Call, history: History, view: History, max_tokens: int
+) -> Counter[str]:
+    """For each measure, how many things the call wanted, and how many of them it was shown."""
+    sent = [raw for raw in view if seen(raw).role != "system"]
+    room = max_tokens - seen.size(view) + seen.size(sent)
+    shown, given = "\n".join(map(seen.text, sent)), set(map(id, history))
+    intact = "\n".join(seen.text(raw) for raw in sent if id(raw) in given)
+    dense, results = without_layout(shown), _results_in(seen, history, sent)
+    lines = [line for line in shown.splitlines() if ") -> " in line]
+    found = {
+        "said": list(_said(call, shown, 0.15 * room)),
+        "acted": [_acted(change, lines, results) for change in call.changes],
+        "told": [text in dense for text in call.paragraphs],
+        "quoted": [text in dense for text in call.quoted],
+        "kept": [contains(shown, value) for value in call.needed],
+        "intact": [contains(intact, value) for value in call.needed],
+    }
+    counts = Counter({name: sum(results) for name, results in found.items()})
+    counts.update({f"all {name}": len(results) for name, results in found.items()})
+    return counts
+
+
+def spent(
+    seen: Reader, view: History, previous: History, tokens: int, tokens_before: int
+) -> dict[str, int]:
+    """What a call costs, and would cost with all of its `tokens` sent."""
+    sent, system = seen.size(view), seen.size(raw for raw in view if seen(raw).role == "system")
+    same = takewhile(lambda pair: pair[0] == pair[1], zip(previous, view))
+    cached = seen.size(raw for raw, _ in same)
+    return {
+        "cached": cached,
+        "all cached": tokens_before,
+        "prefix": max(0, cached - system),
+        "all prefix": sent - system,
+        "saved": tokens - sent,
+        "all saved": tokens,
+        "bill": _bill(sent, cached),
+        "all bill": _bill(tokens, tokens_before),
+    }
+
+
+def _bill(tokens: int, cached: int) -> int:
+    return round(100 * (CACHED_PRICE * cached + FRESH_PRICE * (tokens - cached)))
+
+
+# ---- A log's model calls, and what each would want to be shown ----------------------------------
+
+_IS_READ = re.compile(
+    r"get|list|read|search|find|view|show|look|fetch|grep|glob|query|check|calculate|recall|todo"
+    r"|task",
+    re.IGNORECASE,
+).match
+_IS_TARGET = re.compile(r"(?:path|file|id)$", re.IGNORECASE).search
+_PROSE = 8  # an argument of more words than this, on one line, is the model's own prose
+_LEAST_PARAGRAPH = 100  # characters
+
+
+def _used(calls: Iterable[Action]) -> Iterator[str]:
+    """Short arguments whole; from commands and code, the identifiers."""
+    for argument in leaves([call.arguments for call in calls]):
+        words = argument.split()
+        if len(words) == 1 or (len(argument) <= 40 and re.fullmatch(r"[\w ',-]+", argument)):
+            yield argument
+        elif len(words) <= _PROSE or re.search(r"[;{}|&=/]", argument):
+            names = re.findall(r"[\w/][\w./@-]*\w", argument)
+            yield from (name for name in names if re.search(r"[\d_/.]|[a-z][A-Z]", name))
+
+
+def _changes(call: Action, answer: Message) -> Iterator[Change]:
+    """What a call changed, by rules that share nothing with those of `fit`."""
+    tool, given = call.tool, call.arguments
+    if _IS_READ(tool.rpartition("__")[2]) or _IS_READ(str(given.get("command"))):
+        return
+    patched = re.findall(r"\*\*\* \w+ File: ([^\s\\]+)", "\n".join(leaves(dict(given))))
+    named = [value for key, value in given.items() if _IS_TARGET(key) and isinstance(value, str)]
+    is_flagged = len(answer.results) == 1 and answer.results[0].failed
+    failed = bool(is_flagged or SAYS_FAILED(call.output[:25]))
+    for names in filter(None, [[path] for path in patched] or [named]):
+        yield Change(tool, tuple(name.rpartition("/")[2] for name in names), failed, call.ref)
+
+
+def _replaced(call: Action) -> list[str]:
+    """The texts that an edit must quote: its arguments for those, or each hunk of its patch."""
+    patches = (text for text in leaves(dict(call.arguments)) if "*** Update File:" in text)
+    hunks = (hunk for patch in patches for hunk in re.split(r"(?m)^(?:@@|\*\*\*).*", patch)[1:])
+    lists = (given for given in call.arguments.values() if isinstance(given, list))
+    edits = [call.arguments, *(edit for given in lists for edit in given if isinstance(edit, dict))]
+    old = [
+        v for edit in edits for k, v in edit.items() if k.startswith("old") and isinstance(v, str)
+    ]
+    return old + ["\n".join(re.findall(r"(?m)^[- ](.*)", hunk)) for hunk in hunks]
+
+
+class Replay:
+    """One conversation, and every point at which the model was called or would be next."""
+
+    def __init__(self, log: History) -> None:
+        self.log, self._seen = log, Reader()
+        self._wants: dict[int, tuple[list[str], list[str]]] = {}
+        self._groups = groups = self._seen.groups(log)
+        self.system_tokens = sum(system_tokens_in(self._seen(raw)) for raw in log)
+        totals = accumulate(tokens_in(group.given) for group in groups)
+        pairs = zip(groups, [*groups[1:], None], totals)
+        self.points = {g.stop: total for g, after, total in pairs if is_call_point(g, after)}
+
+    def calls(self, only: Container[int]) -> Iterator[Call]:
+        """The calls at these points, with what each would want to be shown."""
+        requests: dict[str, None] = {}
+        changes: dict[tuple[str, tuple[str, ...]], Change] = {}
+        told: list[str] = []
+        for k, group in enumerate([*self._groups, None]):
+            made = self._made[k] if group else []
+            if k and (at := self._groups[k - 1].stop) in self.points and at in only:
+                newest = list(islice(reversed(requests), 1000))
+                changed = list(islice(reversed(changes.values()), 30))
+                if k not in self._wants:
+                    self._wants[k] = self._wanted(k)
+                yield Call(at, self.points[at], *self._wants[k], newest, changed, list(told))
+            if group and len(words := group.words.strip()) >= 20:
+                requests.pop(words, None)
+                requests[words] = None
+            for change in (c for call in made for c in _changes(call, self._result(call))):
+                changes.pop(change[:2], None)
+                changes[change[:2]] = change
+            said = group.text("said", role="model").split("\n\n") if group else []
+            told += [without_layout(text) for text in said if len(text) > _LEAST_PARAGRAPH]
+
+    def _result(self, call: Action) -> Message:
+        return self._seen(self.log[call.ref])
+
+    @cached_property
+    def _made(self) -> list[list[Action]]:
+        return [list(actions_in(group, {})) for group in self._groups]
+
+    @cached_property
+    def _texts(self) -> list[tuple[str, list[int]]]:
+        """The whole log as it is and without layout, each with where its groups start."""
+        texts = [
+            "\n".join([*map(self._seen.text, self.log[g.start : g.stop]), ""]) for g in self._groups
+        ]
+        versions = (texts, [without_layout(text) for text in texts])
+        return [("".join(parts), [0, *accumulate(map(len, parts))]) for parts in versions]
+
+    @cached_property
+    def _prompt(self) -> str:
+        return "\n".join(group.text("said", role="system") for group in self._groups)
+
+    def _wanted(self, k: int) -> tuple[list[str], list[str]]:
+        """Of what the response at group `k` uses and replaces, all that stood before it."""
+        made: list[Action] = []
+        for j in range(k, len(self._groups)):  # its words and its calls may be separate messages
+            if self._groups[j].role != "model":
+                break
+            made += self._made[j]
+            if not self._groups[j].is_reply:
+                break
+        (past, starts), (dense, dense_starts) = self._texts
+        used = sorted({value for value in _used(made) if len(value) > 2})
+        needed = [v for v in used if contains(past, v, starts[k]) and not contains(self._prompt, v)]
+        old = (without_layout(text) for call in made for text in _replaced(call))
+        return needed, [text for text in old if text and dense.find(text, 0, dense_starts[k]) >= 0]
+
+    def counts(
+        self, max_tokens: int, fit: Fit, only: Container[int], tick: Callable[[], object] = int
+    ) -> Counter[str]:
+        """Trim the calls at these points, if they exceed the budget, and count what each shows."""
+        n: Counter[str] = Counter()
+        before = dict(zip(list(self.points)[1:], self.points))
+        seen, previous, last = Reader(), History(), 0
+        for call in self.calls(only):
+            if (at := before.get(call.at, 0)) != last:  # a cache holds the call before it
+                previous = fit(self.log[:at])
+            history, started = self.log[: call.at], time.process_time_ns()
+            view = fit(history)
+            if call.tokens > max_tokens:
+                n.update(calls=1, ns=time.process_time_ns() - started)
+                n["faults"] += self._is_faulty(seen, call.at, view, max_tokens)
+                n.update(judge(seen, call, history, view, max_tokens))
+                n.update(spent(seen, view, previous, call.tokens, self.points.get(at, 0)))
+                tick()
+            previous, last = view, call.at
+        return n
+
+    def _is_faulty(self, seen: Reader, stop: int, view: History, max_tokens: int) -> bool:
+        try:
+            groups = seen.groups(view)
+        except ValueError:
+            return True
+        system = (g for g in system_before(self._groups, stop) if not g.last.is_aside)
+        lost = any(self.log[group.start] not in view for group in system)
+        dangles = any(g.interrupted and id(view[g.start]) not in self._unanswered for g in groups)
+        has_user = any(seen(raw).role == "user" and seen(raw).text("said") for raw in view)
+        return lost or dangles or not has_user or seen.size(view) > max_tokens
+
+    @cached_property
+    def _unanswered(self) -> set[int]:
+        """The ids of messages whose calls have no result in the log itself."""
+        return {id(self.log[group.start]) for group in self._groups if group.interrupted}
+
+
+# A sample holds as many calls as a fixed amount of work allows. Nearly all of it is compactions.
+# These are about milliseconds, as measured on the coding logs of docs/results.md.
+_SAMPLE_WORK, _LEAST_CALLS = 3000, 24
+_FREED_SHARE = 0.25  # about what a compaction frees, of the room
+
+
+def _work(chance_of_compaction: float, messages: int, max_tokens: int) -> float:
+    return chance_of_compaction * (40 + messages / 20 + max_tokens / 200) + 2 + max_tokens / 3000
+
+
+def sample(replays: Sequence[Replay], max_tokens: int, is_whole: bool) -> list[set[int]]:
+    """For each replay, the points of its calls over the budget: all, or evenly spread stretches."""
+    over, compactions, work = [], 0.0, 0.0
+    for k, replay in enumerate(replays):
+        freed = _FREED_SHARE * max(1, max_tokens - replay.system_tokens)
+        for (at, tokens), earlier in zip(replay.points.items(), [0, *replay.points.values()]):
+            if tokens > max_tokens:
+                over.append((k, at))
+                chance = min(1.0, (tokens - earlier) / freed) if earlier > max_tokens else 1.0
+                compactions += chance
+                work += _work(chance, at, max_tokens)
+    share = 1.0
+    if work > 1.5 * _SAMPLE_WORK and not is_whole:
+        share = max(_SAMPLE_WORK / work, _LEAST_CALLS / len(over))
+    stretches = max(6, min(24, round(share * compactions / 5)))  # each opens with a compaction
+    chosen: list[set[int]] = [set() for _ in replays]
+    for i, (k, at) in enumerate(over):
+        place = (i + 0.5) * stretches / len(over) % 1  # within its part of the log
+        if abs(place - 0.5) <= share / 2:
+            chosen[k].add(at)
+    return chosen
+
+
+# ---- The simple trimmers that `fit` is compared with --------------------------------------------
+
+Trimmer = Callable[[int], Fit]  # from max_tokens to a function that trims
+_KEPT_SHARE = 0.6
+
+
+def _tokens_of(group: Group) -> int:
+    return tokens_in(group.given)
+
+
+def _newest(groups: list[Group], room: float, tokens: Callable[[Group], int] = _tokens_of) -> int:
+    """Where the newest whole exchanges that fit in `room` start."""
+    start = groups[-1].stop if groups else 0
+    for group in reversed(groups):
+        room -= 0 if group.role == "system" else tokens(group)
+        if room < 0:
+            break
+        start = group.start
+    return start
+
+
+def _messages_of(groups: Iterable[Group], history: History) -> History:
+    return [raw for group in groups for raw in history[group.start : group.stop]]
+
+
+def window(max_tokens: int) -> Fit:
+    """The system messages, then as many of the newest whole exchanges as fit."""
+    seen = Reader()
+
+    def fit(history: History) -> History:
+        groups = seen.groups(history)
+        system = _messages_of(system_before(groups, len(history)), history)
+        start = _newest(groups, max_tokens - seen.size(system))
+        return _messages_of(system_before(groups, start), history) + history[start:]
+
+    return fit
+
+
+class Stepped:
+    """Keeps the first request, and when the budget is full, cuts the rest to 60% of its room.
+
+    It goes through every call of a growing history, also those for which it was not asked.
+    """
+
+    def __init__(self, max_tokens: int) -> None:
+        self._seen, self._room = Reader(), max_tokens
+        self._fixed, self._rest, self._used, self._done = list[Group](), list[Group](), 0, 0
+        self._has_request = False
+
+    def __call__(self, history: History) -> History:
+        groups = self._seen.groups(history)
+        new = groups[bisect(groups, self._done - 1, key=lambda group: group.start) :]
+        for group, following in zip(new, [*new[1:], None]):
+            self._add(group)
+            if self._used > self._room and is_call_point(group, following):
+                self._cut(history)
+        self._done = len(history)
+        start = self._rest[0].start if self._rest else len(history)
+        return _messages_of((g for g in self._fixed if g.start < start), history) + history[start:]
+
+    def _add(self, group: Group) -> None:
+        if group.role == "system" or not self._has_request:
+            self._fixed.append(group)
+            self._room -= tokens_in(group.given)
+        else:
+            self._rest.append(group)
+            self._used += tokens_in(group.given)
+        self._has_request |= group.role == "user"
+
+    def _tokens(self, group: Group) -> int:
+        return _tokens_of(group)
+
+    def _cut(self, history: History) -> None:
+        self._step(self._room)
+
+    def _step(self, room: float) -> None:
+        if rest := self._rest:
+            newest = max(rest[-1].start, _newest(rest, room, self._tokens))
+            start = min(_newest(rest, _KEPT_SHARE * room, self._tokens), newest)
+            self._rest = [group for group in rest if group.start >= start]
+            self._used = sum(map(self._tokens, self._rest))
+
+
+class Masking(Stepped):
+    """When the budget is full, blanks the oldest tool results until 60% of it is used.
+
+    They stay blank, so the cache holds until it is full again. If blanking leaves over 80%, it also
+    cuts as the stepped window does.
+    """
+
+    def __init__(self, max_tokens: int) -> None:
+        super().__init__(max_tokens)
+        self._max_tokens = max_tokens
+        self._blanked: dict[int, dict[str, Any]] = {}  # by index
+        self._saved: Counter[int] = Counter()  # tokens, by the group's start
+
+    def __call__(self, history: History) -> History:
+        view = super().__call__(history)
+        start = self._rest[0].start if self._rest else len(history)
+        rest = [self._blanked.get(i, history[i]) for i in range(start, len(history))]
+        return view[: len(view) - len(rest)] + rest
+
+    def _tokens(self, group: Group) -> int:
+        return _tokens_of(group) - self._saved[group.start]
+
+    def _cut(self, history: History) -> None:
+        for group in self._rest[:-1]:
+            if self._room - self._used >= (1 - _KEPT_SHARE) * self._max_tokens:
+                break
+            for index in range(group.start, group.stop):
+                self._blank(group, index, history[index])
+        is_small = self._rest and 2 * self._tokens(self._rest[-1]) < 0.8 * self._max_tokens
+        room = self._room - (0.2 * self._max_tokens if is_small else 0)
+        if self._used > room:
+            self._step(room)
+
+    def _blank(self, group: Group, index: int, raw: dict[str, Any]) -> None:
+        paths = [part.path for part in self._seen(raw).parts if part.kind == "result" and part.path]
+        if paths and index not in self._blanked:
+            blank = edited(raw, dict.fromkeys(paths, "[output omitted]"))
+            saving = max(0, self._seen(raw).tokens - self._seen(blank).tokens)
+            self._blanked[index] = blank if saving else raw
+            self._saved[group.start] += saving
+            self._used -= saving
+
+
+def _fed_back(max_tokens: int) -> Fit:
+    """`messages = context.fit(messages)`: only the last result is carried forward."""
+    context, view, seen = MemoryContext(max_tokens), History(), 0
+
+    def fit(history: History) -> History:
+        nonlocal view, seen
+        view, seen = context.fit(view + history[seen:]), len(history)
+        return view
+
+    return fit
+
+
+TRIMMERS: dict[str, Trimmer] = {
+    "fit": lambda max_tokens: MemoryContext(max_tokens).fit,
+    "fit, fed back": _fed_back,
+    "window": window,
+    "stepped": Stepped,
+    "masking": Masking,
+}
+
+
+def measure(runs: Iterable[tuple[History, int]], trimmer: Trimmer) -> dict[str, float | None]:
+    """Replay every call of each (log, max_tokens). A share with nothing to count is None."""
+    n: Counter[str] = Counter()
+    for log, max_tokens in runs:
+        replay = Replay(log)
+        n.update(replay.counts(max_tokens, trimmer(max_tokens), replay.points))
+    names = ("said", "told", "acted", "quoted", "kept", "intact", "bill", "prefix", "saved")
+    found = {name: n[name] / n[f"all {name}"] if n[f"all {name}"] else None for name in names}
+    counts = {"needed": n["all kept"], "faults": n["faults"], "calls": n["calls"]}
+    return {**found, **counts, "ms": n["ns"] / n["calls"] / 1e6 if n["calls"] else None}

@@ -32,7 +32,7 @@ import memory_user_asking as asking
 import memory_user_storing as storing
 import memory_user_tables as tables
 from memory_engine import check_function, check_integer, check_text, checked_count, estimate_tokens
-from memory_messages_tools import declared
+from memory_messages import declared
 from memory_store import Database, MemoryStore, database_of
 from memory_text import clip
 from memory_user_asking import Filter, flat, label_of

@@ -18,13 +18,11 @@ from operator import attrgetter
 from typing import Any, Literal, get_args
 
 from memory_engine import MemoryAdmissionScorer, TypePriorExtractor, asks, rule_strength
-from memory_messages import Message, MessageError
+from memory_messages import Message, MessageError, unknown_format
 from memory_messages_formats import read, snapshot
-from memory_messages_harness import is_command, judged, own_words
-from memory_messages_notes import split_thinking, stored_in
-from memory_messages_parts import unknown_format
+from memory_messages_groups import judged, split_thinking, stored_in
 from memory_secrets import MASK, is_secret_name, masked, secrets_in
-from memory_text import Span, is_code, paragraphs, sentences, stretches
+from memory_text import Span, is_code, is_command, own_words, paragraphs, sentences, stretches
 from memory_user_asking import TELLS_OF_CHANGE, Reader, revisions_of
 from memory_user_tables import (
     PINNED,

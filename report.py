@@ -17,12 +17,18 @@ from memory_report import (
     Series,
     Table,
     Timeline,
+    as_html,
+    as_svg,
     as_text,
+    check_writable,
     clip,
+    make_parser,
+    positive,
     printable,
+    progress,
+    run,
+    write,
 )
-from memory_report_html import as_html, as_svg, write
-from memory_terminal import check_writable, make_parser, positive, progress, run
 from simulate import RunTrace
 
 __all__ = [

@@ -16,6 +16,7 @@ from memory_engine import (
     WeightedAdmissionEngine,
     recommended_engine,
 )
+from memory_replay import Replay
 from session_generator import SessionConfig, generate_session
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -130,3 +131,8 @@ def python(*arguments, cwd=ROOT, env=None, **options):
         check=False,
         **options,
     )
+
+
+def model_calls(log):
+    replay = Replay(log)
+    return list(replay.calls(replay.points))

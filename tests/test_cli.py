@@ -16,7 +16,7 @@ from unittest import mock
 
 import memory_cli
 import memory_mcp
-import memory_terminal
+import memory_report
 from memory_engine import __version__
 from memory_user import UserMemory
 from tests.histories import assistant, user
@@ -256,7 +256,7 @@ class TestTerminal(Case):
             self.assertIn("fading-memory[mcp]", errors)
 
     def test_long_work_shows_progress_even_in_a_pipe(self):
-        with mock.patch.object(memory_terminal.time, "monotonic", count(step=9).__next__):
+        with mock.patch.object(memory_report.time, "monotonic", count(step=9).__next__):
             errors = self.run_it("import", LOGS / "chatgpt-export.json")[2]
         self.assertIn("storing: 0/1\n", errors)
 
@@ -319,7 +319,7 @@ class TestControl(Case):
         self.assertIn("user (assistant): Pay \\u202e005", self.ok("list"))
 
     def test_a_missing_extra_is_named(self):
-        with mock.patch("memory_cli_user.find_spec", return_value=None):
+        with mock.patch("memory_cli_commands.find_spec", return_value=None):
             for option, extra in ((["--embed"], "embed"), (["--store", "postgres://"], "postgres")):
                 self.assertIn(f"fading-memory[{extra}]", self.run_it("list", *option)[2])
 

@@ -6,9 +6,9 @@ import unittest
 from itertools import pairwise
 from unittest import mock
 
-from log_replay import size
 from memory_context import MemoryContext
 from memory_engine import estimate_tokens
+from memory_replay import size
 from tests.fading import remarks
 from tests.histories import (
     FORMATS,

@@ -5,15 +5,16 @@ import pickle
 import unittest
 from unittest import mock
 
-from log_replay import model_calls, size
 from memory_context import MemoryContext
 from memory_engine import estimate_tokens
-from memory_replay_example import example
+from memory_replay import size
+from memory_replay_report import example
 from tests.histories import (
     LONG,
     TASK,
     chatter,
 )
+from tests.support import model_calls
 
 
 class TestTheWholeRequest(unittest.TestCase):

@@ -3,8 +3,8 @@
 import random
 import unittest
 
-from log_replay import TRIMMERS, measure
 from memory_context import MemoryContext
+from memory_replay import TRIMMERS, measure
 from tests.fading import statements
 from tests.histories import LONG, TASK, assistant, chatter, shown, step, user
 

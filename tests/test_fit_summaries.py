@@ -4,8 +4,8 @@ import re
 import unittest
 from unittest import mock
 
-from log_replay import size
 from memory_context import MemoryContext
+from memory_replay import size
 from tests.histories import (
     LONG,
     TASK,

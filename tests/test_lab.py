@@ -15,14 +15,14 @@ import memory_logs_files
 import metrics
 from baselines import RIVALS
 from data_loader import load_labelled, load_locomo, load_locomo_dataset, load_log
-from log_replay import TRIMMERS, Replay, measure, model_calls, sample, size, text_of
 from memory_engine import RecencyOnlyBaseline, recommended_engine
+from memory_replay import TRIMMERS, Replay, measure, sample, size, text_of
 from report import Beside, Chart, Passage, Series, Table, Timeline, as_html, as_svg, as_text, clip
 from scenarios import SCENARIOS
 from session_generator import Event, Session, SessionConfig, generate_session
 from simulate import run_simulation
 from tests.histories import FORMATS, TASK, assistant, chatter, exchange, random_history, user
-from tests.support import FIXTURES, fewer, play, some
+from tests.support import FIXTURES, fewer, model_calls, play, some
 
 LOCOMO = FIXTURES / "conversations.json"
 

@@ -9,10 +9,9 @@ from pathlib import Path
 from unittest import mock
 
 from data_loader import load_log
-from log_replay import model_calls
 from tests import formats
 from tests.histories import TASK, assistant, chatter, passages, shown, user
-from tests.support import FIXTURES, ROOT, damage, fewer, python
+from tests.support import FIXTURES, ROOT, damage, fewer, model_calls, python
 
 LOGS = FIXTURES / "logs"
 

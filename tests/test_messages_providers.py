@@ -7,9 +7,9 @@ import unittest
 from dataclasses import make_dataclass
 from unittest import mock
 
-from log_replay import size
 from memory_context import MemoryContext
 from memory_engine import estimate_tokens
+from memory_replay import size
 from tests import formats
 from tests.histories import (
     LONG,

@@ -21,11 +21,10 @@ import memory_engine
 import report
 import sanity_check
 from data_loader import load_log
-from log_replay import model_calls
 from memory_context import MemoryContext
 from memory_engine import EbbinghausMemoryEngine, MemoryEngine, RecencyOnlyBaseline
 from tests.histories import assistant, exchange, user
-from tests.support import FIXTURES, ROOT, python
+from tests.support import FIXTURES, ROOT, model_calls, python
 
 LOG, LOCOMO = ROOT / "examples" / "support_log.json", FIXTURES / "conversations.json"
 _clock = iter(range(10**9))

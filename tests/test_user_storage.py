@@ -16,7 +16,7 @@ from pathlib import Path
 from unittest import mock
 
 import memory_user_tables
-from memory_cli_import import conversation_of
+from memory_cli_commands import conversation_of
 from memory_engine import MemoryEngine
 from memory_logs_files import Dated
 from memory_store import Database, MemoryStore, StoreError, database_of

@@ -14,7 +14,8 @@ from langchain_core.messages import convert_to_messages, trim_messages
 
 from benchmark import log_table
 from data_loader import load_histories
-from log_replay import TRIMMERS, Fit, History, Trimmer, size
+from memory_logs_files import History
+from memory_replay import TRIMMERS, Fit, Trimmer, size
 from report import as_text, make_parser, positive, run
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # not needed once installed
 
 from data_loader import load_histories
-from log_replay import Replay
 from memory_context import MemoryContext
+from memory_replay import Replay
 from report import make_parser, positive, run
 
 

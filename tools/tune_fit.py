@@ -17,8 +17,8 @@ import memory_fit_pieces
 import memory_fit_planner
 from benchmark import log_table
 from data_loader import load_histories
-from log_replay import TRIMMERS, Fit, Trimmer
 from memory_fit_choice import STABILITY
+from memory_replay import TRIMMERS, Fit, Trimmer
 from report import as_text, make_parser, positive, run
 
 MODULES = (memory_fit_choice, memory_fit_pieces, memory_fit_planner)

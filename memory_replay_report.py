@@ -1,0 +1,475 @@
+"""Show what `fit` would cost, lose and send on a log: `fading-memory replay`."""
+
+from __future__ import annotations
+
+import gc
+import json
+import re
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from functools import cached_property, partial
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+from memory_context import MemoryContext
+from memory_logs import Log, latest, read_log
+from memory_logs_files import History, tool_call
+from memory_messages_groups import LABEL, NOTE
+from memory_replay import (
+    CACHED_PRICE,
+    FRESH_PRICE,
+    TRIMMERS,
+    Replay,
+    prompt_text,
+    sample,
+    size,
+    text_of,
+)
+from memory_report import (
+    Beside,
+    Block,
+    Cell,
+    Passage,
+    Table,
+    Timeline,
+    as_html,
+    as_text,
+    check_writable,
+    clip,
+    printable,
+    progress,
+    write,
+)
+
+__all__: list[str] = []  # for the library's own use
+
+# ---- One call's prompt, and the fate of each message --------------------------------------------
+
+_MOST_ROWS = 40  # of one log's messages, unless --all is given
+_MOST_PAGE_CHARS = 4_000_000  # of the messages that were not sent
+_TIMELINE_CALLS = 20
+_OUR_WORDS = re.compile(
+    rf"{NOTE}|{LABEL}"
+    r"|\[… [^\n]*? …\]|\[#\d+, from earlier[^\n]*\]|\[end of what is repeated[^\n]*\]"
+)
+
+
+class Prompt:
+    """What `fit` makes of the history at one model call, counted from 1, or at the last."""
+
+    def __init__(self, replay: Replay, number: int | None, max_tokens: int) -> None:
+        self.replay, self.context = replay, MemoryContext(max_tokens)
+        self._points = [*replay.points] or [len(replay.log)]
+        number, calls = number or len(self._points), len(self._points)
+        if number > calls:
+            raise ValueError(f"--call is {number}, and the conversation has {calls} model calls")
+        self._history = replay.log[: self._points[number - 1]]
+        self.title = f"What does the model see at call {number} of {calls}?"
+
+    @cached_property
+    def sent(self) -> History:
+        return self.context.fit(self._history)
+
+    @cached_property
+    def _report(self) -> list[dict[str, Any]]:
+        self.context.fit(self._history)
+        return self.context.explain()
+
+    @cached_property
+    def _sources(self) -> dict[int, dict[str, Any]]:
+        return {entry["position"]: entry for entry in self._report}
+
+    def _note(self) -> str:
+        actions = Counter(entry["action"] for entry in self._report)
+        fates = ", ".join(f"{count:,} {action}" for action, count in actions.items())
+        tokens = sum(entry["tokens"] for entry in self._report)
+        if actions.keys() == {"kept"}:
+            return f"All {tokens:,} tokens are sent."
+        return (
+            f"{tokens:,} tokens became {size(self.sent):,}: {fates}. A ghosted message has a line "
+            "in a note. Reasons are as of the last compaction."
+        )
+
+    def _passage(self, position: int) -> Passage:
+        raw, entry = self.sent[position], self._sources.get(position)
+        role, text = prompt_text(raw)
+        if entry and raw is self._history[entry["index"]]:
+            return Passage(f"#{entry['index']} {role}", text)
+        heading = f"{role}, written by fit"
+        if entry:
+            change = "shortened" if entry["action"] == "shortened" else "with a note"
+            heading = f"#{entry['index']} {role}, {change}"
+        return Passage(heading, text, [mark.span() for mark in _OUR_WORDS.finditer(text)])
+
+    def as_text(self) -> str:
+        passages = map(self._passage, range(len(self.sent)))
+        messages = (f"--- {passage.heading}\n{passage.text}" for passage in passages)
+        return printable("\n\n".join([f"== {self.title}\n{self._note()}", *messages]))
+
+    def beside(self) -> Beside:
+        note = f"{self._note()} The words that fit wrote are highlighted."
+        return Beside(self.title, list(self._rows()), note)
+
+    def _rows(self) -> Iterator[tuple[list[Passage], Passage | None, Passage]]:
+        left_out = [entry["index"] for entry in self._report if entry["position"] is None]
+        chars = _MOST_PAGE_CHARS // max(1, len(left_out))
+        for position in range(len(self.sent)):
+            later = (self._sources.get(k) for k in range(position, len(self.sent)))
+            index = next((entry["index"] for entry in later if entry), len(self._history))
+            gap = [self._original(i, chars) for i in left_out if i < index]
+            del left_out[: len(gap)]
+            is_ours = position not in self._sources
+            yield (
+                gap,
+                None if is_ours else self._original(index, _MOST_PAGE_CHARS),
+                self._passage(position),
+            )
+
+    def _original(self, index: int, chars: int) -> Passage:
+        (role, text), entry = prompt_text(self._history[index]), self._report[index]
+        heading = (
+            f"#{index} {role}, {entry['tokens']:,} tokens: {entry['action']} ({entry['reason']})"
+        )
+        if len(text) > chars:
+            text = f"{text[:chars]}\n(and {len(text) - chars:,} more characters)"
+        return Passage(heading, text)
+
+    def _fate(self, entry: dict[str, Any]) -> list[Cell]:
+        raw = self._history[entry["index"]]
+        text = clip(text_of(raw, tool_names=True), 44)
+        return [str(entry["index"]), prompt_text(raw)[0], entry["action"], entry["reason"], text]
+
+    def fates(self, is_whole: bool) -> Table:
+        """The messages that are sent, with a row for each run of those that are not."""
+        rows: list[list[Cell]] = []
+        for is_gap, run_of in groupby(self._report, lambda entry: entry["position"] is None):
+            entries = list(run_of)
+            if is_gap and len(entries) > 1 and not is_whole:
+                ghosts = sum(entry["action"] == "ghosted" for entry in entries)
+                span = f"{entries[0]['index']}-{entries[-1]['index']}"
+                rows.append([span, "", "left out", f"a note has lines for {ghosts}", ""])
+            else:
+                rows += map(self._fate, entries)
+        note = f"{self._note()} Add --call K to print the prompt of call K, in full."
+        if len(rows) > _MOST_ROWS and not is_whole:
+            rows = [*rows[: _MOST_ROWS // 4], ["..."] * 5, *rows[-_MOST_ROWS * 3 // 4 :]]
+            note += " Add --all to list every message."
+        return Table(self.title, ["#", "role", "fate", "why", "text"], rows, note)
+
+    def timeline(self) -> Timeline:
+        """Some messages at some calls. Each of those stands for the calls up to the next."""
+        shades, log = {"kept": 1.0, "shortened": 0.6, "ghosted": 0.2}, self.replay.log
+        rows = {i: dict[int, float]() for i in range(0, len(log), len(log) // 60 + 1)}
+        calls = len(self._points)
+        step = calls // (_TIMELINE_CALLS if len(log) < 1000 else _TIMELINE_CALLS // 2) + 1
+        for k in progress(range(0, calls, step), "timeline"):
+            with suppress(ValueError):  # reported by the tables, if it matters
+                self.context.fit(log[: self._points[k]])
+            for entry in self.context.explain():
+                if entry["index"] in rows and entry["action"] in shades:
+                    numbers = range(k + 1, min(calls, k + step) + 1)
+                    rows[entry["index"]] |= dict.fromkeys(numbers, shades[entry["action"]])
+        labels = {i: f"{i} {prompt_text(log[i])[0]}: {text_of(log[i], True)}" for i in rows}
+        note = "Solid: kept whole. Medium: shortened. Pale: a line in a note. Blank: dropped."
+        if step > 1:
+            note += f" One call in {step} was looked at."
+        return Timeline(
+            "Each message as it fades", "model call", [(labels[i], rows[i]) for i in rows], note
+        )
+
+
+# ---- The cost and the losses --------------------------------------------------------------------
+
+_LABELS = {
+    "fit": "fit",
+    "masking": "masking",
+    "stepped": "stepped window",
+    "window": "plain window",
+}
+_LOSSES = {
+    "said": "Said: the user's newest messages, word for word",
+    "told": "Told: the model's paragraphs, from the whole log",
+    "acted": "Acted: the newest changes, with their outcome",
+    "quoted": "Quoted: the text that the next edit replaces",
+    "kept": "Kept: earlier values that the next call uses",
+}
+Counts = dict[str, Counter[str]]  # by trimmer
+
+
+def _replayed(replays: list[Replay], chosen: list[set[int]], shown: Prompt) -> Counts:
+    counts: Counts = {name: Counter() for name in _LABELS}
+    max_tokens = shown.context.max_tokens
+    for name, total in counts.items():
+        with closing(progress(range(sum(map(len, chosen))), f"{_LABELS[name]}, calls")) as ticks:
+            for replay, points in filter(itemgetter(1), zip(replays, chosen)):
+                is_shown = name == "fit" and replay is shown.replay  # so that it is read only once
+                fit = shown.context.fit if is_shown else TRIMMERS[name](max_tokens)
+                total.update(replay.counts(max_tokens, fit, points, partial(next, ticks)))
+    return counts
+
+
+def _verdict(counts: Counts) -> str:
+    bill, everything = counts["fit"]["bill"], counts["fit"]["all bill"]
+    masking, stepped = (bill / max(1, counts[name]["bill"]) for name in ("masking", "stepped"))
+    rival = f"It costs {masking:.2f} times masking, and {stepped:.2f} times the stepped window."
+    if bill <= everything:
+        return f"fit saves {1 - bill / everything:.0%} of the cost of sending everything. {rival}"
+    return (
+        f"Trimming costs more than it saves here: {bill / everything - 1:.0%} more than sending "
+        "everything, because each cut loses the cache. If the model has the room, raise "
+        f"--max-tokens or do not trim. {rival}"
+    )
+
+
+def _cost_table(counts: Counts) -> Table:
+    whole = counts["fit"]
+    totals = {"send everything": (whole["all saved"], whole["all cached"], whole["all bill"])}
+    for name, n in counts.items():
+        totals[_LABELS[name]] = (n["all saved"] - n["saved"], n["cached"], n["bill"])
+    rows: list[list[Cell]] = [
+        [
+            name,
+            round(sent / whole["calls"]),
+            f"{cached / max(1, sent):.0%}",
+            f"{bill / whole['all bill']:.2f}",
+        ]
+        for name, (sent, cached, bill) in totals.items()
+    ]
+    note = (
+        f"{_verdict(counts)}\nThe bill is for input, with a cached token at {CACHED_PRICE} and any "
+        f"other at {FRESH_PRICE}, and a cache that never expires. When the budget is full, "
+        "masking blanks the oldest tool results, and the stepped window drops the oldest messages "
+        "but the first request. Both go down to 60%."
+    )
+    return Table("What would it cost?", ["", "tokens a call", "cached", "bill"], rows, note)
+
+
+def _loss_table(counts: Counts) -> Table:
+    def share(n: Counter[str], key: str) -> str:
+        shown, wanted = n[key], n[f"all {key}"]
+        percent = 100 if shown == wanted else min(99, round(100 * shown / wanted))
+        return f"{shown:,} of {wanted:,} ({percent}%)"
+
+    measured = [key for key in _LOSSES if counts["fit"][f"all {key}"]]
+    rows: list[list[Cell]] = [
+        [_LOSSES[key], *(share(n, key) for n in counts.values())] for key in measured
+    ]
+    rows.append(
+        ["Calls that are invalid, or have no request", *(str(n["faults"]) for n in counts.values())]
+    )
+    note = "Each is counted at every call. This is what the prompt holds, not how the agent fares."
+    if absent := [key for key in _LOSSES if key not in measured]:
+        note += f" These calls have nothing to measure for: {', '.join(absent)}."
+    return Table("What would be lost?", ["Still shown", *_LABELS.values()], rows, note)
+
+
+def summary(layout: str, replays: list[Replay], shown: Prompt, is_exact: bool) -> list[Block]:
+    max_tokens = shown.context.max_tokens
+    sizes = [tokens for replay in replays for tokens in replay.points.values()]
+    chosen, over = sample(replays, max_tokens, is_exact), sum(n > max_tokens for n in sizes)
+    note = "The figures below are for the calls over the budget. The others are sent whole."
+    if not over:
+        note = f"No model call's history exceeds {max_tokens:,} tokens. Try a smaller --max-tokens."
+    elif (taken := sum(map(len, chosen))) < over:
+        note = (
+            f"The figures below are estimates, from {taken:,} of the calls over the budget, in "
+            "stretches spread over the log. Add --exact to replay them all."
+        )
+    columns = ["conversations", "messages", "model calls", "largest prompt", "calls over budget"]
+    messages = sum(len(replay.log) for replay in replays)
+    row = [len(replays), messages, len(sizes), max(sizes, default=0), over]
+    opening = Table(
+        f"Read as {layout}, with a budget of {max_tokens:,} tokens", columns, [row], note
+    )
+    if not over:
+        return [opening]
+    counts = _replayed(replays, chosen, shown)
+    return [opening, _cost_table(counts), _loss_table(counts)]
+
+
+# ---- The whole report ---------------------------------------------------------------------------
+
+_MOST_TOKENS = 5_000_000  # of one conversation
+_USUAL_ROOM = 2000  # beyond the system prompt
+
+
+def check_page(args: Namespace) -> None:
+    """Someone who takes `--html` for a switch names their log after it."""
+    check_writable(args.html, inputs=[args.log])
+    if args.html and Path(args.html).is_file():
+        with open(args.html, "rb") as file:
+            if not b"<".startswith(file.read(1)):
+                raise ValueError(f"--html would write over {args.html}, which is not a page")
+
+
+def opened(path: str) -> Log:
+    gc.set_threshold(100_000)  # a log is many objects and little garbage
+    return read_log(path, partial(progress, label="checking"))
+
+
+def usual_room(largest: int) -> int:
+    return _USUAL_ROOM
+
+
+def telling_room(largest: int) -> int:
+    """A round quarter of the largest prompt, so that there is something to trim in any log."""
+    return min(100_000, max(300, int(float(f"{largest / 4:.1g}"))))
+
+
+def show(layout: str, logs: list[History], args: Namespace, room: Callable[[int], int]) -> None:
+    """`room` takes the largest prompt to the default budget, both without the system prompt."""
+    if (args.conversation or 1) > len(logs):
+        raise ValueError(f"--conversation is {args.conversation}, and the file has {len(logs)}")
+    chosen = logs[args.conversation - 1] if args.conversation else max(logs, key=len)
+    replays = [Replay(log) for log in progress(latest(logs), "reading")]
+    max_tokens = _budget(replays, args.max_tokens, room)
+    replay = next((replay for replay in replays if replay.log is chosen), None) or Replay(chosen)
+    prompt = Prompt(replay, args.call, max_tokens)
+    is_prompt_only = (args.call or args.json) and not args.html
+    tables = [] if is_prompt_only else summary(layout, replays, prompt, args.exact)
+    if len(logs) > 1:
+        request = next((text for who, text in map(prompt_text, replay.log) if who == "user"), "")
+        prompt.title += f' In conversation {logs.index(chosen) + 1}: "{clip(request, 40)}"'
+    if args.html:
+        write(
+            args.html,
+            as_html("fading-memory replay", [*tables, prompt.beside(), prompt.timeline()]),
+        )
+    if args.json:
+        print(json.dumps(prompt.sent, indent=1))
+    else:
+        print(prompt.as_text() if args.call else as_text([*tables, prompt.fates(args.all)]))
+
+
+def _budget(replays: list[Replay], given: int | None, room: Callable[[int], int]) -> int:
+    largest = max(max(replay.points.values(), default=0) for replay in replays)
+    if largest > _MOST_TOKENS:
+        raise ValueError(
+            f"a conversation has {largest:,} tokens, and the limit is {_MOST_TOKENS:,}"
+        )
+    system = max(replay.system_tokens for replay in replays)
+    if (max_tokens := given or system + room(largest - system)) <= system:
+        beyond = max(max_tokens, _USUAL_ROOM)
+        raise ValueError(
+            f"the system prompt alone has {system:,} tokens, and --max-tokens includes it; "
+            f"for {beyond:,} beyond it, give --max-tokens {system + beyond}"
+        )
+    return max_tokens
+
+
+# ---- An invented session, for a replay with no log. It proves nothing ---------------------------
+
+_FIELDS = "net gross tax discount shipping deposit fee credit balance tip duty surcharge".split()
+_OTHERS = "quotes orders carts receipts vouchers payouts reminders ledgers reports audits".split()
+_FUNCTION = '''def {module}_{field}(order, rates):
+    """The {field} amount of an order, for {module}."""
+    lines = [line for line in order.lines if line.kind == "{field}"]
+    total = sum(line.quantity * line.unit_price for line in lines)
+    return round(total * rates.{module}[order.region], 2)
+'''
+_LOOKED_AT = {
+    "invoices": "Invoices round each kind of amount separately, as floats, and then add them up. "
+    "That could lose a cent, but only when an order has several kinds.",
+    "currency": "Currency conversion is ruled out: the failing orders are all in euros, so their "
+    "rate is exactly 1 and nothing in currency.py changes an amount.",
+    "taxes": "Found the cause. taxes_tax calls round() on a float, so 2.675 becomes 2.67, while "
+    "the payment provider rounds half up and charges 2.68.",
+}
+_FOLLOW_UPS = [
+    (
+        "Good. Refunds have the same symptom, so fix them next.",
+        "refunds",
+        "credit",
+        "Refunds had the same float rounding in refunds_credit, and now use to_cents too. Refunds "
+        "that were issued before today are still a cent short; I have not touched them.",
+    ),
+    (
+        "Leave the old refunds alone, finance will correct them by hand. Now the statements.",
+        "statements",
+        "balance",
+        "Statements now round the balance with to_cents. Their totals are cached for a day, so "
+        "the old figures will show until tomorrow unless the cache is cleared.",
+    ),
+    (
+        "Do the same for the exports, but keep the column order: the bank's importer needs it.",
+        "exports",
+        "gross",
+        "Exports now round the gross amount with to_cents. The columns and their order are as "
+        "they were, and only the last digit of some amounts differs.",
+    ),
+]
+
+
+class _Session:
+    def __init__(self) -> None:
+        self.messages: History = []
+
+    def say(self, role: str, text: str) -> None:
+        self.messages.append({"role": role, "content": text})
+
+    def use(self, tool: str, result: str, remark: str | None, **arguments: Any) -> None:
+        call = tool_call(f"call_{len(self.messages)}", tool, arguments)
+        self.messages.append({"role": "assistant", "content": remark, "tool_calls": [call]})
+        self.messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+
+    def read(self, module: str, remark: str | None = None) -> None:
+        functions = (_FUNCTION.format(module=module, field=field) for field in _FIELDS)
+        source = "\n\n".join(["from billing.money import to_cents\n", *functions])
+        self.use("read_file", source, remark, path=f"billing/{module}.py")
+
+    def fix(self, module: str, field: str, remark: str | None = None) -> None:
+        old = _FUNCTION.format(module=module, field=field).split('"""\n')[1]
+        new = old.replace("round(", "to_cents(").replace(", 2)", ")")
+        self.use("edit_file", "Edited.", remark, path=f"billing/{module}.py", old=old, new=new)
+
+    def test(self, module: str, failing: str = "") -> None:
+        lines = [
+            f"tests/test_{module}.py::test_{field}[{region}] "
+            + ("FAILED" if (field, region) == (failing, "DE") else "PASSED")
+            for field in _FIELDS
+            for region in ("DE", "FR", "NL")
+        ]
+        ending = ["E   AssertionError: assert 2.67 == 2.68", "1 failed, 35 passed in 0.84s"]
+        lines += ending if failing else ["36 passed in 0.79s"]
+        self.use("shell", "\n".join(lines), None, command=f"pytest -v tests/test_{module}.py")
+
+
+def example() -> History:
+    session = _Session()
+    session.say("system", "You are a coding agent in a billing service's repository.")
+    session.say(
+        "user",
+        "Some invoices are a cent below what the payment provider charges, such as INV-20417. "
+        "Find out why and fix it. Never change the database schema.",
+    )
+    session.test("taxes", failing="tax")
+    remark = None
+    for module, finding in _LOOKED_AT.items():
+        session.read(module, remark)
+        remark = finding
+    session.fix("taxes", "tax", remark)
+    session.test("taxes")
+    session.say(
+        "assistant",
+        "Tax is now rounded half up with to_cents, as the provider does it, so INV-20417 matches "
+        "its charge. All 36 tax tests pass, and the schema is unchanged.",
+    )
+    for request, module, field, report in _FOLLOW_UPS:
+        session.say("user", request)
+        session.test(module, failing=field)
+        session.read(module)
+        session.fix(module, field)
+        session.test(module)
+        session.say("assistant", report)
+    session.say("user", "Go through the other modules, and fix any that round a tax that way.")
+    for module in _OTHERS:
+        session.read(module)
+        session.fix(module, "tax")
+        session.test(module)
+    session.say("assistant", f"I fixed the tax in {', '.join(_OTHERS)}. Their tests all pass.")
+    session.say("user", "Write the pull request: the cause, what you changed, and what is left.")
+    return session.messages
