@@ -56,9 +56,11 @@ def _replay(args: Namespace) -> None:
 
 
 def _serve(args: Namespace) -> None:
-    from memory_cli_commands import opened
+    from memory_cli_commands import OFF_SWITCH, is_switched_off, opened
     from memory_mcp import serve
 
+    if args.project and is_switched_off(args.project):
+        raise ValueError(f"the memory is switched off for this repository, by {OFF_SWITCH}")
     serve(lambda: opened(args, creates=True, searches=True))
 
 

@@ -24,12 +24,12 @@ from memory_user import (
     MESSAGE_LIMIT,
     STATEMENT_CHARS,
     Account,
-    Terms,
+    AddOptions,
     UserMemory,
     account_of,
+    add_options,
     check_size,
     memories,
-    terms_of,
     turns_in,
     users,
 )
@@ -40,7 +40,7 @@ from memory_user_tables import PINNED, Record, read_time
 __all__: list[str] = []  # for the library's own use
 
 DEFAULT = "me"  # the user
-OFF_SWITCH = ".fading-memory-off"  # a file in a project's main folder
+OFF_SWITCH = ".fading-memory-off"  # a file
 FILTERS = ("conversation", "about", "since", "until")
 _MODEL = "Xenova/all-MiniLM-L6-v2"
 
@@ -99,6 +99,15 @@ def project_of(folder: str) -> str:
             common = (own / os.fsdecode((own / "commondir").read_bytes()).strip()).resolve()
             return str(common.parent if common.name == ".git" else common)
     return str(start)
+
+
+def is_switched_off(folder: str) -> bool:
+    """By a file in it, above it, or in the main folder of its repository."""
+    start = Path(os.path.expanduser(folder)).resolve()
+    return any(
+        Path(each, OFF_SWITCH).exists()
+        for each in (Path(project_of(folder)), start, *start.parents)
+    )
 
 
 def _is_url(args: Namespace) -> bool:
@@ -236,10 +245,10 @@ def remember(args: Namespace) -> None:
     if not text.strip():
         raise ValueError("the text is empty")
     turns = turns_in(text, read_time("time", args.time))
-    terms = terms_of("text", None, args.key, args.pin, args.expires)
+    options = add_options("text", None, args.key, args.pin, args.expires)
     is_one = len(text) <= STATEMENT_CHARS or args.pin or args.key is not None
     with opened(args, creates=True) as memory:
-        _show(args, account_of(memory).store(turns, terms._replace(is_one=is_one)))
+        _show(args, account_of(memory).store(turns, options._replace(is_one=is_one)))
 
 
 def search(args: Namespace) -> None:
@@ -369,13 +378,13 @@ class _Conversation:
         return datetime.fromisoformat(self.turns[0].time)
 
     @property
-    def terms(self) -> Terms:
+    def options(self) -> AddOptions:
         """It is named by its opening, so that a later export, which may continue it, finds it."""
         first = f"import {self.turns[0].mark}"
         if self.is_dated:
-            return Terms("log", f"{first} {self.start.timestamp():.0f}")
+            return AddOptions("log", f"{first} {self.start.timestamp():.0f}")
         name = " ".join([first, *(turn.mark for turn in self.turns[1:2])])
-        return Terms("undated log", name, earlier=[first])
+        return AddOptions("undated log", name, earlier=[first])
 
 
 @dataclass
@@ -441,7 +450,7 @@ def _read(path: str, fallback: datetime, found: _Read) -> None:
     for number, chat in enumerate(progress(latest(log.chats), "reading"), 1):
         try:
             project = project_of(chat[0].folder) if chat[0].folder else found.project
-            if chat[0].is_private or (project and Path(project, OFF_SWITCH).exists()):
+            if chat[0].is_private or (project and is_switched_off(chat[0].folder or project)):
                 found.private += 1
             elif (talk := conversation_of(chat, fallback, project)).turns:
                 found.talks.append(talk)
@@ -478,8 +487,8 @@ def _restore(args: Namespace, found: _Read) -> None:
 def _store(account: Account, talk: _Conversation) -> int:
     account = replace(account, project=talk.project)
     if talk.project:
-        account.label_earlier(talk.turns, talk.terms)
-    return len(account.store(talk.turns, talk.terms))
+        account.label_earlier(talk.turns, talk.options)
+    return len(account.store(talk.turns, talk.options))
 
 
 def import_logs(args: Namespace) -> None:

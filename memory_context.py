@@ -28,7 +28,7 @@ from typing import Any, cast
 from memory_engine import check_function, check_integer, checked_count, estimate_tokens
 from memory_fit_calls import TOOL_KINDS, Kind
 from memory_fit_choice import NoRoom
-from memory_fit_planner import Plan, Planner, Summarizer
+from memory_fit_planner import FIT_LOG, Plan, Planner, Summarizer
 from memory_fit_recall import RECALL_ARGUMENTS, RECALL_DESCRIPTION, RECALL_TOOL, Archive
 from memory_fit_writing import Settings
 from memory_messages import (
@@ -47,8 +47,6 @@ from memory_messages_formats import read, snapshot, with_own_reasoning, without_
 from memory_messages_groups import Group, Meter, regroup
 
 __all__ = ["MemoryContext"]
-
-_LOG = logging.getLogger("memory_context")
 
 
 def _checked_kinds(tool_kinds: Mapping[str, str] | None) -> dict[str, Kind]:
@@ -388,7 +386,7 @@ class _Fitted:
 
     def log(self) -> None:
         """For a compaction that is new to this context. It may have been sent by another."""
-        _LOG.log(
+        FIT_LOG.log(
             logging.INFO if self.compacted else logging.DEBUG,
             "%s %d messages of %d tokens to %d of %d",
             "compacted" if self.compacted else "went on from an earlier compaction:",
@@ -398,7 +396,7 @@ class _Fitted:
             self.tokens_sent,
         )
         if self.plan.summary == "cut":
-            _LOG.warning("the summary was too long for its room, and was cut")
+            FIT_LOG.warning("the summary was too long for its room, and was cut")
 
     def explain(self) -> list[dict[str, Any]]:
         plan, report = self.plan, []

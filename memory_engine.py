@@ -23,7 +23,6 @@ For a policy of your own, subclass `MemoryEngine` and override its five hooks.
 
 from __future__ import annotations
 
-import copy
 import hashlib
 import inspect
 import json
@@ -33,11 +32,12 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, fields
 from datetime import datetime, timezone
 from functools import cached_property, lru_cache, partial
 from heapq import heappop, heappush
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any, NamedTuple, Protocol
 
 __all__ = [
@@ -61,7 +61,7 @@ __all__ = [
     "recommended_engine",
 ]
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _FORMAT_VERSION = 1
 _MAX_STABILITY = 1e15  # longer than any run, and small enough for exact deadlines
@@ -217,7 +217,7 @@ class DamagedState(ValueError):
 def _copy_of(item: MemoryItem) -> MemoryItem:
     twin = MemoryItem(*_all_fields(item))
     if item.metadata is not None:
-        twin.metadata = copy.deepcopy(item.metadata)
+        twin.metadata = deepcopy(item.metadata)
     return twin
 
 
@@ -545,7 +545,7 @@ class MemoryEngine:
     def __getstate__(self) -> tuple[dict[str, Any], list[MemoryItem]]:
         with self._lock:
             own = {name: value for name, value in vars(self).items() if name not in self._DERIVED}
-            own.update(state=copy.deepcopy(self.state), _journal=copy.deepcopy(self._journal))
+            own.update(state=deepcopy(self.state), _journal=deepcopy(self._journal))
             return own, [_copy_of(item) for item in self._items.values()]
 
     def __setstate__(self, pickled: tuple[dict[str, Any], list[MemoryItem]]) -> None:
@@ -1096,7 +1096,7 @@ class WeightedAdmissionEngine(MemoryEngine):
         held.asked = self.state.get("asked", 0)
         item.score = self.scorer.score(MemoryCandidate(_as_turn(item), held, held))
         self.state.pop("asked", None)
-        if asked := asks(item):
+        if asked := _asking(item):
             self.state["asked"] = asked
         return item.score >= self.scorer.threshold
 
@@ -1170,7 +1170,7 @@ class _Rule(NamedTuple):
         words = (word for word in _terms(spaced) if word not in _RULE_WORDS)
         topic = {"0" if word[0].isdigit() else word.removesuffix("s")[:5] for word in words}
         topic.update(re.findall(f"(?=([{_UNSPACED}]{{2}}))", rules))
-        strength = max(map(rule_strength, SENTENCE_END.split(rules)))
+        strength = max(map(rule_strength, sentence_texts(rules)))
         weight = round(strength * len(rules) / max(1, len(text)), 1)
         return _Rule(frozenset(topic), weight, "only" in _words(rules))
 
@@ -1245,9 +1245,9 @@ class _RecommendedEngine(WeightedAdmissionEngine):
     def _revise(self, item: MemoryItem) -> None:
         """What may revise a rule stands beside it. A rule that is plainly overruled does not."""
         text, is_worded_so = _text_of(item), item.mem_id in self._rules
-        takes_back = _TAKES_BACK(text.lower())
-        may_revise = takes_back or is_worded_so or CORRECTS(text) or _CHANGES.search(text.lower())
-        if not may_revise or asks(text) or _LOG_OPENING.match(text):
+        takes_back = is_correction(text, plainly=True)
+        may_revise = is_worded_so or is_correction(text) or tells_of_change(text)
+        if not may_revise or has_question(text) or _LOG_OPENING.match(text):
             return
         new = _Rule.of(text, text)
         revised = {k: r for k, r in self._rules.items() if new.is_about(r) and k != item.mem_id}
@@ -1699,7 +1699,6 @@ _READ_LIMIT = 1200  # characters judged; it bounds the cost of a decision on a h
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # scripts written without spaces
 _WORD = rf"[{_UNSPACED}]{{1,2}}|(?:[^\W{_UNSPACED}]|[\u0900-\u0dff])+(?:['.]\w+)*"
 _ASCII_WORD = re.compile(r"\w+(?:['.]\w+)*", re.ASCII)  # the same, and much faster
-SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？\n])")
 
 
 def _whole_text(memory: _Memory) -> str:
@@ -1752,7 +1751,7 @@ class _Corpus(Sequence[Any]):
     """Earlier memories with an index of their words, so that a look-up need not read them all."""
 
     def __init__(self, memories: Iterable[tuple[Any, _Memory]] = ()) -> None:
-        self.asked = 0  # what `asks` says of the turn before the candidate
+        self.asked = 0  # what `_asking` says of the turn before the candidate
         self.held = self  # where to look for repeats
         self._entries: dict[Any, tuple[_Memory, tuple[str, ...], int]] = {}
         self._near: tuple[tuple[str, ...], list[_Match]] | None = None
@@ -1767,7 +1766,7 @@ class _Corpus(Sequence[Any]):
         if isinstance(memories, str) or not isinstance(memories, Iterable):
             raise TypeError(f"{name} must be a list, not {type(memories).__name__}")
         corpus = _Corpus(enumerate(memories))
-        corpus.asked = sum(map(asks, corpus.newest(1)))
+        corpus.asked = sum(map(_asking, corpus.newest(1)))
         return corpus
 
     def __len__(self) -> int:
@@ -1833,12 +1832,18 @@ def _wording(memory: _Memory) -> list[str]:
     return re.sub(r"[.,:;!。！，]+(?!\S)|\b(?:the|please)\b", " ", text).split()
 
 
-def asks(memory: _Memory) -> int:
-    """2 if a text ends on a question, 1 if it has one near its end, or else 0."""
-    end = _whole_text(memory)[-300:].rstrip()
-    if end.endswith(("?", "？", "؟")):
-        return 2
-    return 1 if any(mark in end for mark in "?？؟") else 0
+def is_question(text: str) -> bool:
+    return text[-300:].rstrip().endswith(("?", "？", "؟"))
+
+
+def has_question(text: str) -> bool:
+    """Whether it asks something near its end."""
+    return any(mark in text[-300:] for mark in "?？؟")
+
+
+def _asking(memory: _Memory) -> int:
+    """As states store it: 2 for a question, 1 for a text that has one, or else 0."""
+    return is_question(text := _whole_text(memory)) + has_question(text)
 
 
 # ---- Standing rules, for the engines and for `fit` ---------------------------------------------
@@ -1974,28 +1979,26 @@ _UNSPACED_RULES = {  # in these scripts `\b` does not find the ends of words
     "Thai": "ห้าม|อย่า(?!ง)|เสมอ|แพ้(?:ยา|ถั่ว|อาหาร|กุ้ง)",
 }
 _UNSPACED_RULE = re.compile("|".join(_UNSPACED_RULES.values()))
-_IS_PLAINLY_ENGLISH = re.compile(r"\b(?:the|and|you|that|with|this)\b").search
-CORRECTS = re.compile(
-    r"^\W*(?:\w+,? ){0,2}(?:actually|(?<!t )wait|oops|sorry(?! to| for| about| you))\b|^no\b"
-    r"|\b(?:instead|i'd rather|scratch that|forget (?:that|what|it)|never ?mind|no longer|any ?more"
-    r"|changed? (?:of plan|my mind|that)|make that|i meant|correction|second thought"
-    r"|from (?:now|here) on|(?:fine|ok|okay|allowed) now|stattdessen|doch|mejor|plutôt)\b"
-    r"|改成|改为|不对|算了",
-    re.IGNORECASE,
-).search
 
 
 def is_rule(sentence: str) -> bool:
     """Whether a sentence plainly lays down a standing rule, a ban or a safety fact."""
     text = _text_of(sentence)
-    if asks(text) == 2 or _LOG_OPENING.match(text):
+    if is_question(text) or _LOG_OPENING.match(text):
         return False
     lower = text.lower().lstrip(_BULLETS)
-    return bool(
-        _ENGLISH_RULE.search(lower)
-        or (not _IS_PLAINLY_ENGLISH(lower) and _OTHER_RULE.search(lower))
-        or (not text.isascii() and _UNSPACED_RULE.search(text))
-    )
+    return bool(_ENGLISH_RULE.search(lower)) or is_foreign_rule(lower)
+
+
+def _is_english(lower: str) -> bool:
+    return bool(re.search(r"\b(?:the|and|you|that|with|this)\b", lower))
+
+
+def is_foreign_rule(text: str) -> bool:
+    """Outside English we know only the surest wordings, such as "always" and "never"."""
+    if not _is_english(lower := text.lower()) and _OTHER_RULE.search(lower):
+        return True
+    return not text.isascii() and bool(_UNSPACED_RULE.search(text))
 
 
 _SURE_RULE = _Phrases(  # wordings that chat seldom has
@@ -2033,20 +2036,66 @@ def rule_strength(sentence: str) -> float:
 
 @lru_cache(maxsize=2)  # admission, `lifetime` and the queues each ask of the text in hand
 def _rules_in(text: str) -> str:
-    return " ".join(filter(is_rule, SENTENCE_END.split(text)))
+    return " ".join(filter(is_rule, sentence_texts(text)))
 
 
 _RULE_WORDS = _set("""always never only must not no don't use now from on actually instead should
     longer anymore fine ok okay allowed scratch""")
-_CHANGES = _Phrases(
+
+
+# ---- Corrections, changes and sentences, for the engines, `fit` and `UserMemory` -----------------
+
+_ABBREVIATIONS = r"\w [A-Z][a-z] Mrs Prof vs etc bzw ca approx incl".split()
+_FULL_STOP = r"\.(?<!^\d\d\.)" + "".join(rf"(?<!\b{word}\.)" for word in _ABBREVIATIONS)
+_SENTENCE_END = re.compile(rf"(?:{_FULL_STOP}|[!?])[*\"')]* |[。！？\n]", re.MULTILINE)
+_PLAIN_CORRECTION = _Phrases(
+    """actually|instead|no longer|any ?more|(?:fine|ok|okay|allowed) now|scratch that|i meant
+    |never ?mind|make that|forget (?:that|the)|switch to|correction|second thought|stattdessen
+    |ya no|nicht mehr|больше не|\\w*(?:不对|改成|改为|算了)\\w*"""
+)
+_LIKELY_CORRECTION = _Phrases(
+    r"""^\W*(?:\w+,? ){0,2}(?:(?<!t )wait|oops|sorry(?! to| for| about| you))|^no|i'd rather
+    |forget (?:what|it)|changed? (?:of plan|my mind|that)|from (?:now|here) on|doch|mejor|plutôt"""
+)
+_PLAIN_CHANGE = _Phrases(
+    """stop(?:ped)?|quit|started|left|moved|switch(?:ed)?|changed|sold|used to|gave up
+    |(?:is|are) (?:fine|ok|okay)|these days|back to|no longer|any ?more"""
+)
+_LIKELY_CHANGE = _Phrases(
     """now|(?:switch|mov|chang|upgrad|migrat)(?:ed|ing)|(?:you|we) (?:can|may)|ahora|agora|jetzt
     |теперь"""
 )
-_TAKES_BACK = re.compile(
-    r"\b(?:actually|instead|no longer|any ?more|(?:fine|ok|okay|allowed) now|scratch that|i meant"
-    r"|never ?mind|make that|forget (?:that|the)|switch to|correction|second thought|stattdessen"
-    r"|ya no|nicht mehr|больше не)\b|不对|改成|改为|算了"
-).search
+
+
+def stripped_span(text: str, start: int, end: int) -> tuple[int, int]:
+    piece = text[start:end]
+    return end - len(piece.lstrip()), start + len(piece.rstrip())
+
+
+def sentences(text: str, start: int = 0, end: int = 60_000) -> list[tuple[int, int]]:
+    """The sentences in a stretch of text. A line's end is a sentence's end too."""
+    ends = [match.end() for match in _SENTENCE_END.finditer(text, start, end)]
+    bounds = pairwise([start, *ends, min(end, len(text))])
+    spans = (stripped_span(text, low, high) for low, high in bounds)
+    return [(low, high) for low, high in spans if low < high]
+
+
+def sentence_texts(text: str) -> list[str]:
+    return [text[start:end] for start, end in sentences(text)] or [""]
+
+
+def is_correction(text: str, plainly: bool = False) -> bool:
+    """Whether it takes back something that was said."""
+    lower = text.lower()
+    return bool(
+        _PLAIN_CORRECTION.search(lower) or (not plainly and _LIKELY_CORRECTION.search(lower))
+    )
+
+
+def tells_of_change(text: str, plainly: bool = False) -> bool:
+    """Whether it says that something is no longer as it was."""
+    lower = text.lower()
+    return bool(_PLAIN_CHANGE.search(lower) or (not plainly and _LIKELY_CHANGE.search(lower)))
 
 
 # ---- Weighted admission: the cues --------------------------------------------------------------
@@ -2137,12 +2186,12 @@ _ENGLISH = _FILLER | _I | _YOU | _NEGATION | _SMALL_TALK
 _FOREIGN_LETTER = re.compile(r"[^\W\d_a-z]")
 
 
-def _statements(sentences: list[str]) -> tuple[list[str], list[str], list[str]]:
+def _statements(said: list[str]) -> tuple[list[str], list[str], list[str]]:
     """All words; those of statements not about the listener; and of those, the speaker's own."""
     words: list[str] = []
     told: list[str] = []
     own: list[str] = []
-    for sentence in sentences:
+    for sentence in said:
         part = _words(sentence)
         words += part
         if not sentence.endswith(("?", "？")) and _YOU.isdisjoint(part):
@@ -2198,11 +2247,11 @@ class _Reading:
 
     def __init__(self, text: str) -> None:
         self.text, self.lower = text, text.lower()
-        self.sentences = SENTENCE_END.split(self.lower.strip())
+        self.sentences = sentence_texts(self.lower.strip())
         self.words, self.told, self.own = _statements(self.sentences)
         self.distinct = distinct = set(self.words)
         self.chatter, self.substance = len(distinct & _SMALL_TALK), len(distinct - _ENGLISH)
-        self.is_question, self.is_calm = asks(text) == 2, "!" not in text
+        self.is_question, self.is_calm = is_question(text), "!" not in text
         self.is_terse = _I.isdisjoint(distinct) and _YOU.isdisjoint(distinct)
         self.addresses = bool(_ADDRESSED.search(text))
         self.is_progress = bool(_PROGRESS.search(self.lower))
@@ -2236,8 +2285,7 @@ class _Reading:
     def is_foreign_statement(self) -> bool:
         if self.is_question or self.chatter or self.substance < 3:
             return False
-        is_english = len(self.distinct & _ENGLISH) > 0.15 * len(self.distinct)
-        return not is_english and bool(_FOREIGN_LETTER.search(self.lower))
+        return not _is_english(self.lower) and bool(_FOREIGN_LETTER.search(self.lower))
 
 
 def cues_of(memory: _Memory, history: _Corpus) -> dict[str, float]:

@@ -158,7 +158,7 @@ def actions_in(group: Group, tool_kinds: Mapping[str, Kind]) -> Iterator[Action]
             output = group.entries[place + 1].message.text("result")
             yield Action(index + 1, "shell", {"command": command}, None, output, Result(None))
         for link, call in enumerate(entry.message.calls):
-            arguments = _arguments_of(arguments_parts(entry, link))
+            arguments = _call_arguments(arguments_parts(entry, link))
             action = Action(index, call.name, arguments, tool_kinds.get(call.name))
             if (index, link) in group.answers:
                 action.ref, number = group.answers[index, link]
@@ -172,7 +172,7 @@ def actions_in(group: Group, tool_kinds: Mapping[str, Kind]) -> Iterator[Action]
                 yield action  # a call that was approved follows, with a line of its own
 
 
-def _arguments_of(parts: Sequence[Part]) -> dict[str, Any]:
+def _call_arguments(parts: Sequence[Part]) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
     for part in parts:
         if isinstance(data := parsed(part.text, math.inf), dict):  # its length is in its texts
@@ -231,7 +231,7 @@ _READS = frozenset(
 )
 _READS_IF_FIRST = frozenset("check count compute track".split())
 _READS_IF_LAST = frozenset("status info details".split())
-_CHANGES = frozenset(
+_CHANGE_VERBS = frozenset(
     """write edit create update delete remove replace set send post put add insert cancel move
     submit save apply mark clear run execute transfer pay book charge refund deploy drop reset merge
     close approve import upload publish restart enable disable assign change rename""".split()
@@ -267,7 +267,7 @@ def _is_named_as_read(name: str) -> bool:
         return not {"and", "in", "out"} & set(words)
     opens_page = words[0] == "open" and words[-1] in ("page", "file", "url")
     is_read = opens_page or words[-1] in _READS_IF_LAST or not _READS.isdisjoint(words)
-    return is_read and _CHANGES.isdisjoint(words)
+    return is_read and _CHANGE_VERBS.isdisjoint(words)
 
 
 def _kind_of_tool(action: Action) -> Kind:
@@ -379,7 +379,7 @@ _REPORT = re.compile(  # a line that reports one: by how it opens, or by a log's
     r"|fatal: |panic(?::|ked)|not ok |[Tt]imed out|[1-9]0* failed|(?<!\b0 )failed[:\n]|✗|✕",
     re.MULTILINE,
 )
-_WORD = re.compile(  # a word for one, which a line may also use of something else
+_FAILURE_WORD = re.compile(  # a word for one, which a line may also use of something else
     r"\b(?:(?<!no )(?<!\b0 )(?<!without )(?:errors?|fail(?:ed|ure))"
     r"|fatal|crash\w*|(?:oom)?killed|unhealthy|denied|declined|rejected|refused|invalid|unsuccessful"
     r"|insufficient|unauthori[sz]ed|forbidden|timed? ?out|unavailable|cannot|unable|could not"
@@ -401,7 +401,7 @@ def _opens_with_failure(text: str) -> bool:
 
 def _failure_word(text: str) -> str:
     """The first word in a line that may speak of a failure, or nothing."""
-    found = _WORD.search(text)
+    found = _FAILURE_WORD.search(text)
     return found[0] if found else ""
 
 
@@ -412,7 +412,7 @@ def failures(text: str, in_doubt: bool = False) -> list[Span]:
     """
     shapes: dict[str, list[Span]] = {}
     end = -1
-    for match in islice((_WORD if in_doubt else _REPORT).finditer(text), _MOST_MATCHES):
+    for match in islice((_FAILURE_WORD if in_doubt else _REPORT).finditer(text), _MOST_MATCHES):
         if match.start() <= end or len(shapes) >= _MOST_SHAPES:
             continue
         start, end = line_at(text, match.end() - 1, match.end())

@@ -23,7 +23,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
-from memory_engine import CORRECTS, asks
+from memory_engine import has_question, is_correction, is_question
 from memory_fit_pieces import RUN_CHARS, Piece, Step
 from memory_fit_writing import Form, in_place, repeated
 from memory_messages import MESSAGE_TOKENS, Entry, common_length, size
@@ -33,27 +33,27 @@ from memory_search import rarity
 __all__: list[str] = []  # for the library's own use
 
 
-class Kind(NamedTuple):
+class Stability(NamedTuple):
     stability: float
     reason: str  # what `explain` says of a message that is shown for it
 
 
 STABILITY = {
-    "rule": Kind(10_000_000, "a standing rule"),
-    "asked": Kind(500_000, "asked about"),
-    "user": Kind(32_000, "the user's words"),
-    "change": Kind(16_000, "a change"),
-    "request": Kind(8000, "the user's words"),
-    "instructions": Kind(1500, "instructions"),
-    "repeat": Kind(1500, "the user's words"),
-    "record": Kind(1500, "a record"),
-    "list": Kind(400, "the latest list"),
-    "reply": Kind(400, "the model's words"),
-    "report": Kind(400, "cannot be fetched again"),
-    "command": Kind(200, "a command"),
-    "aside": Kind(30, "the model's words"),
-    "read": Kind(14, "a read"),
-    "step": Kind(14, "recent"),
+    "rule": Stability(10_000_000, "a standing rule"),
+    "asked": Stability(500_000, "asked about"),
+    "user": Stability(32_000, "the user's words"),
+    "change": Stability(16_000, "a change"),
+    "request": Stability(8000, "the user's words"),
+    "instructions": Stability(1500, "instructions"),
+    "repeat": Stability(1500, "the user's words"),
+    "record": Stability(1500, "a record"),
+    "list": Stability(400, "the latest list"),
+    "reply": Stability(400, "the model's words"),
+    "report": Stability(400, "cannot be fetched again"),
+    "command": Stability(200, "a command"),
+    "aside": Stability(30, "the model's words"),
+    "read": Stability(14, "a read"),
+    "step": Stability(14, "recent"),
 }
 LATER = 0.25  # each further piece of one text fades so much faster
 COVERED = 20.0  # and each piece that covers it
@@ -73,7 +73,7 @@ COVERAGE = 0.2  # of a question's words, that something earlier must match
 MATCHES = 40  # that count as asked about. The second is twice as old as the best, and so on
 
 _PATIENCE = 50  # pieces that do not fit, before the room counts as full
-_MOST_HOLDERS = 25  # a word that more of the later messages have points to no revision
+_COMMON_WORD = 25  # a word that more of the later messages have points to no revision
 _QUERY_CHARS = 2000
 _CHARS_PER_TOKEN = 4  # for sorting only
 
@@ -176,7 +176,7 @@ class History:
         """For a "yes" or a "2": what it answers, with any list that was offered."""
         words, before = self.steps[k].group.words, self.spoken_before(k)
         runs = self.steps[before].runs if before >= 0 and len(words) < ANSWER_CHARS else []
-        questions = [run for run in runs[-2:] if asks(run.text)]
+        questions = [run for run in runs[-2:] if has_question(run.text)]
         if _ANSWERS(words):
             lists = [run for run in runs if run.kind == "reply" and _HAS_LIST(run.text)]
             return lists + (questions or runs)[-1:]
@@ -189,8 +189,8 @@ class History:
             return []
         lines = [each.line for step in turn for each in step.listings if each.line.kind == "change"]
         reply = turn[-1].runs if turn[-1].group.is_reply or turn[-1].group.stored else []
-        is_question = asks(self.steps[k].group.words) and not lines
-        is_open = is_question or not reply or asks(reply[-1].text)
+        only_asks = has_question(self.steps[k].group.words) and not lines
+        is_open = only_asks or not reply or has_question(reply[-1].text)
         endings = lines[-1:] + ([] if is_open else [turn[-1].quotes[0].opening])
         return sorted(endings, key=_weight)[:1]
 
@@ -198,14 +198,14 @@ class History:
         """For a statement: a correction just after it, and the later one that is most like it."""
         place, terms = bisect(self.requests, k), self.steps[k].terms
         following = self.requests[place : place + 2]
-        found = [j for j in following if CORRECTS(self.steps[j].group.words[:_QUERY_CHARS])]
+        found = [j for j in following if is_correction(self.steps[j].group.words[:_QUERY_CHARS])]
         shared: defaultdict[int, float] = defaultdict(float)
         for term in terms:
             holders = self._holders[term]
-            if len(later := holders[bisect(holders, k) :]) <= _MOST_HOLDERS:
+            if len(later := holders[bisect(holders, k) :]) <= _COMMON_WORD:
                 for j in later:
                     shared[j] += self._rarity(term)
-        states = (j for j in shared if asks(self.steps[j].group.words) < 2)
+        states = (j for j in shared if not is_question(self.steps[j].group.words))
         best = max(states, key=lambda j: (round(shared[j], 6), j), default=None)
         if best is not None and shared[best] >= LIKENESS * sum(map(self._rarity, terms)):
             found.append(best)
@@ -306,7 +306,7 @@ class Finder:
     def asked_by(self, request: Step, earlier: list[Step]) -> list[Piece]:
         """The best first. Nothing for a follow-up or a weak match: a false alarm costs tokens."""
         said = request.words[-1].text if request.words else ""  # after anything that is pasted
-        if not (asks(said) or _SEEKS(said)):
+        if not (has_question(said) or _SEEKS(said)):
             return []
         self._follow(earlier)
         ranking = Ranking(said, self._index)

@@ -12,7 +12,7 @@ from functools import cached_property, lru_cache
 from itertools import groupby, islice
 from typing import Any, Literal
 
-from memory_engine import asks, is_rule
+from memory_engine import has_question, is_rule, sentences
 from memory_fit_calls import FENCE, Action, actions_in, command_in, failures
 from memory_fit_recall import RECALL_TOOL
 from memory_fit_writing import (
@@ -31,7 +31,7 @@ from memory_messages_groups import Group, repaired, split_thinking
 from memory_ranking import Passage, passages
 from memory_search import terms_of
 from memory_secrets import is_secret_field, is_secret_name, masked, one_line
-from memory_text import SCAN_LIMIT, Span, clip, is_code, paragraphs, sentences
+from memory_text import SCAN_LIMIT, Span, clip, is_code, paragraphs
 
 __all__: list[str] = []  # for the library's own use
 
@@ -420,7 +420,7 @@ def _runs(text: str, chars: int) -> list[Span]:
     runs: list[Span] = []
     spans = paragraphs(text)
     for span in spans:
-        is_apart = is_code(text, span) or (span is spans[-1] and asks(text[slice(*span)]))
+        is_apart = is_code(text, span) or (span is spans[-1] and has_question(text[slice(*span)]))
         if runs and span[1] - runs[-1][0] <= chars and not (is_apart or is_code(text, runs[-1])):
             span = (runs.pop()[0], span[1])
         runs.append(span)
@@ -451,7 +451,7 @@ def _said_by_model(group: Group) -> Iterator[tuple[int, str]]:
 # ---- Records -----------------------------------------------------------------------------------
 
 _IS_SHORT = re.compile(r"[^\s\[\]{}]{1,160}|(?=.{,40}$)[^\s,=]+(?: [^\s,=]+){1,3}").fullmatch
-_IS_PROSE = re.compile(  # a sentence can be written without spaces, too
+_IS_SENTENCE = re.compile(  # a sentence can be written without spaces, too
     r"[\u0e00-\u0e7f\u3040-\u9fff\uac00-\ud7af]{7}|[。，！？：\[\]{}\x00-\x1f\x7f-\x9f\u200b-\u200f]"
     r"|: |^[A-Za-z]+(?:[^A-Za-z\d/][A-Za-z]+){6}"
 ).search
@@ -463,7 +463,7 @@ _FIELD = re.compile(r"^[ \t*•-]*(\w[\w ]{0,30})\**[:：]\** +(\S[^\n]{0,80}?)[
 def _is_value(text: str) -> bool:
     """Whether our lines may quote it: it is not somebody's words."""
     is_word = text.isalnum() and text.isascii() and len(text) < 80
-    return is_word or (bool(_IS_SHORT(text)) and not _IS_PROSE(text))
+    return is_word or (bool(_IS_SHORT(text)) and not _IS_SENTENCE(text))
 
 
 def _records_of(action: Action) -> Iterator[tuple[str, str]]:
@@ -474,7 +474,7 @@ def _records_of(action: Action) -> Iterator[tuple[str, str]]:
         return
     pairs = (pattern.findall(text) for pattern in (_FIELD, _PAIR))  # a label twice is two records
     if data := action.data or next((dict(p) for p in pairs if 0 < len(p) == len(dict(p))), None):
-        yield from (found for found in _records(data) if found[1].strip("…"))
+        yield from (found for found in _json_records(data) if found[1].strip("…"))
     elif text in ("[]", "{}") or (_NAMES(text) and _is_value(text)):
         yield "", text
 
@@ -487,19 +487,19 @@ def _rows(data: Any) -> list[Any]:
     return data if isinstance(data, list) and all(isinstance(r, (dict, list)) for r in data) else []
 
 
-def _records(data: Any, path: str = "") -> Iterator[tuple[str, str]]:
+def _json_records(data: Any, path: str = "") -> Iterator[tuple[str, str]]:
     """One record if it is short. Or else each row, or its own fields and then those with rows."""
     rows, text = _rows(data), _flat(data)
     if len(text) <= RECORD_CHARS or not (rows or isinstance(data, dict)):
         yield path, clip(text, RUN_CHARS)
     elif rows:
         for number, row in enumerate(rows, 1):
-            yield from _records(row, f"{path or 'item'}[{number} of {len(rows)}]")
+            yield from _json_records(row, f"{path or 'item'}[{number} of {len(rows)}]")
     else:
         inner = {key: v for key, v in data.items() if _is_value(key) and _holds_rows(v)}
         yield path, clip(_flat({k: v for k, v in data.items() if k not in inner}), RUN_CHARS)
         for key, value in inner.items():
-            yield from _records(value, f"{path}.{key}" if path else key)
+            yield from _json_records(value, f"{path}.{key}" if path else key)
 
 
 def _holds_rows(data: Any) -> bool:

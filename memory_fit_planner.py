@@ -33,7 +33,7 @@ REPEATED_SHARE = 0.25  # of the room, for what a question asks about. Of no more
 SUMMARY_SHARE, _MOST_SUMMARY, _LEAST_SUMMARY = 0.12, 2000, 10
 
 _MOST_KEPT = 4  # compactions, and searches
-_LOG = logging.getLogger("memory_context")
+FIT_LOG = logging.getLogger("memory_context")
 
 SummaryStatus = Literal["none", "new", "reused", "cut", "failed"]
 
@@ -334,7 +334,7 @@ class Summarizer:
                 del self._summaries[next(iter(self._summaries))]
             self._summaries[keys[left]] = summary
         except Exception:
-            _LOG.warning("a summary could not be made or stored", exc_info=True)
+            FIT_LOG.warning("a summary could not be made or stored", exc_info=True)
             return _tidy(summary), "failed"
         return _tidy(summary), "new"
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from memory_messages import Message, Part, arguments_parts, common_length
 from memory_messages_groups import Group, Meter, Place
-from memory_ranking import Hit, Index, Passage, Ranking, Voice, matching_spans, passages
+from memory_ranking import Hit, Index, Passage, Ranking, Speaker, matching_spans, passages
 from memory_text import Span, clip
 
 __all__: list[str] = []  # for the library's own use
@@ -73,7 +73,7 @@ class _Record(NamedTuple):
     searched: list[Span]  # the parts of it that a query may match
 
     def passages(self) -> list[Passage]:
-        voice: Voice = "person"  # the model has said what it wants, so no voice is preferred
+        voice: Speaker = "person"  # the model has said what it wants, so no voice is preferred
         spans, speaker = self.searched, self.message.speaker
         return [found for span in spans for found in passages(self.text, voice, speaker, span)]
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from memory_fit_calls import FENCE, Kind, command_in, json_error
 from memory_fit_recall import RECALL_TOOL, shorter_page
 from memory_messages import MESSAGE_TOKENS, Entry, Number, Part, Path, dump, parsed, size
-from memory_messages_groups import Group, Meter, Page, between_turns, repaired, reseated
+from memory_messages_groups import Group, Meter, NoteWriter, between_turns, repaired, reseated
 from memory_secrets import one_line
 from memory_text import Span, clip, end_before, start_after
 
@@ -415,7 +415,7 @@ def _note(gap: Sequence[Form], remark: str = "", summary: str = "") -> str:
 
 def in_place(forms: Sequence[Form], settings: Settings, summary: str = "") -> list[Entry]:
     """The groups that are shown, with a note for each gap. The last note takes the summary."""
-    page, gap = Page(settings.meter), list[Form]()
+    page, gap = NoteWriter(settings.meter), list[Form]()
     last_missing = next((form for form in reversed(forms) if not form.entries), None)
     remark = f", but {RECALL_TOOL} fetches any omitted message by number or by query"
     remark = remark if settings.can_recall else ""
@@ -437,7 +437,7 @@ def in_place(forms: Sequence[Form], settings: Settings, summary: str = "") -> li
 
 def repeated(turns: Iterable[tuple[Sequence[Form], bool]], meter: Meter) -> list[Entry]:
     """Earlier turns out of their place, each with whether something has been changed since."""
-    page = Page(meter)
+    page = NoteWriter(meter)
     for (request, *rest), is_outdated in turns:
         caveat = "; things have been changed since" if is_outdated else ""
         words = "\n".join(part.text for entry in request.entries for part in entry.parts)

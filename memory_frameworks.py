@@ -30,19 +30,19 @@ from weakref import WeakKeyDictionary
 
 from memory_context import MemoryContext
 from memory_messages_formats import with_own_reasoning, without_thinking
-from memory_user import MESSAGE_LIMIT, QUERY_LIMIT, TOOLS, Terms, UserMemory, account_of
+from memory_user import MESSAGE_LIMIT, QUERY_LIMIT, TOOLS, AddOptions, UserMemory, account_of
 from memory_user_storing import FORGET_TOOL, Turn, mute_forgetting, read_all, turns_of
 from memory_user_tables import read_time
 
 __all__ = ["for_langchain", "for_openai_agents", "for_pydantic_ai", "for_strands"]
 
-Source = UserMemory | Callable[[Any], UserMemory] | None
+MemorySource = UserMemory | Callable[[Any], UserMemory] | None
 T = TypeVar("T")
 
 _MOST_CONVERSATIONS = 32
 _PROMPT_SHARE, _MOST_PROMPT_TOKENS = 1 / 8, 2000  # of the budget
 _EDGE_MESSAGES = 20  # a conversation's first and newest request are looked for among so many
-_LOG = logging.getLogger(__name__)
+_ADAPTER_LOG = logging.getLogger("memory_frameworks")
 
 # ---- What every adapter does -------------------------------------------------------------------
 
@@ -111,13 +111,13 @@ def _carrying_on(what: str) -> Iterator[None]:
     try:
         yield
     except Exception:
-        _LOG.warning("the memory could not %s, and the run goes on", what, exc_info=True)
+        _ADAPTER_LOG.warning("the memory could not %s, and the run goes on", what, exc_info=True)
 
 
 class Remembering:
     """`run` is always the application's own object, so the user's id never comes from the model."""
 
-    def __init__(self, memory: Source, max_tokens: int, options: dict[str, Any]) -> None:
+    def __init__(self, memory: MemorySource, max_tokens: int, options: dict[str, Any]) -> None:
         if not (memory is None or isinstance(memory, UserMemory) or callable(memory)):
             kind = type(memory).__name__
             raise TypeError(f"memory must be a UserMemory or a function that gives one, not {kind}")
@@ -164,8 +164,8 @@ class Remembering:
                 earlier = turns_of(exchange.history)
                 if turns := _turns_to_store(exchange, earlier):
                     name = exchange.thread or " ".join(t.mark for t in (*earlier, *turns[1:])[:2])
-                    terms = Terms("run", name or turns[0].mark, context=earlier)
-                    account_of(self._memory(run)).store(turns, terms)
+                    options = AddOptions("run", name or turns[0].mark, context=earlier)
+                    account_of(self._memory(run)).store(turns, options)
 
     def answer(self, name: str, run: Any, arguments: Any) -> str:
         with _carrying_on("answer a tool"):
@@ -188,7 +188,7 @@ def _turns_to_store(exchange: Exchange, earlier: list[Turn]) -> list[Turn]:
     turns = [turn for turn in turns if turn not in before or turn.is_retracted or is_greeting]
     now = read_time("time", None).isoformat()
     if any(len(turn.text) > MESSAGE_LIMIT for turn in turns):
-        _LOG.warning("a message of over %d characters is not remembered", MESSAGE_LIMIT)
+        _ADAPTER_LOG.warning("a message of over %d characters is not remembered", MESSAGE_LIMIT)
     return [replace(turn, time=now) for turn in turns if len(turn.text) <= MESSAGE_LIMIT]
 
 
@@ -216,7 +216,7 @@ def _with_text(system: Any, text: str, block: dict[str, str]) -> Any:
 _ASKED = "fading_memory_asked"  # in the state: the ids of the messages that the run was given
 
 
-def for_langchain(max_tokens: int, *, memory: Source = None, **options: Any) -> Any:
+def for_langchain(max_tokens: int, *, memory: MemorySource = None, **options: Any) -> Any:
     """Middleware for `create_agent`. List it after any that adds to the prompt or the tools."""
     from langchain.agents.middleware import AgentMiddleware
     from langchain_core.messages import SystemMessage
@@ -331,7 +331,7 @@ def _langchain_tools(request: Any) -> list[Any]:
 # ---- pydantic-ai -------------------------------------------------------------------------------
 
 
-def for_pydantic_ai(max_tokens: int, *, memory: Source = None, **options: Any) -> Any:
+def for_pydantic_ai(max_tokens: int, *, memory: MemorySource = None, **options: Any) -> Any:
     """A capability, for an agent or for one run."""
     from pydantic_ai import FunctionToolset, Tool
     from pydantic_ai.capabilities import AbstractCapability
@@ -392,7 +392,7 @@ def _pydantic_exchange(run: Any, result: Any) -> Exchange:
 # ---- Strands -----------------------------------------------------------------------------------
 
 
-def for_strands(max_tokens: int, *, memory: Source = None, **options: Any) -> Any:
+def for_strands(max_tokens: int, *, memory: MemorySource = None, **options: Any) -> Any:
     """A plugin. It turns off the agent's sliding window, which would cut the stored history."""
     from strands.hooks import AfterInvocationEvent, BeforeInvocationEvent
     from strands.middleware import InvokeModelStage
@@ -696,7 +696,12 @@ async def _answer_in_run(call: Any, arguments: str) -> str:
 
 
 def for_openai_agents(
-    agent: Any, max_tokens: int, *, run_config: Any = None, memory: Source = None, **options: Any
+    agent: Any,
+    max_tokens: int,
+    *,
+    run_config: Any = None,
+    memory: MemorySource = None,
+    **options: Any,
 ) -> Any:
     """A `RunConfig`, or a copy of yours, for any number of runs.
 

@@ -15,11 +15,11 @@ import zlib
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
-import memory_user_asking as asking
 from memory_cli_commands import (
     DEFAULT,
     OFF_SWITCH,
@@ -27,6 +27,7 @@ from memory_cli_commands import (
     answer,
     conversation_of,
     import_logs,
+    is_switched_off,
     memory_options,
     project_of,
     sessions_in,
@@ -36,12 +37,15 @@ from memory_cli_commands import (
 from memory_engine import estimate_tokens
 from memory_logs import read_sessions
 from memory_logs_files import history_of
+from memory_messages import edited
+from memory_messages_formats import read
 from memory_messages_groups import Group, Meter, regroup
 from memory_secrets import masked
 from memory_store import MemoryStore
 from memory_text import own_words
-from memory_user import QUERY_LIMIT, Account, Terms, UserMemory, account_of
-from memory_user_storing import read_all
+from memory_user import QUERY_LIMIT, Account, AddOptions, UserMemory, account_of
+from memory_user_asking import bearing_on, flat, recap
+from memory_user_storing import read_all, secrets_of, turns_of, turns_with_forgotten
 from memory_user_tables import Record, Session, fingerprint, read_time
 
 if TYPE_CHECKING:
@@ -63,6 +67,7 @@ class _Event(NamedTuple):
     name: str
     session: str
     project: str
+    is_off: bool
     transcript: Path | None
     fields: Mapping[str, Any]
 
@@ -76,7 +81,7 @@ def hook(arguments: list[str]) -> None:
             output = {"hookEventName": event.name, "additionalContext": text}
             print(json.dumps({"hookSpecificOutput": output}), flush=True)
     except (Exception, SystemExit, KeyboardInterrupt) as error:
-        print(f"fading-memory: {asking.flat(str(error)) or type(error).__name__}", file=sys.stderr)
+        print(f"fading-memory: {flat(str(error)) or type(error).__name__}", file=sys.stderr)
 
 
 def _event(given: bytes) -> _Event | None:
@@ -89,10 +94,10 @@ def _event(given: bytes) -> _Event | None:
         raise ValueError(f"a hook takes a JSON object with {', '.join(keys)} on standard input")
     name, session, folder = map(fields.get, keys)
     project, path = project_of(str(folder)), fields.get("transcript_path")
-    if name not in ("SessionStart", *_PROMPTS, *_STOPS) or Path(project, OFF_SWITCH).exists():
+    if name not in ("SessionStart", *_PROMPTS, *_STOPS):
         return None
     transcript = Path(path) if isinstance(path, str) and os.path.isfile(path) else None
-    return _Event(name, str(session), project, transcript, fields)
+    return _Event(name, str(session), project, is_switched_off(str(folder)), transcript, fields)
 
 
 @contextmanager
@@ -102,22 +107,23 @@ def _opened(args: Namespace, project: str | None, creates: bool) -> Iterator[Acc
 
 
 def _handle(args: Namespace, event: _Event) -> str:
-    if event.name in _STOPS and not event.transcript:
+    is_stop = event.name in _STOPS
+    if not event.transcript if is_stop else event.is_off:
         return ""
     # Until a session has been stored there is nothing to add, and no file is made.
-    with _opened(args, event.project, creates=event.name in _STOPS) as account:
-        with account.reading() as shelf:
-            known = shelf.session(key := fingerprint(event.session))
+    with _opened(args, event.project, creates=is_stop and not event.is_off) as account:
+        with account.reading() as tables:
+            known = tables.session(key := fingerprint(event.session))
         session, text = known or Session(), ""
-        if event.transcript and event.name in _STOPS:
-            session = _store(account, event.transcript, session)
+        if event.transcript and is_stop:
+            session = _store(account, event.transcript, session, event.is_off)
         elif event.transcript and event.fields.get("source") == "compact":
-            text, session = _after_compaction(event.transcript), session._replace(given=[])
+            text, session = _after_compaction(account, event.transcript), session._replace(given=[])
         else:
             text, session = _recall(account, event, session, is_first=known is None)
         if text or session != known:
-            with account.writing() as shelf:
-                shelf.save_session(key, session, text)
+            with account.writing() as tables:
+                tables.save_session(key, session, text)
     return text
 
 
@@ -132,29 +138,32 @@ def _recall(
         return not is_own and record.mem_id not in given
 
     is_start = event.name == "SessionStart" and event.fields.get("source") != "resume"
-    with account.reading() as shelf:
+    with account.reading() as tables:
         if is_start or (event.name == "BeforeAgent" and is_first):
-            text, records = asking.recap(shelf, is_news, _START_TOKENS, estimate_tokens, now)
+            text, records = recap(tables, is_news, _START_TOKENS, estimate_tokens, now)
             texts.append(text)
             given.update(record.mem_id for record in records)
         if event.name in _PROMPTS and isinstance(prompt := event.fields.get("prompt"), str):
-            request = own_words(prompt[-QUERY_LIMIT:])
-            page = asking.bearing_on(shelf, request, is_news, _PROMPT_TOKENS, estimate_tokens, now)
-            texts.append(page.text())
-            given.update(record.mem_id for record in page.records)
+            request = own_words(prompt)[-QUERY_LIMIT:]
+            draft = bearing_on(tables, request, is_news, _PROMPT_TOKENS, estimate_tokens, now)
+            texts.append(draft.text())
+            given.update(record.mem_id for record in draft.records)
     return "\n\n".join(filter(None, texts)), session._replace(given=sorted(given))
 
 
-def _store(account: Account, transcript: Path, session: Session) -> Session:
-    """Only the lines that have been written since the last stop are read."""
+def _store(account: Account, transcript: Path, session: Session, is_off: bool) -> Session:
+    """Only the lines that have been written since the last stop are read.
+
+    While it is switched off they are marked as seen, or a later stop or import would store them.
+    """
     goes_on = session.conversation and _check_at(transcript, session.offset) == session.check
     chats, offset = read_sessions(transcript, session.offset if goes_on else 0)
     name = session.conversation if goes_on else None
     for chat in (chat for chat in chats if not chat[0].is_private):
         if (talk := conversation_of(chat, read_time("time", None), account.project)).turns:
-            terms = Terms("messages", name) if goes_on else talk.terms
-            account.store(talk.turns, terms)
-            name = terms.conversation
+            options = AddOptions("messages", name) if goes_on else talk.options
+            account.store([replace(t, is_muted=t.is_muted or is_off) for t in talk.turns], options)
+            name = options.conversation
     return session._replace(conversation=name, offset=offset, check=_check_at(transcript, offset))
 
 
@@ -163,19 +172,24 @@ def _check_at(transcript: Path, offset: int) -> int:
         return zlib.crc32(file.read(offset - file.seek(max(0, offset - _TAIL_CHECK))))
 
 
-def _after_compaction(transcript: Path) -> str:
+def _after_compaction(account: Account, transcript: Path) -> str:
     """The user's words, the model's findings and the changes, as `fit` would choose them."""
     heading = (
         "A record of this session before it was summarised, word for word and oldest first. "
         "[…] stands for what is left out."
     )
     chats, _ = read_sessions(transcript, 0)
-    room = _COMPACTED_BYTES - len(heading)
-    text = _words_and_changes(history_of(chats[-1]), room) if chats else ""
+    history = history_of(chats[-1]) if chats else []
+    with account.reading() as tables:
+        turns = turns_of(history, remarks=True)
+        for turn in (*turns_with_forgotten(tables, turns), *(t for t in turns if t.is_muted)):
+            said = [p.path for p in read(history[turn.index]).parts if p.kind == "said" and p.path]
+            history[turn.index] = edited(history[turn.index], dict.fromkeys(said, "[…]"))
+    text = _words_and_changes(history, secrets_of(turns), _COMPACTED_BYTES - len(heading))
     return text and f"{heading}\n{text}"
 
 
-def _words_and_changes(history: list[Any], most_bytes: int) -> str:
+def _words_and_changes(history: list[Any], secrets: set[str], most_bytes: int) -> str:
     """It takes no tool output, since the agent can fetch that again."""
     from memory_fit_choice import Draft, History
     from memory_fit_pieces import Step
@@ -193,7 +207,8 @@ def _words_and_changes(history: list[Any], most_bytes: int) -> str:
     ranked, limit = [(piece, "") for piece in sorted(wanted, key=faded.__getitem__)], most_bytes
     while limit > 0:  # the speakers' names are not in the draft's count
         (draft := Draft(past)).fill(ranked, limit)
-        text = "\n".join(indented(masked(line)) for form in draft.forms for line in _lines(form))
+        lines = (masked(line, secrets) for form in draft.forms for line in _lines(form))
+        text = "\n".join(map(indented, lines))
         if (excess := meter.count(text) - most_bytes) <= 0:
             return text
         limit -= 2 * excess
@@ -212,8 +227,8 @@ def _lines(form: Form) -> Iterator[str]:
 
 def shown(args: Namespace) -> None:
     project = args.project and project_of(args.project)
-    with _opened(args, project, creates=False) as account, account.reading() as shelf:
-        text = shelf.last_shown()
+    with _opened(args, project, creates=False) as account, account.reading() as tables:
+        text = tables.last_shown()
     answer(args, {"shown": text}, text or "The hook has added nothing in the latest session.")
 
 
@@ -385,7 +400,7 @@ def setup(args: Namespace) -> None:
             f"Added {hooks} to {file}." if is_changed else f"{file} already has our {hooks}.",
             _add_server(args, agent),
             agent.todo,
-            "To see what they add to a session, run: fading-memory shown",
+            f"To see what they add to a session, run: {shlex.join(_own_command(args, 'shown'))}",
             f"To switch them off in a repository, put a file named {OFF_SWITCH} there.",
         ]
     answer(args, {"file": str(file), "changed": is_changed, "told": lines}, "\n".join(lines))

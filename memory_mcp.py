@@ -39,9 +39,9 @@ def _remember_for(account: Account, text: str, key: str, scope: str) -> str:
 
 
 def _recent_sessions(account: Account, count: str) -> str:
-    with account.reading() as shelf:
+    with account.reading() as tables:
         most = min(_MOST_RECENT, int(count) if count.isdecimal() else 5)
-        found = latest_conversations(shelf, lambda _: True, most)
+        found = latest_conversations(tables, lambda _: True, most)
     return "\n".join(told for told, _ in found) or "No session of this project is stored."
 
 

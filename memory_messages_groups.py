@@ -105,8 +105,8 @@ _THINKING_END = "</think>"
 
 _FIRST_RELEASE_NOTE = r"\[reply omitted\]|\[ghost: values from omitted messages, unordered\n.*\n\]"
 _NOTES = rf"{NOTE}(?:\n\n{NOTE})*"
-_OPENING = re.compile(rf"({_NOTES}|(?s:{_FIRST_RELEASE_NOTE}))(?:\n\n|\Z)").match
-_CLOSING = re.compile(rf"\n\n({NOTE})\Z").search
+_OPENING_NOTE = re.compile(rf"({_NOTES}|(?s:{_FIRST_RELEASE_NOTE}))(?:\n\n|\Z)").match
+_CLOSING_NOTE = re.compile(rf"\n\n({NOTE})\Z").search
 _IN_RESULT = re.compile(rf"(?:\A|\n\n){LABEL}\n({_NOTES})(?:\n\n|\Z)").finditer
 
 
@@ -177,10 +177,10 @@ def stored_in(message: Message) -> Stored:
 
 def _in_words(message: Message, text: str) -> tuple[str, str, str]:
     before = after = ""
-    thinking, words = ("", text) if _OPENING(text) else split_thinking(text)
-    if opening := _OPENING(words):
+    thinking, words = ("", text) if _OPENING_NOTE(text) else split_thinking(text)
+    if opening := _OPENING_NOTE(words):
         before, words = opening[1], words[opening.end() :]
-    if all(call.is_hosted for call in message.calls) and (closing := _CLOSING(words)):
+    if all(call.is_hosted for call in message.calls) and (closing := _CLOSING_NOTE(words)):
         after, words = closing[1], words[: closing.start()]
     return before, after, thinking + words
 
@@ -547,7 +547,7 @@ def reseated(entries: list[Entry], movable: Container[int | None]) -> list[Entry
     return seated[:place] + waiting + seated[place:]
 
 
-class Page:
+class NoteWriter:
     """Puts notes among messages, where the model sees them and the roles keep their order.
 
     Before the user speaks, a note closes the model's last reply or stands as the reply. Before the

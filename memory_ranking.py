@@ -14,20 +14,19 @@ from functools import cached_property
 from itertools import islice
 from typing import Literal, NamedTuple
 
-from memory_search import rarity, terms_of
-from memory_text import SCAN_LIMIT, Span, line_at, sentences, stretches
+from memory_engine import sentences
+from memory_search import SPEAKER_BOOST, bm25, rarity, terms_of
+from memory_text import SCAN_LIMIT, Span, line_at, stretches
 
 __all__: list[str] = []  # for the library's own use
 
-Voice = Literal["person", "reply", "output"]
+Speaker = Literal["person", "reply", "output"]
 
 # Set on LoCoMo and on 60 questions of LongMemEval.
-_K1, _B = 1.2, 0.5  # BM25's saturation and length normalisation
 _SENTENCE_TERMS = 10  # a sentence's usual length
 _LENT = {1: 0.7, 2: 0.4, 3: 0.2, 4: 0.2, -1: 0.4, -2: 0.3, -3: 0.2, -4: 0.2}  # by distance
 _SENTENCE_WEIGHT = 0.4
-_PRIORS: dict[Voice, float] = {"person": 1.0, "reply": 0.5, "output": 0.5}
-_SPEAKER_BOOST = 2.0  # for the words of a speaker whom the request names
+_PRIORS: dict[Speaker, float] = {"person": 1.0, "reply": 0.5, "output": 0.5}
 _MOST_PASSAGES = 120  # whose sentences are scored
 _MOST_HOLDERS = 300  # of one word, newest first
 _MOST_TERMS = 60
@@ -41,11 +40,6 @@ asks_about_reply = re.compile(
 ).search
 
 
-def bm25(count: int, relative_length: float) -> float:
-    """What a term that stands so often in a text counts for, from 0 to 1."""
-    return count / (count + _K1 * (1 - _B + _B * relative_length))
-
-
 def sentence_score(weights: Mapping[str, float], terms: Counter[str]) -> float:
     length = terms.total() / _SENTENCE_TERMS
     return sum(weights[term] * bm25(n, length) for term, n in terms.items() if term in weights)
@@ -54,7 +48,7 @@ def sentence_score(weights: Mapping[str, float], terms: Counter[str]) -> float:
 class Passage:
     """A message, or a stretch of a long one."""
 
-    def __init__(self, text: str, span: Span, voice: Voice, speaker: str | None = None) -> None:
+    def __init__(self, text: str, span: Span, voice: Speaker, speaker: str | None = None) -> None:
         self.text, self.span, self.voice = text, span, voice
         self.speaker = frozenset(terms_of(speaker)) if speaker else frozenset()
         self.terms = terms_of(text[slice(*span)])
@@ -67,7 +61,7 @@ class Passage:
 
 
 def passages(
-    text: str, voice: Voice, speaker: str | None = None, span: Span | None = None
+    text: str, voice: Speaker, speaker: str | None = None, span: Span | None = None
 ) -> Iterator[Passage]:
     """The passages of a text, or of a stretch of it."""
     pieces = stretches(text, span or (0, min(len(text), SCAN_LIMIT)), _PASSAGE_CHARS)
@@ -163,7 +157,7 @@ class Ranking:
 
     def _prior(self, passage: Passage) -> float:
         if passage.speaker:  # those with names are equals
-            return 1.0 if self._named.isdisjoint(passage.speaker) else _SPEAKER_BOOST
+            return 1.0 if self._named.isdisjoint(passage.speaker) else SPEAKER_BOOST
         return self._priors[passage.voice]
 
     def coverage(self, passage: Passage) -> float:

@@ -32,12 +32,12 @@ __all__ = ["SearchIndex"]
 
 _K1, _B = 1.2, 0.5  # BM25's saturation and length normalisation
 _LENT_FORWARD, _LENT_BACK = (0.5, 0.25), (0.3, 0.2)  # to the turns one and two away
-_SPEAKER_BOOST = 2.0  # for the turns of a speaker whom the query names
+SPEAKER_BOOST = 2.0  # for the turns of a speaker whom the query names
 _MAX_POSTINGS = 500  # holders of one word that are read, newest first; it bounds a query's cost
 
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"  # indexed as character pairs
-_LETTER = rf"(?:[^\W{_UNSPACED}]|[\u0900-\u0dff])"
-_CHUNK = rf"[{_UNSPACED}]+|{_LETTER}+(?:[-./@]{_LETTER}+)*"  # slow to compile, so that waits
+_PAIRED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"  # indexed as character pairs
+_LETTER = rf"(?:[^\W{_PAIRED}]|[\u0900-\u0dff])"
+_CHUNK = rf"[{_PAIRED}]+|{_LETTER}+(?:[-./@]{_LETTER}+)*"  # slow to compile, so that waits
 _ASCII_CHUNK = re.compile(r"\w+(?:[-./@]\w+)*", re.ASCII)  # the same, and much faster
 _PART = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+")
 _IDENTIFIER = re.compile(r"[_./@]|\d\D|\D\d|\d{4}").search
@@ -71,7 +71,7 @@ def _stem(word: str) -> str:
 
 
 def _split(chunk: str) -> Iterator[str]:
-    if not chunk.isascii() and re.match(f"[{_UNSPACED}]", chunk):
+    if not chunk.isascii() and re.match(f"[{_PAIRED}]", chunk):
         yield from (chunk[i : i + 2] for i in range(len(chunk) - 1))
         yield from chunk
         return
@@ -101,6 +101,11 @@ def terms_of(text: str) -> Counter[str]:
         chunks = re.findall(_CHUNK, unicodedata.normalize("NFKC", text))
     split = _split_short if max(map(len, chunks), default=0) < 80 else _split_any
     return Counter(chain.from_iterable(map(split, chunks)))
+
+
+def bm25(count: int, relative_length: float) -> float:
+    """What a term that stands so often in a text counts for, from 0 to 1."""
+    return count / (count + _K1 * (1 - _B + _B * relative_length))
 
 
 def rarity(holders: int, among: int) -> float:
@@ -205,10 +210,10 @@ class SearchIndex:
                 for other, share in self._neighbours(mem_id):
                     scores[other] = scores.get(other, 0.0) + share * score
             ranked, best = [], heapq.nlargest(limit, scores.values())
-            least = min(best, default=0.0) / (_SPEAKER_BOOST if named else 1.0)
+            least = min(best, default=0.0) / (SPEAKER_BOOST if named else 1.0)
             for mem_id, score in [pair for pair in scores.items() if pair[1] >= least]:
                 entry = self._entries[mem_id]
-                boost = 1.0 if named.isdisjoint(entry.speaker) else _SPEAKER_BOOST
+                boost = 1.0 if named.isdisjoint(entry.speaker) else SPEAKER_BOOST
                 ranked.append((score * boost, entry.order, mem_id))
             return [(mem_id, score) for score, _, mem_id in heapq.nlargest(limit, ranked)]
 
@@ -236,13 +241,13 @@ class SearchIndex:
 
     def _bm25(self, terms: list[str]) -> dict[str, float]:
         scores: dict[str, float] = {}
-        entries, so_far, floor = self._entries, scores.get, _K1 * (1 - _B)
+        entries, so_far = self._entries, scores.get
         for term in filter(self._postings.__contains__, terms):
             weight = rarity(len(self._postings[term]), len(entries)) * (_K1 + 1)
-            slope = _K1 * _B * len(entries) / self._length
+            usual = self._length / len(entries)
             for mem_id, count in islice(reversed(self._postings[term].items()), _MAX_POSTINGS):
-                damping = floor + slope * entries[mem_id].length
-                scores[mem_id] = so_far(mem_id, 0.0) + weight * count / (count + damping)
+                score = weight * bm25(count, entries[mem_id].length / usual)
+                scores[mem_id] = so_far(mem_id, 0.0) + score
         return scores
 
     def _by_name(self, named: set[str]) -> dict[str, float]:

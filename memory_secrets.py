@@ -23,15 +23,17 @@ _KEY = (
     r"secret|(?<!page_)(?<!page)(?<!next_)(?<!next)token|credentials?|authorization|cookie"
     r"|(?:api|access|private|secret|license|auth)[ _-]?key|(?-i:[A-Z]_KEY)|(?<![a-z])(?P<pass>pass)"
 )
-_NAME = rf"(?:(?P<password>{_PASSWORD})|(?P<code>{_CODE})|{_KEY})(?![a-z]|_(?:count|limit|type))"
-is_secret_name = lru_cache(1024)(re.compile(_NAME, re.IGNORECASE).search)
+_SECRET_NAME = (
+    rf"(?:(?P<password>{_PASSWORD})|(?P<code>{_CODE})|{_KEY})(?![a-z]|_(?:count|limit|type))"
+)
+is_secret_name = lru_cache(1024)(re.compile(_SECRET_NAME, re.IGNORECASE).search)
 
 _VALUE = (
     r"""(?P<value>"[^"\n]{1,200}"|'[^'\n]{1,200}'"""
     r"""|[^\s"',;&()]{1,400}(?:\(\d+\))?(?![^\s"',;&)!]))"""
 )
 _NAMED = re.compile(
-    rf"""{_NAME}(?:_\w{{1,20}})?(?:(?P<assigned>["'*]*\s?[:=：是]\**)|(?P<said>"""
+    rf"""{_SECRET_NAME}(?:_\w{{1,20}})?(?:(?P<assigned>["'*]*\s?[:=：是]\**)|(?P<said>"""
     r"(?: (?:for|to|on|of)(?: [\w'.-]+){1,3}?)?(?: is| was| ist| es|'s| to| -):?(?: now| still)?)?"
     rf"(?=\s))\s*(?:bearer |basic )?(?={_VALUE})",
     re.IGNORECASE,

@@ -65,7 +65,7 @@ _ITEM_FIELDS = tuple(
     """registered_turn last_turn born written touch pinned metadata recalls stability score
     recalled_turn deadline priority faded""".split()
 )
-_LOG = logging.getLogger(__name__)
+_STORE_LOG = logging.getLogger("memory_store")
 _SETUP_LOCK = zlib.crc32(b"fading_memory")
 _MAX_SESSION_ID = 256
 _LARGEST = 2**63 - 1  # of a BIGINT
@@ -97,7 +97,7 @@ def unescape(text: str) -> str:
     return re.sub("␛(.{4})", lambda match: chr(int(match[1], 16)), text) if "␛" in text else text
 
 
-def _encode(value: Any) -> str:
+def _as_json(value: Any) -> str:
     return escape(json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")))
 
 
@@ -294,14 +294,14 @@ class _SQLite(Database):
                 with suppress(sqlite3.Error):  # the erasure itself has been committed
                     self._owes_scrub = not self._empty_wal(self._wait if has_erased else 0)
             if self._owes_scrub and has_erased:
-                _LOG.warning("%s-wal is in use, and keeps erased text for now", self.name)
+                _STORE_LOG.warning("%s-wal is in use, and keeps erased text for now", self.name)
 
     def rebuild(self) -> None:
         with self._lock:
             try:
                 self.run("VACUUM")
             except sqlite3.Error as error:  # the erasure itself has been committed
-                _LOG.warning("%s may keep erased text until a VACUUM: %s", self.name, error)
+                _STORE_LOG.warning("%s may keep erased text until a VACUUM: %s", self.name, error)
             self.scrub(has_erased=True)
 
     def _empty_wal(self, wait: int) -> bool:
@@ -400,7 +400,7 @@ class _PostgreSQL(Database):
             "$user",
             str(self._opened_in).lower(),
         ):
-            _LOG.warning("the first schema of %s is missing; using %s", path, self._opened_in)
+            _STORE_LOG.warning("the first schema of %s is missing; using %s", path, self._opened_in)
         found = self.run(
             "SELECT nspname, relname, obj_description(c.oid, 'pg_class') AS comment "
             "FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace "
@@ -413,7 +413,7 @@ class _PostgreSQL(Database):
         schema, _, comment = next((row for row in found if row[1] == "fading_memory"), (None,) * 3)
         if schema is None or comment == _ONE_SCHEMA:
             return []
-        _LOG.warning(
+        _STORE_LOG.warning(
             "using the tables that an earlier release made in the schema %s, which others may "
             "share; for tables of its own, open a store once with only %s on the search_path",
             schema,
@@ -499,7 +499,7 @@ class MemoryStore:
                     records.journal = _new_journal(home, earlier)
                 return False
             with self._decoding(session_id, ValueError, TypeError):
-                header, rows = dict(json.loads(unescape(head[1]))), _decode(rows)
+                header, rows = dict(json.loads(unescape(head[1]))), _flat_rows(rows)
             with self._decoding(session_id, DamagedState):
                 records.restore(header, ("mem_id", "content", *_ITEM_FIELDS), rows)
             records.journal = journal = _Journal(home, head[0], earlier)
@@ -512,7 +512,7 @@ class MemoryStore:
         home, revision = (self._id, session), uuid.uuid4().hex
         self._db.check_process()
         with Records(engine) as records:
-            header = _encode(records.header())
+            header = _as_json(records.header())
             records.journal = journal = _journal_of(records) or _new_journal(home, None)
             if home in journal.barred:  # or one user's memory would become the next one's
                 raise ValueError(
@@ -569,7 +569,7 @@ class MemoryStore:
         with self._decoding(session_id, ValueError, TypeError):
             return [
                 ArchivedItem(mem_id, content, metadata, turn, reason)
-                for mem_id, content, metadata, turn, reason in _decode(rows)
+                for mem_id, content, metadata, turn, reason in _flat_rows(rows)
             ]
 
     def sessions(self) -> list[str]:
@@ -617,7 +617,7 @@ class MemoryStore:
             "ON CONFLICT (session, position) "
             "DO UPDATE SET content = excluded.content, fields = excluded.fields",
             [
-                (session, position, escape(mem_id), escape(content), _encode(rest))
+                (session, position, escape(mem_id), escape(content), _as_json(rest))
                 for position, mem_id, content, *rest in records.rows(names, items)
             ],
         )
@@ -644,7 +644,7 @@ class MemoryStore:
                     at,
                     *_id_columns(old.mem_id),
                     escape(old.content),
-                    _encode([old.metadata, old.turn, old.reason]),
+                    _as_json([old.metadata, old.turn, old.reason]),
                 )
                 for at, old in enumerate(journal.departures, start)
             ],
@@ -706,7 +706,7 @@ def database_of(store: MemoryStore) -> Database:
     return store._db  # noqa: SLF001
 
 
-def _decode(rows: list[Any]) -> list[list[Any]]:
+def _flat_rows(rows: list[Any]) -> list[list[Any]]:
     """Rows of id, content and JSON fields, made flat. One parse of them all is much the fastest."""
     fields = json.loads(unescape("[" + ",".join(row[2] for row in rows) + "]"))
     pairs = zip(rows, fields, strict=True)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from itertools import pairwise
+
+from memory_engine import sentences, stripped_span
 
 __all__: list[str] = []  # for the library's own use
 
@@ -16,27 +17,11 @@ SCAN_LIMIT = 60_000  # characters of one text that are read for its words and va
 LONG_LINE = 300
 LONG_PARAGRAPH, _SHORT_PARAGRAPH = 800, 25
 
-_ABBREVIATIONS = r"\w [A-Z][a-z] Mrs Prof vs etc bzw ca approx incl".split()
-_FULL_STOP = r"\.(?<!^\d\d\.)" + "".join(rf"(?<!\b{word}\.)" for word in _ABBREVIATIONS)
-_SENTENCE_END = re.compile(rf"(?:{_FULL_STOP}|[!?])[*\"')]* |[。！？\n]", re.MULTILINE)
 _BLOCK = re.compile(  # fenced code, or the lines up to a blank one
     r"^[ \t]*```.*?(?:\n[ \t]*```[^\n]*|\Z)|\S.*?(?=\n[ \t\r]*(?:\n|```)|\Z)",
     re.DOTALL | re.MULTILINE,
 )
 _IS_HEADING = re.compile(r"#+ [^\n]*|\*\*[^\n*]*\*\*:?").fullmatch
-
-
-def _stripped(text: str, start: int, end: int) -> Span:
-    piece = text[start:end]
-    return end - len(piece.lstrip()), start + len(piece.rstrip())
-
-
-def sentences(text: str, start: int = 0, end: int = SCAN_LIMIT) -> list[Span]:
-    """The sentences in a stretch of text. A line's end is a sentence's end too."""
-    ends = [match.end() for match in _SENTENCE_END.finditer(text, start, end)]
-    bounds = pairwise([start, *ends, min(end, len(text))])
-    spans = (_stripped(text, low, high) for low, high in bounds)
-    return [(low, high) for low, high in spans if low < high]
 
 
 def is_code(text: str, span: Span) -> bool:
@@ -47,7 +32,7 @@ def paragraphs(text: str, end: int = SCAN_LIMIT) -> list[Span]:
     """Passages that can be read alone. A heading or a lead-in stays with what it introduces."""
     found: list[Span] = []
     for block in _BLOCK.finditer(text, 0, end):
-        first, *rest = _pieces(text, _stripped(text, *block.span()))
+        first, *rest = _pieces(text, stripped_span(text, *block.span()))
         if found and _introduces(text, found[-1], first):
             first = (found.pop()[0], first[1])
         found += [first, *rest]
@@ -76,8 +61,8 @@ def _pieces(text: str, block: Span) -> list[Span]:
             stop = whole[-1][1] if whole else end
         if stop == end:
             break
-        pieces.append(_stripped(text, start, stop))
-        start = _stripped(text, stop, end)[0]
+        pieces.append(stripped_span(text, start, stop))
+        start = stripped_span(text, stop, end)[0]
     return [*pieces, (start, end)]
 
 
@@ -154,6 +139,7 @@ is_command = re.compile(  # what Claude Code sends in place of a message
     r"\s*(?:<command-(?:name|message)>|\[Request interrupted by user|Base directory for this skill:"
     r"|This session is being continued from a previous conversation)"
 ).match
+_AFTER_A_PLAN = "If you need specific details from before exiting plan mode"  # Claude Code's
 _TAG = r"[a-z]+(?:[_-][a-z]+){1,4}|skill|INSTRUCTIONS"  # a person's own tags are mostly one word
 _OPENING_TAG = re.compile(
     rf"\s*(?:# \w+\.md instructions.*\s*)?<({_TAG})(?: [^<>]{{0,200}})?>"
@@ -170,7 +156,7 @@ def own_words(text: str) -> str:
     """What a person wrote of a text in the user's role. In doubt, it is not theirs."""
     if is_output(text) or is_command(text):
         return ""
-    start, end = 0, len(text)
+    start, end = 0, len(text.partition(_AFTER_A_PLAN)[0])
     while found := _ENVELOPE(text, start) or _OPENING_TAG(text, start):
         start = found.end()
         if found.lastindex and (closing := text.find(f"</{found[1]}>", start)) < 0:

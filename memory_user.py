@@ -28,16 +28,63 @@ from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-import memory_user_asking as asking
-import memory_user_storing as storing
-import memory_user_tables as tables
 from memory_engine import check_function, check_integer, check_text, checked_count, estimate_tokens
 from memory_messages import declared
 from memory_store import Database, MemoryStore, database_of
 from memory_text import clip
-from memory_user_asking import Filter, flat, label_of
-from memory_user_storing import FORGET_TOOL, Source, Turn, as_one, records_of
-from memory_user_tables import PINNED, Progress, Record, Shelf, Time, fingerprint, in_utc, read_time
+from memory_user_asking import (
+    CachedIndex,
+    Filter,
+    draft_prompt,
+    flat,
+    label_of,
+    records_passing,
+    relevance_of,
+    text_around,
+)
+from memory_user_storing import (
+    FORGET_TOOL,
+    Source,
+    Turn,
+    as_one,
+    evict,
+    export_of,
+    insert_messages,
+    label_unlabelled,
+    mute_forgetting,
+    not_forgotten,
+    quoted_in,
+    read_export,
+    records_of,
+    restore_export,
+    secrets_of,
+    slot_of,
+    standing_of,
+    still_held,
+    turns_of,
+    unseen,
+)
+from memory_user_tables import (
+    PINNED,
+    Address,
+    Embed,
+    NewVectors,
+    Progress,
+    Record,
+    Time,
+    UserTables,
+    Vector,
+    fingerprint,
+    in_utc,
+    lacking_vectors,
+    prepare_tables,
+    read_time,
+    read_transaction,
+    store_vectors,
+    users_in,
+    vectors_of,
+    write_transaction,
+)
 
 __all__ = ["Memory", "UserMemory", "users"]
 
@@ -90,7 +137,7 @@ class UserMemory:
             self._close = weakref.finalize(self, store.close)
         count = partial(checked_count, counter)
         self._account = Account(database_of(store), user_id, project, embed, count, cap)
-        tables.prepare(self._account.db)
+        prepare_tables(self._account.db)
 
     def __enter__(self) -> UserMemory:
         return self
@@ -122,9 +169,9 @@ class UserMemory:
         is_text = isinstance(said, str)
         if key is not None and not (is_text and turns):
             raise ValueError("key names one statement, so said must be a text that is not empty")
-        terms = terms_of("text" if is_text else "messages", conversation, key, pinned, expires)
+        options = add_options("text" if is_text else "messages", conversation, key, pinned, expires)
         is_one = is_text and (pinned or key is not None)
-        return memories(self._account.store(turns, terms._replace(is_one=is_one)))
+        return memories(self._account.store(turns, options._replace(is_one=is_one)))
 
     def prompt(self, request: str = "", max_tokens: int = 1000, *, time: Time = None) -> str:
         """Text for the system prompt, within the budget. Empty if nothing is known or fits."""
@@ -155,15 +202,15 @@ class UserMemory:
     def history(self, mem_id: str) -> list[Memory]:
         """A memory's layers, oldest first. Empty if there is no such memory."""
         check_text("mem_id", mem_id)
-        with self._account.reading() as shelf:
-            return memories(shelf.layers_of(mem_id))
+        with self._account.reading() as tables:
+            return memories(tables.layers_of(mem_id))
 
     def around(self, mem_id: str, max_tokens: int = 1000) -> str:
         """A memory with what was said before and after it. Empty if there is none, or no room."""
         check_text("mem_id", mem_id)
         max_tokens = check_integer("max_tokens", max_tokens, 0)
-        with self._account.reading() as shelf:
-            return asking.around(shelf, mem_id, max_tokens, self._account.count)
+        with self._account.reading() as tables:
+            return text_around(tables, mem_id, max_tokens, self._account.count)
 
     def replace(self, mem_id: str, text: str, *, time: Time = None) -> Memory:
         """Cover a memory with a text, which keeps its speaker, key, pin, expiry and project.
@@ -176,8 +223,8 @@ class UserMemory:
             raise ValueError("text is empty; to remove a memory, forget it")
         new = as_one(text, "person", read_time("time", time).isoformat())
 
-        def cover(shelf: Shelf) -> None:
-            if not (layers := shelf.layers_of(mem_id)):
+        def cover(tables: UserTables) -> None:
+            if not (layers := tables.layers_of(mem_id)):
                 raise KeyError(f"this user has no memory {mem_id!r:.40}")
             old = layers[-1]
             new.slot = old.slot = old.slot or old.own_slot
@@ -190,7 +237,7 @@ class UserMemory:
             )
             new.time = max(new.time, old.time, key=datetime.fromisoformat)
             new.standing = PINNED if old.standing == PINNED else new.standing
-            shelf.update([old])
+            tables.update([old])
 
         return memories([self._account.store_one(new, cover)])[0]
 
@@ -208,22 +255,22 @@ class UserMemory:
 
     def erase(self) -> None:
         """Erase all that is stored of this user, in every project."""
-        with self._account.writing() as shelf:
-            shelf.erase()
+        with self._account.writing() as tables:
+            tables.erase()
         self._account.db.rebuild()
 
     def export(self) -> dict[str, Any]:
         """All that is stored of this user but the vectors, as JSON, for `restore`."""
-        with self._account.reading() as shelf:
-            return storing.exported(shelf, self._account.user_id)
+        with self._account.reading() as tables:
+            return export_of(tables, self._account.user_id)
 
     def restore(self, exported: dict[str, Any]) -> None:
         """Fill an empty memory from an export. One that came from this export stays as it is."""
-        export, account = storing.read_export(exported), self._account
+        export, account = read_export(exported), self._account
         made = account.embedded([export.records])
-        with account.writing() as shelf:
-            storing.restore(shelf, export, account.count)
-            account.finish(shelf, made)
+        with account.writing() as tables:
+            restore_export(tables, export, account.count)
+            account.finish(tables, made)
 
     def tools(self, format: str, *, strict: bool = False) -> list[dict[str, Any]]:
         """The declarations of the tools to remember, search and forget, for a provider's list."""
@@ -241,7 +288,7 @@ class UserMemory:
 def users(store: Any) -> list[str]:
     """The ids of those who have a memory in a store, sorted."""
     if isinstance(store, MemoryStore):
-        return tables.users_in(database_of(store))
+        return users_in(database_of(store))
     if store is None or (isinstance(store, (str, os.PathLike)) and not os.path.exists(store)):
         return []
     with MemoryStore(store) as opened:
@@ -272,7 +319,7 @@ def memories(records: list[Record]) -> list[Memory]:
 # ---- What a caller gives -----------------------------------------------------------------------
 
 
-class Terms(NamedTuple):
+class AddOptions(NamedTuple):
     """What a caller said of the turns that they add."""
 
     source: Source
@@ -285,16 +332,16 @@ class Terms(NamedTuple):
     earlier: Sequence[str] = ()  # other ids that the conversation may have been stored under
 
 
-def terms_of(
+def add_options(
     source: Source, conversation: str | None, key: str | None, pinned: bool, expires: Time
-) -> Terms:
+) -> AddOptions:
     if not isinstance(pinned, bool):
         raise TypeError(f"pinned must be True or False, not {pinned!r}")
     for what, name in (("conversation", conversation), ("key", key)):
         if name is not None:
             _check_name(what, name)
     until = None if expires is None else in_utc(read_time("expires", expires))
-    return Terms(source, conversation, key, pinned, until)
+    return AddOptions(source, conversation, key, pinned, until)
 
 
 def check_size(name: str, text: str, limit: int) -> None:
@@ -313,11 +360,11 @@ def turns_in(said: str | Sequence[Any], time: datetime, remarks: bool = False) -
     if isinstance(said, str):
         check_size("the text", said, MESSAGE_LIMIT)
         turns = [Turn(said.strip(), "person")] if said.strip() else []
-        storing.mute_forgetting(turns, ())
+        mute_forgetting(turns, ())
     elif isinstance(said, (bytes, bytearray)) or not isinstance(said, Sequence):
         raise TypeError(f"said must be a text or a list of messages, not {type(said).__name__}")
     else:
-        turns = storing.turns_of(said, remarks)
+        turns = turns_of(said, remarks)
     for turn in turns:
         check_size(f"message {turn.index}", turn.text, MESSAGE_LIMIT)
         turn.time = time.isoformat()
@@ -337,167 +384,173 @@ class Account:
     db: Database
     user_id: str
     project: str | None
-    embed: tables.Embed | None
+    embed: Embed | None
     count: Callable[[str], int]
     cap: int | None
 
-    def reading(self) -> AbstractContextManager[Shelf]:
-        return tables.reading(self.db, self.user_id, self.project)
+    def reading(self) -> AbstractContextManager[UserTables]:
+        return read_transaction(self.db, self.user_id, self.project)
 
-    def writing(self) -> AbstractContextManager[Shelf]:
-        return tables.writing(self.db, self.user_id, self.project)
+    def writing(self) -> AbstractContextManager[UserTables]:
+        return write_transaction(self.db, self.user_id, self.project)
 
-    def store(self, turns: list[Turn], terms: Terms) -> list[Record]:
+    def store(self, turns: list[Turn], options: AddOptions) -> list[Record]:
         """Return the records that are new, and that the cap lets stay."""
         new = turns
-        if terms.conversation is not None and terms.source != "run":
-            with self.reading() as shelf:
-                new = storing.unseen(turns, _progress(shelf, terms).seen, terms.source)
-            if not (new or terms.pinned or any(turn.is_retracted for turn in turns)):
+        if options.conversation is not None and options.source != "run":
+            with self.reading() as tables:
+                new = unseen(turns, _progress(tables, options).seen, options.source)
+            if not (new or options.pinned or any(turn.is_retracted for turn in turns)):
                 return []
-        secrets = storing.secrets_of([*terms.context, *turns])
-        read = partial(self._records, terms=terms, secrets=secrets)
+        secrets = secrets_of([*options.context, *turns])
+        read = partial(self._records, options=options, secrets=secrets)
         known = {turn: read(turn) for turn in new}
         made = self.embedded(known.values())
-        with self.writing() as shelf:
-            seen, last = _progress(shelf, terms)  # another worker may have added some meanwhile
-            new = storing.unseen(turns, seen, terms.source)
+        with self.writing() as tables:
+            seen, last = _progress(tables, options)  # another worker may have added some meanwhile
+            new = unseen(turns, seen, options.source)
             messages = [known[turn] if turn in known else read(turn) for turn in new]
             if last == _AFTER_FORGETTING:  # the reply to it may come in an add of its own
                 for k, _ in enumerate(takewhile(lambda turn: turn.voice == "reply", new)):
                     messages[k] = []
-            quoted = self._revisit(shelf, turns, terms, read) if terms.conversation else []
-            kept = self._shelved(
-                shelf, _fresh(shelf, new, messages, seen, terms, len(turns)), made, last
+            quoted = self._revisit(tables, turns, options, read) if options.conversation else []
+            kept = self._inserted(
+                tables, _fresh(tables, new, messages, seen, options, len(turns)), made, last
             )
-            if terms.is_one and new and not kept and not seen:
+            if options.is_one and new and not kept and not seen:
                 raise ValueError(f"there is no room for this text in max_tokens={self.cap}")
-            if terms.conversation is not None and new:
+            if options.conversation is not None and new:
                 progress = Progress(seen + [t.mark for t in new], _last_place(new, kept))
-                shelf.save_progress(fingerprint(terms.conversation), progress)
+                tables.save_progress(fingerprint(options.conversation), progress)
         if quoted:
             self.db.rebuild()
         return kept
 
-    def label_earlier(self, turns: list[Turn], terms: Terms) -> None:
-        with self.reading() as shelf:
-            is_stored = _progress(shelf, terms).seen
+    def label_earlier(self, turns: list[Turn], options: AddOptions) -> None:
+        with self.reading() as tables:
+            is_stored = _progress(tables, options).seen
             is_due = is_stored and not any(
-                r.project for r in shelf.of_thread(str(terms.conversation))
+                r.project for r in tables.of_thread(str(options.conversation))
             )
         if is_due and self.project:
-            with self.writing() as shelf:
-                storing.label_earlier(shelf, turns, str(terms.conversation))
+            with self.writing() as tables:
+                label_unlabelled(tables, turns, str(options.conversation))
 
-    def _records(self, turn: Turn, terms: Terms, secrets: set[str]) -> list[Record]:
-        if turn.is_muted and not terms.is_one:
+    def _records(self, turn: Turn, options: AddOptions, secrets: set[str]) -> list[Record]:
+        if turn.is_muted and not options.is_one:
             return []
         found = (
             [as_one(turn.text, "person", turn.time)]
-            if terms.is_one
+            if options.is_one
             else records_of(turn, secrets, self.project)
         )
         for record in found:
-            self.label(record, terms.key)
-            record.conversation, record.expires = terms.conversation, terms.expires
-            record.standing = PINNED if terms.pinned and record.wording else record.standing
+            self.label(record, options.key)
+            record.conversation, record.expires = options.conversation, options.expires
+            record.standing = PINNED if options.pinned and record.text_id else record.standing
         return found
 
     def label(self, record: Record, key: str | None) -> None:
         record.project, record.key = self.project, key
-        record.slot = None if key is None else storing.slot_of(key, self.project)
+        record.slot = None if key is None else slot_of(key, self.project)
 
     def _revisit(
-        self, shelf: Shelf, turns: list[Turn], terms: Terms, read: Callable[[Turn], list[Record]]
+        self,
+        tables: UserTables,
+        turns: list[Turn],
+        options: AddOptions,
+        read: Callable[[Turn], list[Record]],
     ) -> list[Record]:
         """Pin what the conversation has stored already, and erase what a request to forget left."""
-        if terms.pinned:
+        if options.pinned:
             said = (r for turn in turns for r in (*read(turn), *records_of(turn)))
-            stored = shelf.worded({record.wording or 0 for record in said}, "top")
+            stored = tables.with_text_ids({record.text_id or 0 for record in said}, "top")
             _set_pins(
-                shelf, [r for r in stored if r.conversation in (None, terms.conversation)], True
+                tables, [r for r in stored if r.conversation in (None, options.conversation)], True
             )
         muted = [turn for turn in turns if turn.is_retracted]
         quoted = (
-            storing.quoted_in(muted, shelf.of_thread(terms.conversation or ""), self.project)
+            quoted_in(muted, tables.of_thread(options.conversation or ""), self.project)
             if muted
             else []
         )
         if quoted:
-            shelf.forget(quoted)
+            tables.forget(quoted)
         return quoted
 
-    def store_one(self, record: Record, first: Callable[[Shelf], None]) -> Record:
+    def store_one(self, record: Record, first: Callable[[UserTables], None]) -> Record:
         """`first` runs in the same transaction."""
         made = self.embedded([[record]])
-        with self.writing() as shelf:
-            first(shelf)
-            if not self._shelved(shelf, [[record]], made):
+        with self.writing() as tables:
+            first(tables)
+            if not self._inserted(tables, [[record]], made):
                 raise ValueError(f"there is no room for this text in max_tokens={self.cap}")
         return record
 
-    def _shelved(
-        self, shelf: Shelf, messages: Messages, made: tables.Made | None, after: int = -1
+    def _inserted(
+        self, tables: UserTables, messages: Messages, made: NewVectors | None, after: int = -1
     ) -> list[Record]:
         records = [record for found in messages for record in found]
         for record in records:
-            record.owner, record.tokens = shelf.head.owner, self.count(record.text)
-        storing.shelve(shelf, messages, after)
+            record.owner, record.tokens = tables.user.owner, self.count(record.text)
+        insert_messages(tables, messages, after)
         if any(record.standing == PINNED and not record.repeats for record in records):
-            shelf.drop_prompts()
-        gone = self.finish(shelf, made)
+            tables.drop_prompts()
+        gone = self.finish(tables, made)
         return [record for record in records if record.address not in gone]
 
-    def finish(self, shelf: Shelf, made: tables.Made | None) -> set[tables.Address]:
+    def finish(self, tables: UserTables, made: NewVectors | None) -> set[Address]:
         """Store the vectors, and hold the cap. Return what that removed."""
         if made:
-            tables.store_vectors(shelf, made)
-        return set() if self.cap is None else storing.evict(shelf, self.cap)
+            store_vectors(tables, made)
+        return set() if self.cap is None else evict(tables, self.cap)
 
-    def embedded(self, messages: Iterable[list[Record]]) -> tables.Made | None:
+    def embedded(self, messages: Iterable[list[Record]]) -> NewVectors | None:
         if self.embed is None:
             return None
-        with self.reading() as shelf:
-            texts = tables.lacking_vectors(shelf, (r for found in messages for r in found))
-        made = tables.embedded(self.embed, list(texts.values()))
-        return tables.Made(dict(zip(texts, made)), shelf.head.owner, shelf.head.next_place)
+        with self.reading() as tables:
+            texts = lacking_vectors(tables, (r for found in messages for r in found))
+        made = vectors_of(self.embed, list(texts.values()))
+        return NewVectors(dict(zip(texts, made)), tables.user.owner, tables.user.next_place)
 
     def embed_the_rest(self) -> None:
         """What was stored without the hook."""
         if (made := self.embedded([])) and made.vectors:
-            with self.writing() as shelf:
-                tables.store_vectors(shelf, made)
+            with self.writing() as tables:
+                store_vectors(tables, made)
 
     def set_pin(self, mem_id: str, is_pinned: bool) -> bool:
         if not self._existing([mem_id]):
             return False
-        with self.writing() as shelf:
-            _set_pins(shelf, tops := shelf.layers_of(mem_id)[-1:], is_pinned)
+        with self.writing() as tables:
+            _set_pins(tables, tops := tables.layers_of(mem_id)[-1:], is_pinned)
         return bool(tops)
 
     def _existing(self, ids: Sequence[str]) -> list[str]:
         """So that an unknown id takes no lock, and makes no row for its user."""
         for mem_id in ids:
             check_text("mem_id", mem_id)
-        with self.reading() as shelf:
-            return [mem_id for mem_id in dict.fromkeys(ids) if shelf.named(mem_id)]
+        with self.reading() as tables:
+            return [mem_id for mem_id in dict.fromkeys(ids) if tables.named(mem_id)]
 
     def forget(self, ids: Sequence[str]) -> list[str]:
         """Return those that there were."""
         if ids := self._existing(ids):
-            with self.writing() as shelf:
-                shelf.forget({r.address: r for each in ids for r in shelf.layers_of(each)}.values())
+            with self.writing() as tables:
+                tables.forget(
+                    {r.address: r for each in ids for r in tables.layers_of(each)}.values()
+                )
             self.db.rebuild()
         return list(ids)
 
-    def _vector_of(self, text: str) -> tables.Vector | None:
-        return tables.embedded(self.embed, [text])[0] if self.embed and text.strip() else None
+    def _vector_of(self, text: str) -> Vector | None:
+        return vectors_of(self.embed, [text])[0] if self.embed and text.strip() else None
 
     def matches(self, query: str, limit: int, now: datetime) -> list[Record]:
         check_size("query", query, QUERY_LIMIT)
         vector = self._vector_of(query)
-        with self.reading() as shelf:
-            return asking.relevance_of(asking.Reader(shelf), query, vector, now).matches(limit)
+        with self.reading() as tables:
+            return relevance_of(CachedIndex(tables), query, vector, now).matches(limit)
 
     def chosen(
         self,
@@ -513,13 +566,13 @@ class Account:
         times = (("since", since), ("until", until))
         start, end = (None if time is None else read_time(name, time) for name, time in times)
         vector = self._vector_of(about or "")
-        with self.reading() as shelf:
-            return asking.chosen(shelf, Filter(conversation, about, vector, start, end))
+        with self.reading() as tables:
+            return records_passing(tables, Filter(conversation, about, vector, start, end))
 
     def prompt(self, request: str, max_tokens: int, now: datetime) -> str:
         vector = self._vector_of(request)
-        with self.reading() as shelf:
-            return asking.page_for(shelf, request, vector, max_tokens, self.count, now).text()
+        with self.reading() as tables:
+            return draft_prompt(tables, request, vector, max_tokens, self.count, now).text()
 
     def steady_prompt(
         self, names: Sequence[str], request: str, max_tokens: int, length: int, renew: bool
@@ -531,23 +584,23 @@ class Account:
         """
         keys = [fingerprint(json.dumps([max_tokens, self.project, name])) for name in names]
         now = read_time("time", None)
-        with self.reading() as shelf:
-            found = (shelf.held_prompt(key, now) for key in keys if not renew)
+        with self.reading() as tables:
+            found = (tables.held_prompt(key, now) for key in keys if not renew)
             if held := next(filter(None, found), None):
                 return held
         vector, tomorrow = self._vector_of(request), read_time("time", now.date() + timedelta(1))
-        with self.writing() as shelf:  # so that nothing which is forgotten meanwhile gets held
-            page = asking.page_for(shelf, request, vector, max_tokens, self.count, now)
-            text, ends = page.text(), (record.expires for record in page.records)
+        with self.writing() as tables:  # so that nothing which is forgotten meanwhile gets held
+            draft = draft_prompt(tables, request, vector, max_tokens, self.count, now)
+            text, ends = draft.text(), (record.expires for record in draft.records)
             until = min([tomorrow, *map(datetime.fromisoformat, filter(None, ends))])
             for key in keys:
-                shelf.hold_prompt(key, until, text, length)
+                tables.hold_prompt(key, until, text, length)
         return text, length
 
 
-def _progress(shelf: Shelf, terms: Terms) -> Progress:
-    names = [] if terms.conversation is None else [terms.conversation, *terms.earlier]
-    return next(filter(None, map(shelf.progress, map(fingerprint, names))), Progress([]))
+def _progress(tables: UserTables, options: AddOptions) -> Progress:
+    names = [] if options.conversation is None else [options.conversation, *options.earlier]
+    return next(filter(None, map(tables.progress, map(fingerprint, names))), Progress([]))
 
 
 def _last_place(new: list[Turn], kept: list[Record]) -> int:
@@ -557,25 +610,28 @@ def _last_place(new: list[Turn], kept: list[Record]) -> int:
 
 
 def _fresh(
-    shelf: Shelf, new: list[Turn], messages: Messages, seen: list[str], terms: Terms, given: int
+    tables: UserTables,
+    new: list[Turn],
+    messages: Messages,
+    seen: list[str],
+    options: AddOptions,
+    given: int,
 ) -> Messages:
     """What may be stored of some new turns, out of so many that were given."""
-    marks = set(seen) if terms.source != "run" else set()
+    marks = set(seen) if options.source != "run" else set()
     for k in (k for k, turn in enumerate(new) if turn.mark in marks):
         is_echo = given == 1 and new[k].voice == "reply"  # as when a history is added again singly
-        messages[k] = (
-            [] if is_echo else storing.still_held(shelf, terms.conversation or "", messages[k])
-        )
-    is_said_now = terms.source == "text" and terms.conversation is None
-    return messages if is_said_now else storing.not_forgotten(shelf, messages, terms.source)
+        messages[k] = [] if is_echo else still_held(tables, options.conversation or "", messages[k])
+    is_said_now = options.source == "text" and options.conversation is None
+    return messages if is_said_now else not_forgotten(tables, messages, options.source)
 
 
-def _set_pins(shelf: Shelf, records: list[Record], is_pinned: bool) -> None:
+def _set_pins(tables: UserTables, records: list[Record], is_pinned: bool) -> None:
     if changed := [record for record in records if (record.standing == PINNED) != is_pinned]:
         for record in changed:
-            record.standing = PINNED if is_pinned else storing.standing_of(record)
-        shelf.update(changed)
-        shelf.drop_prompts()
+            record.standing = PINNED if is_pinned else standing_of(record)
+        tables.update(changed)
+        tables.drop_prompts()
 
 
 # ---- The model's tools. None of them takes a user's id -----------------------------------------
@@ -618,18 +674,18 @@ class Tool(NamedTuple):
 def _remember(account: Account, text: str, key: str) -> str:
     check_size("text", text, STATEMENT_CHARS)
     record = as_one(text, "note", read_time("time", None).isoformat())
-    account.label(record, terms_of("text", None, key or None, False, None).key)
+    account.label(record, add_options("text", None, key or None, False, None).key)
 
-    def keep_pin(shelf: Shelf) -> None:
-        if record.slot and any(old.standing == PINNED for old in shelf.top_of(record.slot)):
+    def keep_pin(tables: UserTables) -> None:
+        if record.slot and any(old.standing == PINNED for old in tables.top_of(record.slot)):
             record.standing = PINNED
 
     return f"Remembered as {account.store_one(record, keep_pin).mem_id}: {flat(record.text)}"
 
 
 def _search(account: Account, query: str, scope: str) -> str:
-    with account.reading() as shelf:
-        if text := asking.around(shelf, query.strip(), 1000, account.count):
+    with account.reading() as tables:
+        if text := text_around(tables, query.strip(), 1000, account.count):
             return text
     if scope.strip().lower() == "all":
         found = account.chosen(about=query)

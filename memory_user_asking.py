@@ -20,17 +20,17 @@ from itertools import chain, groupby, zip_longest
 from operator import attrgetter
 from typing import NamedTuple
 
-from memory_engine import CORRECTS, reinforced, retention
-from memory_ranking import asks_about_reply, bm25, sentence_score
-from memory_search import rarity
-from memory_text import clip
+from memory_engine import is_correction, reinforced, retention, tells_of_change
+from memory_ranking import asks_about_reply, sentence_score
+from memory_search import bm25, rarity
+from memory_text import clip, start_after
 from memory_user_tables import (
     PINNED,
     Address,
-    Holders,
     Posting,
+    PostingList,
     Record,
-    Shelf,
+    UserTables,
     Vector,
     similarities,
     start_of,
@@ -173,19 +173,19 @@ class Scored(NamedTuple):
     record: Record
 
 
-class Reader:
+class CachedIndex:
     """Reads each term's holders and each passage once."""
 
-    def __init__(self, shelf: Shelf) -> None:
-        self.shelf = shelf
-        self._holders: dict[str, Holders] = {}
+    def __init__(self, tables: UserTables) -> None:
+        self.tables = tables
+        self._holders: dict[str, PostingList] = {}
         self._passages: dict[int, list[Record]] = {}
 
     @cached_property
     def _hidden(self) -> set[int]:
-        return self.shelf.other_sessions()
+        return self.tables.other_sessions()
 
-    def newest(self, holders: Holders, most: int | None) -> list[Posting]:
+    def newest(self, holders: PostingList, most: int | None) -> list[Posting]:
         """Without those of other projects."""
         if not self._hidden:
             return holders.newest(most)
@@ -193,27 +193,27 @@ class Reader:
             -(most or 0) :
         ]
 
-    def holders(self, terms: Collection[str]) -> dict[str, Holders]:
+    def holders(self, terms: Collection[str]) -> dict[str, PostingList]:
         if missing := [term for term in terms if term not in self._holders]:
-            found = self.shelf.index.holders(missing, self.shelf.head.next_place)
-            self._holders |= {term: found.get(term) or Holders() for term in missing}
+            found = self.tables.index.holders(missing, self.tables.user.next_place)
+            self._holders |= {term: found.get(term) or PostingList() for term in missing}
         return {term: self._holders[term] for term in terms}
 
     def weights(self, terms: Collection[str]) -> dict[str, float]:
-        among = self.shelf.head.passages
+        among = self.tables.user.passages
         return {term: rarity(found.total, among) for term, found in self.holders(terms).items()}
 
     def records(self, places: Iterable[int]) -> list[Record]:
         places = list(dict.fromkeys(places))
         if missing := [place for place in places if place not in self._passages]:
             self._passages |= {place: [] for place in missing}
-            for record in self.shelf.at_places(missing):
+            for record in self.tables.at_places(missing):
                 self._passages[record.place].append(record)
         found = (record for place in places for record in self._passages[place])
-        return list(filter(self.shelf.is_in_view, found))
+        return list(filter(self.tables.is_in_view, found))
 
 
-def _known_form(reader: Reader, term: str) -> str:
+def _known_form(reader: CachedIndex, term: str) -> str:
     """The stems of "allergy" and "allergic" differ, so one that no memory has gives way."""
     if len(term) < 6 or not term.endswith(("i", "ic")):
         return term
@@ -225,8 +225,10 @@ def _known_form(reader: Reader, term: str) -> str:
 class Relevance:
     """How each record bears on one request."""
 
-    def __init__(self, reader: Reader, request: str, vector: Vector | None, now: datetime) -> None:
-        self._reader, self._shelf, self._now = reader, reader.shelf, now
+    def __init__(
+        self, reader: CachedIndex, request: str, vector: Vector | None, now: datetime
+    ) -> None:
+        self._reader, self._tables, self._now = reader, reader.tables, now
         terms = [_known_form(reader, term) for term in list(terms_in(request))[-MOST_TERMS:]]
         holders = reader.holders([term for term in terms if term not in _ASKING] or terms)
         # Most pairs of unspaced characters are no words, and a word's start is only a fallback.
@@ -234,7 +236,7 @@ class Relevance:
         self._weights, self._asked = reader.weights(kept), list(holders)
         self._is_foreign_sentence = len(request.split()) > 2 and any(t[-1] == "*" for t in terms)
         self._most = 0  # results that the caller wants
-        self._cosines = {} if vector is None else similarities(self._shelf, vector)
+        self._cosines = {} if vector is None else similarities(self._tables, vector)
         self._period = period_in(request, now.date())
         self._is_about_reply = bool(asks_about_reply(request))
         self.seeks_advice = bool(_SEEKS_ADVICE(request))
@@ -252,9 +254,9 @@ class Relevance:
         nearest = max([LEAST_COSINE, *(NEAR_BEST * c for c in self._cosines.values())])
 
         def is_match(record: Record) -> bool:
-            if record.wording is None:
+            if record.text_id is None:
                 return coverages[record] >= max(least, REPLY_COVERAGE)
-            return coverages[record] >= least or self._cosines.get(record.wording, 0) >= nearest
+            return coverages[record] >= least or self._cosines.get(record.text_id, 0) >= nearest
 
         return list(filter(is_match, ranked))[:limit]
 
@@ -284,7 +286,9 @@ class Relevance:
     def _ranked(self, prior_of_reply: float) -> list[Scored]:
         prior_of_reply = 1.0 if self._is_about_reply else prior_of_reply
         own, sessions, places = self._passage_scores(prior_of_reply)
-        records = {r.address: r for r in (*self._unworded(), *self._reader.records(places))}
+        records = {
+            r.address: r for r in (*self._by_meaning_or_date(), *self._reader.records(places))
+        }
         lexical = {
             record: SENTENCE_WEIGHT * sentence_score(self._weights, record.terms)
             + own.get(record.place, 0)
@@ -315,7 +319,7 @@ class Relevance:
         """Standing near a match is enough only for a statement that says something."""
         if (
             record.answers is not None
-            or record.wording in self._cosines
+            or record.text_id in self._cosines
             or self._timeliness(record)
         ):
             return True
@@ -328,8 +332,8 @@ class Relevance:
         self, prior_of_reply: float
     ) -> tuple[dict[int, float], dict[int, float], list[int]]:
         """Those of the passages and of the sessions, and the places that are worth reading."""
-        head, weights = self._shelf.head, self._weights
-        mean_length = max(1, head.terms) / max(1, head.passages)
+        user, weights = self._tables.user, self._weights
+        mean_length = max(1, user.terms) / max(1, user.passages)
         own, sessions = defaultdict[int, float](float), defaultdict[int, float](float)
         about: dict[int, Posting] = {}
         for term, found in self._reader.holders(weights).items():
@@ -356,14 +360,16 @@ class Relevance:
         asked = best if self._is_about_reply else replies
         return own, sessions, best + [place + 1 for place in asked[:FEW_REPLIES]]
 
-    def _unworded(self) -> list[Record]:
+    def _by_meaning_or_date(self) -> list[Record]:
         """Those that may bear on the request and share no word with it."""
-        found = list(filter(self._shelf.is_in_view, self._shelf.worded(self._cosines, "top")))
+        found = list(
+            filter(self._tables.is_in_view, self._tables.with_text_ids(self._cosines, "top"))
+        )
         if self._period:  # a day more at each end, for other zones
             first, last = (datetime.combine(day, time(), self._now.tzinfo) for day in self._period)
             day = timedelta(1).total_seconds()
             start, end = first.timestamp() - day, last.timestamp() + 2 * day
-            found += self._shelf.said_between(start, end, MOST_DATED)
+            found += self._tables.said_between(start, end, MOST_DATED)
         return found
 
     @cached_property
@@ -373,7 +379,7 @@ class Relevance:
         return min(*cosines, max(cosines) - LEAST_SPREAD), max(cosines)
 
     def _meaning(self, record: Record) -> float:
-        if (cosine := self._cosines.get(record.wording or 0)) is None:
+        if (cosine := self._cosines.get(record.text_id or 0)) is None:
             return 0.0
         least, most = self._cosine_range
         return MEANING_WEIGHT * (cosine - least) / (most - least)
@@ -411,14 +417,14 @@ class ProjectRelevance(Relevance):
 
     def bears_plainly(self, record: Record) -> bool:
         """Among only a few passages no word is rare, so some without it are supposed."""
-        among, holders = self._shelf.head.passages + 5, self._reader.holders(self._weights)
+        among, holders = self._tables.user.passages + 5, self._reader.holders(self._weights)
         weights = {term: rarity(found.total, among) for term, found in holders.items()}
         shared = sum(weight for term, weight in weights.items() if term in record.terms)
         least = max(PLAIN_WEIGHT * rarity(1, among), PLAIN_COVERAGE * sum(weights.values()))
         return shared >= least
 
     def _ranked(self, prior_of_reply: float) -> list[Scored]:
-        outline = self._shelf.outline()
+        outline = self._tables.outline()
         postings = [
             [posting for posting in holders.newest() if posting.place in outline]
             for holders in self._reader.holders(self._weights).values()
@@ -437,7 +443,7 @@ class ProjectRelevance(Relevance):
         found = self._reader.records(place for place in places if exchanges.get(outline[place][1]))
         lexical = {
             record: surroundings(record.place) + sentence_score(self._weights, record.terms)
-            for record in {r.address: r for r in (*self._unworded(), *found)}.values()
+            for record in {r.address: r for r in (*self._by_meaning_or_date(), *found)}.values()
             if record.holds(self._now)
         }
         top = max([LEAST_TOP, *lexical.values()])
@@ -468,8 +474,10 @@ def _scores_by(
     return scores
 
 
-def relevance_of(reader: Reader, request: str, vector: Vector | None, now: datetime) -> Relevance:
-    return (ProjectRelevance if reader.shelf.project else Relevance)(reader, request, vector, now)
+def relevance_of(
+    reader: CachedIndex, request: str, vector: Vector | None, now: datetime
+) -> Relevance:
+    return (ProjectRelevance if reader.tables.project else Relevance)(reader, request, vector, now)
 
 
 def _retained(record: Record, now: datetime) -> float:
@@ -484,7 +492,11 @@ def _retained(record: Record, now: datetime) -> float:
 def _strength(record: Record, now: datetime) -> float:
     """What a statement is worth to any request: how much it tells, and how much of that is left."""
     tells = min(1, len(record.terms) / TELLING_TERMS) * (OPENER if record.opens else 1)
-    if record.is_lasting and len(record.terms) <= SHORT_TERMS and TELLS_OF_CHANGE(record.text):
+    if (
+        record.is_lasting
+        and len(record.terms) <= SHORT_TERMS
+        and tells_of_change(record.text, plainly=True)
+    ):
         tells = 1.0  # it may revise anything, in any words
     strength = (tells + LASTING * record.is_lasting) * _retained(record, now)
     was_given = record.opens and record.kind != "request"  # for its own sake
@@ -493,14 +505,8 @@ def _strength(record: Record, now: datetime) -> float:
 
 # ---- The later statements that may revise one --------------------------------------------------
 
-TELLS_OF_CHANGE = re.compile(
-    r"\b(?:stop(?:ped)?|quit|started|left|moved|switch(?:ed)?|changed|sold|used to|gave up"
-    r"|(?:is|are) (?:fine|ok|okay)|these days|back to|no longer|any ?more)\b",
-    re.IGNORECASE,
-).search
 
-
-def revisions_of(reader: Reader, statements: Collection[Record]) -> dict[Record, list[Record]]:
+def revisions_of(reader: CachedIndex, statements: Collection[Record]) -> dict[Record, list[Record]]:
     reader.holders({term for record in statements for term in _topic(record)})  # in one query
     places = {record: _likely_places(reader, record) for record in statements}
     reader.records(place for found in places.values() for place in found)
@@ -511,7 +517,7 @@ def _topic(record: Record) -> list[str]:
     return list(record.terms)[:MOST_TERMS]
 
 
-def _likely_places(reader: Reader, record: Record) -> list[int]:
+def _likely_places(reader: CachedIndex, record: Record) -> list[int]:
     """Short messages first: a long one shares some words with anything."""
     holders = reader.holders(_topic(record))
     weights = reader.weights([term for term, found in holders.items() if found.total > 1])
@@ -523,7 +529,7 @@ def _likely_places(reader: Reader, record: Record) -> list[int]:
     return heapq.nlargest(MOST_COMPARED, scores, key=lambda place: (scores[place], place))
 
 
-def _revising(reader: Reader, record: Record, places: list[int]) -> list[Record]:
+def _revising(reader: CachedIndex, record: Record, places: list[int]) -> list[Record]:
     found = []
     for later in reader.records(places):
         is_later = later.is_statement and later.layer == "top" and later.order > record.order
@@ -532,12 +538,12 @@ def _revising(reader: Reader, record: Record, places: list[int]) -> list[Record]
     return [later for *_, later in heapq.nlargest(MOST_REVISERS, found)]
 
 
-def _likeness(reader: Reader, record: Record, later: Record) -> float:
+def _likeness(reader: CachedIndex, record: Record, later: Record) -> float:
     """The share of a statement's weight that a later one has. Each sign of an update doubles it."""
     weights = reader.weights(_topic(record))
     shared = reader.holders([term for term in weights if term in later.terms])
-    is_change = bool(CORRECTS(later.text) or TELLS_OF_CHANGE(later.text) or "now" in later.terms)
-    rare = min(RARE, RARE_SHARE * reader.shelf.head.passages)
+    is_change = is_correction(later.text) or tells_of_change(later.text)
+    rare = min(RARE, RARE_SHARE * reader.tables.user.passages)
     has_name = any(found.total <= rare for found in shared.values())
     is_to_the_point = len(later.terms) <= SHORT_TERMS and (has_name or is_change)
     likeness = sum(weights[term] for term in shared) / sum(weights.values())
@@ -551,7 +557,7 @@ _RECORD_OF = (
     "A record of {what}, word for word and oldest first. It may be out of date. Today is {{}}."
 )
 _RECAPPED, _ASKED_CHARS, _ENDED_CHARS = 3, 240, 420  # conversations, and of the two ends of each
-_MOST_LEANING = 3  # sentences before one that opens with a pronoun
+_MOST_ANTECEDENTS = 3  # sentences before one that opens with a pronoun
 _NAME_CHARS = 40
 
 
@@ -578,9 +584,13 @@ def _lines(records: Collection[Record]) -> Iterator[str]:
         return (*question.order, *record.order) if question and is_under else record.order
 
     in_order = sorted(records, key=order)
+    places = {record.place for record in records if record.project}
     for day, of_day in groupby(in_order, lambda record: record.day):
         yield day
-        for (_, label), run in groupby(of_day, lambda record: (record.place, label_of(record))):
+        messages = groupby(of_day, lambda record: (record.place, label_of(record)))
+        for k, ((place, label), run) in enumerate(messages):
+            if k and place in places and place - 1 not in places:
+                yield "…"  # or passages of several sessions would read as one dialogue
             line, last = f"{label}:", None
             for record in run:
                 line += f"{' ' if last in (None, record.part - 1) else ' … '}{flat(record.text)}"
@@ -588,12 +598,12 @@ def _lines(records: Collection[Record]) -> Iterator[str]:
             yield line
 
 
-class Page:
+class PromptDraft:
     """Takes records while they fit, each with what a reader needs so as not to misread it."""
 
     def __init__(
         self,
-        reader: Reader,
+        reader: CachedIndex,
         max_tokens: int,
         count: Callable[[str], int],
         now: datetime,
@@ -621,7 +631,7 @@ class Page:
                 return
 
     def _add(self, records: list[Record], ceiling: float) -> bool:
-        if _gist(records[0]) in self._said or not records[0].holds(self._now):
+        if _meaning_key(records[0]) in self._said or not records[0].holds(self._now):
             return True
         wanted = (r for one in records if one.holds(self._now) for r in self._in_context(one))
         new = list({r.address: r for r in wanted if r.address not in self._shown}.values())
@@ -634,14 +644,14 @@ class Page:
         self.used += cost
         self._additions.append(new)
         self._shown.update(record.address for record in new)
-        self._said.update(map(_gist, new))
+        self._said.update(map(_meaning_key, new))
         self._opened.update(days, openings)
         return True
 
     def _in_context(self, record: Record) -> list[Record]:
         """With the sentence that its pronoun refers to, or the question that it answers."""
         found = [record]
-        while found[0].refers_back and found[0].part and len(found) <= _MOST_LEANING:
+        while found[0].refers_back and found[0].part and len(found) <= _MOST_ANTECEDENTS:
             passage = self._reader.records([record.place])
             if not (before := [r for r in passage if r.part == found[0].part - 1]):
                 break
@@ -665,44 +675,44 @@ class Page:
         return ""
 
 
-def _gist(record: Record) -> tuple[str, str, str]:
+def _meaning_key(record: Record) -> tuple[str, str, str]:
     """Two records with the same tell a reader the same."""
     when = f"{record.day} {record.answers} {record.refers_back and record.place}"
-    when = when if record.wording else ""
+    when = when if record.text_id else ""
     return record.text, label_of(record), when
 
 
-def page_for(
-    shelf: Shelf,
+def draft_prompt(
+    tables: UserTables,
     request: str,
     vector: Vector | None,
     max_tokens: int,
     count: Callable[[str], int],
     now: datetime,
-) -> Page:
+) -> PromptDraft:
     """The pins and the rules. Then the rest, by its match with the request plus its strength."""
-    reader = Reader(shelf)
-    page, relevance = (
-        Page(reader, max_tokens, count, now),
+    reader = CachedIndex(tables)
+    draft, relevance = (
+        PromptDraft(reader, max_tokens, count, now),
         relevance_of(reader, request, vector, now),
     )
-    ranked, pinned = _by_value(shelf, relevance, now), shelf.pinned()
-    rules = _rules_of(shelf, len(pinned))
+    ranked, pinned = _by_value(tables, relevance, now), tables.pinned()
+    rules = _rules_of(tables, len(pinned))
     statements = [record for record in ranked if record.is_statement and not _is_work(record)]
     revisions = revisions_of(reader, [*rules, *statements[:MOST_REVISED]])
 
-    page.fill(pinned, max_tokens)
-    start = page.used
+    draft.fill(pinned, max_tokens)
+    start = draft.used
     for least, of_budget in RULE_SHARES:
         sure = (rule for rule in rules if rule.standing >= least)
-        page.fill(sure, min(max_tokens, start + of_budget * max_tokens), revisions)
-    page.fill(ranked, max_tokens, revisions)
-    page.fill(rules, max_tokens, revisions)
-    return page
+        draft.fill(sure, min(max_tokens, start + of_budget * max_tokens), revisions)
+    draft.fill(ranked, max_tokens, revisions)
+    draft.fill(rules, max_tokens, revisions)
+    return draft
 
 
-def _rules_of(shelf: Shelf, pins: int) -> list[Record]:
-    rules = [rule for rule in shelf.rules(MOST_RULES + pins) if rule.standing < PINNED]
+def _rules_of(tables: UserTables, pins: int) -> list[Record]:
+    rules = [rule for rule in tables.rules(MOST_RULES + pins) if rule.standing < PINNED]
     return sorted(rules, key=lambda rule: rule.tokens * RULE_TOKEN - rule.standing)
 
 
@@ -711,12 +721,12 @@ def _is_work(record: Record) -> bool:
     return bool(record.project and record.conversation)
 
 
-def _by_value(shelf: Shelf, relevance: Relevance, now: datetime) -> list[Record]:
+def _by_value(tables: UserTables, relevance: Relevance, now: datetime) -> list[Record]:
     scored = relevance.ranked()
     best = max(1, scored[0].score) if scored else 1
     values = {r.address: (score / best, r) for score, r in scored if score >= WEAKEST_MATCH * best}
-    recent = shelf.said_between(-math.inf, math.inf, MOST_DATED)
-    for record in {r.address: r for r in (*shelf.newest_lasting(MOST_LASTING), *recent)}.values():
+    recent = tables.said_between(-math.inf, math.inf, MOST_DATED)
+    for record in {r.address: r for r in (*tables.newest_lasting(MOST_LASTING), *recent)}.values():
         is_wanted = record.kind == "taste" and relevance.seeks_advice
         own = 1.0 if is_wanted else STRENGTH_WEIGHT * _strength(record, now)
         if own and record.is_statement and not _is_work(record):
@@ -731,50 +741,44 @@ Wanted = Callable[[Record], bool]
 
 
 def bearing_on(
-    shelf: Shelf,
+    tables: UserTables,
     request: str,
     is_news: Wanted,
     max_tokens: int,
     count: Callable[[str], int],
     now: datetime,
-) -> Page:
+) -> PromptDraft:
     """The best matches, if one of them plainly bears on a prompt and has not been given yet."""
     reader, heading = (
-        Reader(shelf),
+        CachedIndex(tables),
         _RECORD_OF.format(what="earlier sessions that may bear on this"),
     )
-    page, relevance = (
-        Page(reader, max_tokens, count, now, heading),
+    draft, relevance = (
+        PromptDraft(reader, max_tokens, count, now, heading),
         ProjectRelevance(reader, request, None, now),
     )
     best = [record for _, record in relevance.ranked()[:MOST_PASSAGES]]
-    news = list(filter(is_news, best))[:MOST_GIVEN]
+    news = [r for r in best if is_news(r) and len(r.terms) > 1][:MOST_GIVEN]
     if any(map(relevance.bears_plainly, news[:MOST_PLAIN])):
-        page.fill(news, max_tokens)
-    return page
+        draft.fill(news, max_tokens)
+    return draft
 
 
 def recap(
-    shelf: Shelf, is_news: Wanted, max_tokens: int, count: Callable[[str], int], now: datetime
+    tables: UserTables, is_news: Wanted, max_tokens: int, count: Callable[[str], int], now: datetime
 ) -> tuple[str, list[Record]]:
     """The pins and the rules, and how the last conversations went. It comes with its records."""
-    reader, pinned = Reader(shelf), shelf.pinned()
-    page = Page(
-        reader, max_tokens // 2, count, now, _RECORD_OF.format(what="what the user has laid down")
-    )
-    rules = [
-        r for r in _rules_of(shelf, len(pinned)) if r.project or RULE_SHARES[1][0] <= r.standing < 1
-    ]
-    page.fill([*pinned, *rules], max_tokens // 2, revisions_of(reader, rules))
-    text, records = page.text(), page.records
-    talks = latest_conversations(shelf, is_news, _RECAPPED)
-    heading = (
-        f"A record of the last sessions in this repository, oldest first. Today is {now.date()}."
-    )
+    reader, pinned = CachedIndex(tables), tables.pinned()
+    heading = _RECORD_OF.format(what="what the user has laid down")
+    draft = PromptDraft(reader, max_tokens // 2, count, now, heading)
+    rules = _rules_of(tables, len(pinned))
+    rules = [r for r in rules if r.project or RULE_SHARES[1][0] <= r.standing < 1]
+    draft.fill([*pinned, *rules], max_tokens // 2, revisions_of(reader, rules))
+    text, records = draft.text(), draft.records
+    talks = latest_conversations(tables, is_news, _RECAPPED)
+    heading = _RECORD_OF.format(what="the last sessions in this repository").format(now.date())
     while talks:
-        whole = "\n".join(
-            [*filter(None, [text and f"{text}\n"]), heading, *(told for told, _ in talks)]
-        )
+        whole = "\n".join([text, "", heading, *(told for told, _ in talks)]).lstrip()
         if count(whole) <= max_tokens:
             return whole, records + [record for _, found in talks for record in found]
         del talks[0]
@@ -782,41 +786,45 @@ def recap(
 
 
 def latest_conversations(
-    shelf: Shelf, is_news: Wanted, most: int
+    tables: UserTables, is_news: Wanted, most: int
 ) -> list[tuple[str, list[Record]]]:
     """Oldest first: what each was asked and how it ended, with the records shown whole."""
     found = []
-    for name in shelf.newest_conversations(most + 1):
-        said = [record for record in shelf.of_thread(name) if record.layer != "replaced"]
+    for name in tables.newest_conversations(most + 1):
+        said = [record for record in tables.of_thread(name) if record.layer != "replaced"]
         asked, replies = ([r for r in said if r.role == role] for role in ("user", "assistant"))
         if not (asked and any(map(is_news, said))):
             continue
         lines, whole = [f"{said[-1].day} (id {asked[0].mem_id})"], []
-        ends = {
-            "first asked": asked[:1],
-            "last asked": asked[-1:] * (asked[-1].place != asked[0].place),
-            "ended": replies[-1:],
-        }
-        for label, end in ends.items():
-            message = [r for r in said if end and r.place == end[0].place]
-            text, chars = (
-                flat(" ".join(r.text for r in message)),
-                _ENDED_CHARS if label == "ended" else _ASKED_CHARS,
-            )
-            lines += [f"{label}, {label_of(message[0])}: {clip(text, chars)}"] if message else []
-            whole += message if len(text) <= chars else []
+        later = asked[-1:] if asked[-1].place != asked[0].place else []
+        for label, end in (("first asked", asked[:1]), ("last asked", later), ("ended", replies)):
+            if message := [r for r in said if end and r.place == end[-1].place]:
+                text = flat(" ".join(r.text for r in message))
+                short = _both_ends(text) if end is replies else clip(text, _ASKED_CHARS)
+                lines.append(f"{label}, {label_of(message[0])}: {short}")
+                whole += message if short == text else []
         found.append(("\n".join(lines), whole))
     return found[:most][::-1]
+
+
+def _both_ends(text: str) -> str:
+    """A report opens with what was done, and closes with what is left."""
+    if len(text) <= _ENDED_CHARS:
+        return text
+    start = start_after(text, len(text) - _ENDED_CHARS // 2, len(text))
+    return f"{clip(text, _ENDED_CHARS // 2)} {text[start:]}"
 
 
 # ---- Looking at what is stored -----------------------------------------------------------------
 
 
-def around(shelf: Shelf, mem_id: str, max_tokens: int, count: Callable[[str], int]) -> str:
+def text_around(
+    tables: UserTables, mem_id: str, max_tokens: int, count: Callable[[str], int]
+) -> str:
     """A memory, and as much of its conversation as fits on either side of it, with no gap."""
-    if (middle := shelf.named(mem_id)) is None:
+    if (middle := tables.named(mem_id)) is None:
         return ""
-    said = [r for r in shelf.of_thread(middle.thread) if r.layer != "replaced"]
+    said = [r for r in tables.of_thread(middle.thread) if r.layer != "replaced"]
     before = reversed([record for record in said if record.address < middle.address])
     after = (record for record in said if record.address > middle.address)
     shown, room = list[Record](), max_tokens
@@ -844,20 +852,20 @@ class Filter(NamedTuple):
         )
 
 
-def chosen(shelf: Shelf, wanted: Filter) -> list[Record]:
+def records_passing(tables: UserTables, wanted: Filter) -> list[Record]:
     """Oldest first. Of each memory its newest layer that passes, so that forgetting misses none."""
-    records = shelf.everything()
+    records = tables.everything()
     if wanted.about is None:
         records = [record for record in records if record.layer != "replaced"]
     else:
-        records = _exchanges_about(Reader(shelf), records, wanted.about, wanted.vector)
+        records = _exchanges_about(CachedIndex(tables), records, wanted.about, wanted.vector)
     passing = sorted(filter(wanted.passes, records), key=attrgetter("order"))
     newest = {record.slot or record.address: record for record in passing}
     return sorted(newest.values(), key=attrgetter("order"))
 
 
 def _exchanges_about(
-    reader: Reader, records: list[Record], about: str, vector: Vector | None
+    reader: CachedIndex, records: list[Record], about: str, vector: Vector | None
 ) -> list[Record]:
     """Those that have each of these words, or a statement that is near in meaning."""
     words = [_known_form(reader, term) for term in terms_in(about) if term[-1] != "*"]
@@ -867,10 +875,10 @@ def _exchanges_about(
     forms = [reader.holders([word, start_of(word)]).values() for word in words[:MOST_TERMS]]
     holders = [{posting.place for each in found for posting in each.newest()} for found in forms]
     holders = holders or [{record.place for record in records if name.search(record.text)}]
-    cosines = {} if vector is None else similarities(reader.shelf, vector)
+    cosines = {} if vector is None else similarities(reader.tables, vector)
 
     def speaks_of_it(exchange: list[Record]) -> bool:
-        is_near = any(cosines.get(record.wording or 0, 0) >= LEAST_COSINE for record in exchange)
+        is_near = any(cosines.get(record.text_id or 0, 0) >= LEAST_COSINE for record in exchange)
         return is_near or all(any(r.place in places for r in exchange) for places in holders)
 
     return [record for exchange in filter(speaks_of_it, _exchanges(records)) for record in exchange]

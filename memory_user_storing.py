@@ -17,23 +17,33 @@ from itertools import groupby, pairwise
 from operator import attrgetter
 from typing import Any, Literal, get_args
 
-from memory_engine import MemoryAdmissionScorer, TypePriorExtractor, asks, rule_strength
+from memory_engine import (
+    MemoryAdmissionScorer,
+    TypePriorExtractor,
+    has_question,
+    is_foreign_rule,
+    is_question,
+    rule_strength,
+    sentence_texts,
+    sentences,
+    tells_of_change,
+)
 from memory_messages import Message, MessageError, unknown_format
 from memory_messages_formats import read, snapshot
 from memory_messages_groups import judged, split_thinking, stored_in
 from memory_secrets import MASK, is_secret_name, masked, secrets_in
-from memory_text import Span, is_code, is_command, own_words, paragraphs, sentences, stretches
-from memory_user_asking import TELLS_OF_CHANGE, Reader, revisions_of
+from memory_text import Span, is_code, is_command, own_words, paragraphs, stretches
+from memory_user_asking import CachedIndex, revisions_of
 from memory_user_tables import (
     PINNED,
     SESSION_PLACES,
     Address,
     Forgotten,
-    Kind,
-    Layer,
+    LayerName,
     Progress,
     Record,
-    Shelf,
+    RecordKind,
+    UserTables,
     Voice,
     fingerprint,
     in_utc,
@@ -148,7 +158,7 @@ def mute_forgetting(turns: list[Turn], called_after: Collection[int]) -> None:
     for k, turn in enumerate(turns):
         if turn.voice == "person" and turn.words:
             requests = sum(turns[j].voice == "person" for j in exchanges[-1])
-            if not (requests == 1 and asks(turns[k - 1].text) and _AGREES(turn.words)):
+            if not (requests == 1 and has_question(turns[k - 1].text) and _AGREES(turn.words)):
                 exchanges.append([])
         exchanges[-1].append(k)
     for exchange in filter(None, exchanges):
@@ -177,7 +187,11 @@ def secrets_of(turns: Sequence[Turn]) -> set[str]:
     """Those that the user gave, also as the whole answer to a question about one."""
     found = {secret for turn in turns if turn.voice == "person" for secret in secrets_in(turn.text)}
     for asked, turn in pairwise(turns):
-        if asks(asked.text) and is_secret_name(asked.text[-80:]) and _IS_ONE_CODE(turn.text):
+        if (
+            has_question(asked.text)
+            and is_secret_name(asked.text[-80:])
+            and _IS_ONE_CODE(turn.text)
+        ):
             found.add(turn.text)
     return found
 
@@ -244,16 +258,17 @@ _WANTS_FOR_NOW = re.compile(
     r"|wondering|curious)|.{0,20}\b(?:[Tt]hank|I'll (?:\w+ly|try|check|make sure))"
 ).match
 _IS_FOR_ONE_CHAT = re.compile(  # an instruction for now, or a part to play
-    r"\b(?:for|in) (?:now|today|this (?:one|chat|conversation|session|answer|reply))\b"
+    r"\b(?:for|in) (?:now|today|this (?:one|chat|conversation|session|task|answer|reply))\b"
     r"|\bthis (?:once|time)\b|\b(?:you(?: are|'re)|as(?: if| though)?|like) (?:an?|you were) "
     r"|\b(?:pretend|role.?play)",
     re.IGNORECASE,
 ).search
-_IS_FOR_GOOD = re.compile(
-    r"\b(?:always|never|from now on|going forward|in (?:the )?future|(?:every|each|any) ?time"
-    r"|whenever|by default|remember|as a rule|in this (?:repo\w*|project|codebase)"
-    r"|we (?:only|don't|do not))\b",
-    re.IGNORECASE,
+_SAYS_FOR_GOOD = re.compile(
+    r"(?:^\W*|[.,:;] |\b(?:we|you|please|and|but|must) )(?:always|never)\b"
+    r"|\b(?:from now on|going forward|in (?:the )?future|(?:every|each|any) ?time|whenever"
+    r"|by default|remember|as a rule|in this (?:repo\w*|project|codebase)"
+    r"|we (?:only|don't|do not|should (?:always|never)))\b",
+    re.IGNORECASE | re.MULTILINE,
 ).search
 _INTRODUCES = re.compile(  # where a pasted document starts
     r"\b(?:following|below|e-?mail|text|article|letter|message|document|post|page|review|passage"
@@ -275,7 +290,8 @@ def records_of(
 ) -> list[Record]:
     """`secrets` are those that the user gave elsewhere in the conversation."""
     text = masked(turn.words, secrets)
-    if turn.is_remark and len(text) < _LEAST_REMARK_CHARS:
+    is_lead_in = text.rstrip().endswith(":") and len(sentences(text)) == 1
+    if turn.is_remark and (is_lead_in or len(text) < _LEAST_REMARK_CHARS):
         return []
     pieces = _of_reply(text) if turn.voice == "reply" else _of_person(text)
     pieces = _joined(text, pieces) if project else pieces
@@ -292,7 +308,7 @@ def _joined(text: str, pieces: Iterable[tuple[Span, Voice]]) -> Iterator[tuple[S
             voice = "pasted"
         first = runs[-1][0][0] if runs and voice == runs[-1][1] else start
         is_short = first < start and end - first <= PASSAGE_CHARS
-        if is_short and not (voice == "person" and _IS_FOR_GOOD(text, first, end)):
+        if is_short and not (voice == "person" and _is_for_good(text[first:end])):
             start = runs.pop()[0][0]
         runs.append(((start, end), voice))
     return iter(runs)
@@ -309,7 +325,7 @@ def as_one(text: str, voice: Voice, time: str) -> Record:
 def _of_reply(text: str) -> Iterator[tuple[Span, Voice]]:
     """Paragraphs. A closing question stands apart, so that an answer can be shown with just it."""
     spans = paragraphs(text, len(text))
-    if spans and asks(text) == 2 and len(last := sentences(text, *spans[-1])) > 1:
+    if spans and is_question(text) and len(last := sentences(text, *spans[-1])) > 1:
         spans[-1:] = [(last[0][0], last[-2][1]), last[-1]]
     for span in spans:
         yield from ((piece, "reply") for piece in stretches(text, span, _PARAGRAPH_CHARS))
@@ -320,9 +336,8 @@ def _of_person(text: str) -> Iterator[tuple[Span, Voice]]:
     for block in paragraphs(text, len(text)):
         fence = text.find("```", *block)
         for span in [block] if is_code(text, block) else sentences(text, *block):
-            is_quoted = text.startswith(
-                ">", text.rfind("\n", block[0], span[0] + 1) + 1 or block[0]
-            )
+            line = text.rfind("\n", block[0], span[0] + 1) + 1 or block[0]
+            is_quoted = text.startswith(">", line)
             is_pasted = start < span[1] <= end or 0 <= fence < span[1] or is_quoted
             for piece in stretches(text, span, _SENTENCE_CHARS):
                 yield piece, "pasted" if is_pasted else "person"
@@ -353,15 +368,21 @@ def _pasted(text: str) -> Span:
     else:
         return 0, 0
     closing = sentences(text, max(start, len(text) - _SENTENCE_CHARS), len(text))[-2:]
-    is_asked = len(closing) == 2 and asks(text) == 2 and "\n" in text[closing[0][1] : closing[1][0]]
+    is_asked = (
+        len(closing) == 2 and is_question(text) and "\n" in text[closing[0][1] : closing[1][0]]
+    )
     return start, closing[0][1] if is_asked else len(text)
+
+
+def _is_for_good(text: str) -> bool:
+    return bool(_SAYS_FOR_GOOD(text)) or any(map(is_foreign_rule, sentence_texts(text)))
 
 
 def standing_of(record: Record) -> float:
     """How surely it is a rule of the user's that outlasts its conversation."""
     strength = rule_strength(record.text) if record.voice in ("person", "note") else 0.0
     is_passing = 0 < strength < 1 and _IS_FOR_ONE_CHAT(record.text)
-    if record.project and record.voice == "person" and not _IS_FOR_GOOD(record.text):
+    if record.project and record.voice == "person" and not _is_for_good(record.text):
         return 0.0  # "don't commit yet": in work, most orders are for the task in hand
     return 0.0 if is_passing else round(strength, 2)
 
@@ -375,12 +396,12 @@ def _weighed(record: Record) -> Record:
     return record
 
 
-def _kind_of(text: str, worth: float) -> Kind:
-    if asks(text) == 2:
+def _kind_of(text: str, worth: float) -> RecordKind:
+    if is_question(text):
         return "question"
     if _IS_TASTE(text.lower()):
         return "taste"
-    if TELLS_OF_CHANGE(text) and len(text) < _CHANGE_CHARS:
+    if tells_of_change(text, plainly=True) and len(text) < _CHANGE_CHARS:
         return "fact"
     if worth < _SCORER.threshold or _WANTS_FOR_NOW(text):
         return ""
@@ -411,20 +432,22 @@ def slot_of(key: str, project: str | None) -> int:
     return fingerprint(key if project is None else json.dumps([project, key]))
 
 
-def still_held(shelf: Shelf, conversation: str, records: list[Record]) -> list[Record]:
+def still_held(tables: UserTables, conversation: str, records: list[Record]) -> list[Record]:
     """Of a message that its conversation has had before, what is not forgotten or replaced."""
-    held = shelf.worded((record.wording or 0 for record in records), "top repeated")
-    if any(record.wording is None for record in records):
-        held += shelf.of_thread(conversation)
+    held = tables.with_text_ids((record.text_id or 0 for record in records), "top repeated")
+    if any(record.text_id is None for record in records):
+        held += tables.of_thread(conversation)
     texts = {old.text for old in held if old.layer != "replaced"}
     return [record for record in records if record.text in texts]
 
 
-def not_forgotten(shelf: Shelf, messages: list[list[Record]], source: Source) -> list[list[Record]]:
+def not_forgotten(
+    tables: UserTables, messages: list[list[Record]], source: Source
+) -> list[list[Record]]:
     """Without what was forgotten, and comes again by another route. It may be said anew."""
     marks = {record.mark for records in messages for record in records}
     until: dict[int, float] = {}
-    for gone in shelf.forgotten(marks) if source != "run" else ():
+    for gone in tables.forgotten(marks) if source != "run" else ():
         last = {"log": max(gone.said, gone.forgotten), "undated log": math.inf}.get(
             source, gone.said
         )
@@ -436,18 +459,25 @@ def not_forgotten(shelf: Shelf, messages: list[list[Record]], source: Source) ->
     return [[r for r in records if not is_back(r)] for records in messages] if until else messages
 
 
-def label_earlier(shelf: Shelf, turns: list[Turn], conversation: str) -> None:
+def turns_with_forgotten(tables: UserTables, turns: list[Turn]) -> list[Turn]:
+    """Those of which something was stored, and then forgotten."""
+    marks, secrets = {gone.mark for gone in tables.forgotten()}, secrets_of(turns)
+    said = ((turn, records_of(turn, secrets, tables.project)) for turn in turns if marks)
+    return [turn for turn, records in said if any(r.mark in marks for r in records)]
+
+
+def label_unlabelled(tables: UserTables, turns: list[Turn], conversation: str) -> None:
     """Give the project's label to what an import without projects stored of these turns."""
     said = defaultdict[str, str](str)
     for turn in turns:
         said[turn.time] += turn.text
-    found = shelf.unlabelled(datetime.fromisoformat(time).timestamp() for time in said)
+    found = tables.unlabelled(datetime.fromisoformat(time).timestamp() for time in said)
     found = [r for r in found if r.conversation in (None, conversation) and r.time in said]
     found = [r for r in found if all(part in said[r.time] for part in r.text.split(MASK))]
     for record in found:
-        record.project, record.conversation = shelf.project, conversation
+        record.project, record.conversation = tables.project, conversation
         record.standing = PINNED if record.standing == PINNED else standing_of(record)
-    shelf.save_labels(found)
+    tables.save_labels(found)
 
 
 def quoted_in(turns: list[Turn], stored: list[Record], project: str | None) -> list[Record]:
@@ -461,23 +491,23 @@ def _is_telling(record: Record) -> bool:
     return " " in record.text or len(record.text) > 8
 
 
-def shelve(shelf: Shelf, messages: Sequence[Sequence[Record]], after: int) -> None:
+def insert_messages(tables: UserTables, messages: Sequence[Sequence[Record]], after: int) -> None:
     """Store the records of some messages, which follow the place `after` in their conversation."""
-    before: Sequence[Record] = shelf.at_places([after])
+    before: Sequence[Record] = tables.at_places([after])
     passages = []
     for records in messages:
         for start in range(0, len(records), _PASSAGE_RECORDS):
             passages.append(records[start : start + _PASSAGE_RECORDS])
-            _place(passages[-1], shelf.head.next_place, before)
-            shelf.head.next_place += 1
+            _place(passages[-1], tables.user.next_place, before)
+            tables.user.next_place += 1
             before = passages[-1]
     for (first, *_), following in pairwise(passages):
         if first.opens and following[0].voice == "reply" and _is_for_the_moment(first):
             first.kind = "request"
-    statements = [record for passage in passages for record in passage if record.wording]
-    _cover(shelf, statements)
-    _strengthen(shelf, [record for record in statements if record.voice == "person"])
-    shelf.insert(passages)
+    statements = [record for passage in passages for record in passage if record.text_id]
+    _cover(tables, statements)
+    _strengthen(tables, [record for record in statements if record.voice == "person"])
+    tables.insert(passages)
 
 
 def _is_for_the_moment(request: Record) -> bool:
@@ -495,58 +525,60 @@ def _place(passage: Sequence[Record], place: int, before: Sequence[Record]) -> N
         record.session = (
             last.session if last and is_next and place - last.session < reach else place
         )
-    is_asked = last and (last.voice, last.name) != (first.voice, first.name) and asks(last.text)
+    is_asked = (
+        last and (last.voice, last.name) != (first.voice, first.name) and has_question(last.text)
+    )
     is_bare = bool(_IS_BARE(first.text)) and first.kind != "question"
     if last and is_asked and is_bare and first.voice == "person":
         first.answers = last.place
 
 
-def _cover(shelf: Shelf, new: list[Record]) -> None:
+def _cover(tables: UserTables, new: list[Record]) -> None:
     """A palimpsest: the later statement is the top layer, whichever of the two was added first."""
-    alike = shelf.worded((record.wording or 0 for record in new), "top")
+    alike = tables.with_text_ids((record.text_id or 0 for record in new), "top")
     twins = {
         _identity(old): old for old in sorted(alike, key=attrgetter("order")) if _can_repeat(old)
     }
     changed = []
     for record in new:
-        layers = [] if record.slot is None else shelf.top_of(record.slot)
+        layers = [] if record.slot is None else tables.top_of(record.slot)
         twin = twins.get(_identity(record)) if _can_repeat(record) else None
         if twin and not (record.slot and twin.slot and twin.slot > 0 and twin.slot != record.slot):
             layers = [*(old for old in layers if old.address != twin.address), twin]
-            _repeat(shelf, record, twin)
+            _repeat(tables, record, twin)
         changed += layers
-        top = _stack(shelf, record, layers)
+        top = _stack(tables, record, layers)
         if _can_repeat(top):
             twins[_identity(top)] = top
-    shelf.update(changed)
+    tables.update(changed)
 
 
-def _repeat(shelf: Shelf, record: Record, twin: Record) -> None:
+def _repeat(tables: UserTables, record: Record, twin: Record) -> None:
     if record.slot and twin.slot and record.slot != twin.slot:  # it has been given a key
-        shelf.restack(record.slot, twin.slot)
+        tables.restack(record.slot, twin.slot)
     record.slot = record.slot or twin.slot or twin.own_slot
     if record.standing == PINNED != twin.standing:
-        shelf.drop_prompts()
+        tables.drop_prompts()
     record.key = record.key or twin.key
     record.repeats, record.returns = twin.repeats + 1, twin.returns
     record.standing = twin.standing = max(record.standing, twin.standing)
     record.worth, record.kind = max(record.worth, twin.worth), twin.kind or record.kind
 
 
-def _stack(shelf: Shelf, record: Record, layers: list[Record]) -> Record:
+def _stack(tables: UserTables, record: Record, layers: list[Record]) -> Record:
     top = max([record, *layers], key=attrgetter("order"))
     for layer in (record, *layers):
         layer.slot = record.slot
         if layer is not top:
-            layer.layer = "repeated" if layer.wording == top.wording else "replaced"
+            layer.layer = "repeated" if layer.text_id == top.text_id else "replaced"
     if record.slot and any(layer.layer == "replaced" for layer in layers):
-        shelf.restack(record.slot, record.slot, but=top.wording)
-        shelf.drop_prompts()
+        tables.restack(record.slot, record.slot, but=top.text_id)
+        tables.drop_prompts()
     return top
 
 
 def _identity(record: Record) -> tuple[object, ...]:
-    return record.wording, record.voice, record.name, record.project
+    return record.text_id, record.voice, record.name, record.project
 
 
 def _can_repeat(record: Record) -> bool:
@@ -556,19 +588,19 @@ def _can_repeat(record: Record) -> bool:
     return len(record.terms) >= _LEAST_REPEAT_TERMS
 
 
-def _strengthen(shelf: Shelf, new: list[Record]) -> None:
+def _strengthen(tables: UserTables, new: list[Record]) -> None:
     """A subject that comes up in another conversation makes what was said of it last, then and now.
 
     A subject is a long word that only a few of the user's recent messages have.
     """
     words = {term for record in new for term in record.terms if len(term) >= SUBJECT_CHARS}
-    stop = shelf.head.next_place
+    stop = tables.user.next_place
     subjects = {}
-    for term, holders in shelf.index.holders(words, stop, stop - _RECENT_PLACES).items():
+    for term, holders in tables.index.holders(words, stop, stop - _RECENT_PLACES).items():
         if holders.total <= 3 * RARE_HOLDERS:  # replies have it too
             places = [posting.place for posting in holders.newest() if posting.length > 0]
             subjects[term] = places if len(places) <= RARE_HOLDERS else []
-    earlier = shelf.at_places({place for places in subjects.values() for place in places})
+    earlier = tables.at_places({place for places in subjects.values() for place in places})
     returning = {term for record in new for term in record.terms if subjects.get(term)}
     threads = {record.thread for record in new}
     found = [r for r in earlier if r.voice == "person" and r.thread not in threads]
@@ -576,28 +608,28 @@ def _strengthen(shelf: Shelf, new: list[Record]) -> None:
     shared = {term for record in found for term in record.terms} & returning
     for record in (*found, *(record for record in new if not shared.isdisjoint(record.terms))):
         record.returns += 1
-    shelf.update(found)
+    tables.update(found)
 
 
-def evict(shelf: Shelf, max_tokens: int) -> set[Address]:
+def evict(tables: UserTables, max_tokens: int) -> set[Address]:
     """Remove the weakest records until the rest fit, and give their addresses."""
     gone = set[Address]()
-    if shelf.head.tokens <= max_tokens:
+    if tables.user.tokens <= max_tokens:
         return gone
-    now, whole = read_time("time", None), Shelf(shelf.db, shelf.head, None)
-    revisions = revisions_of(Reader(whole), whole.rules(_GUARDED_RULES))
+    now, whole = read_time("time", None), UserTables(tables.db, tables.user, None)
+    revisions = revisions_of(CachedIndex(whole), whole.rules(_GUARDED_RULES))
     revised = {later.address: rule for rule, found in revisions.items() for later in found}
-    while (excess := shelf.head.tokens - max_tokens) > 0:
-        weakest = shelf.weakest(_EVICTED_AT_ONCE + len(revised), in_utc(now))
+    while (excess := tables.user.tokens - max_tokens) > 0:
+        weakest = tables.weakest(_EVICTED_AT_ONCE + len(revised), in_utc(now))
         chosen = []
         for record in sorted(weakest, key=lambda r: _guard(r, revised, gone) * r.holds(now)):
             if excess > 0 and (record.standing < PINNED or not record.holds(now)):
                 chosen.append(record)
                 excess -= record.tokens
         if not chosen:
-            need = f"the pinned memories need {shelf.head.tokens} tokens"
+            need = f"the pinned memories need {tables.user.tokens} tokens"
             raise ValueError(f"{need}, and max_tokens is {max_tokens}")
-        shelf.remove(chosen[:_EVICTED_AT_ONCE])
+        tables.remove(chosen[:_EVICTED_AT_ONCE])
         gone.update(record.address for record in chosen[:_EVICTED_AT_ONCE])
     return gone
 
@@ -616,8 +648,8 @@ EXPORT_FORMAT, _EXPORT_VERSION = "fading-memory user", 1
 _FIELDS: dict[str, Callable[[Any], object]] = {  # of a record, each with what it may be
     "text": lambda value: isinstance(value, str) and value,
     "voice": get_args(Voice).__contains__,
-    "kind": get_args(Kind).__contains__,
-    "layer": get_args(Layer).__contains__,
+    "kind": get_args(RecordKind).__contains__,
+    "layer": get_args(LayerName).__contains__,
     "name": lambda value: isinstance(value, str),
     "time": lambda value: isinstance(value, str) and datetime.fromisoformat(value).tzinfo,
     "expires": lambda value: value is None or in_utc(read_time("expires", str(value))) == value,
@@ -636,15 +668,15 @@ def _iso(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, timezone.utc).isoformat()
 
 
-def exported(shelf: Shelf, user_id: str) -> dict[str, Any]:
+def export_of(tables: UserTables, user_id: str) -> dict[str, Any]:
     """docs/storage.md describes it. Hashes are texts, since readers of JSON may round numbers."""
-    records = Shelf(shelf.db, shelf.head, None).everything()
+    records = UserTables(tables.db, tables.user, None).everything()
     return {
         "format": EXPORT_FORMAT,
         "version": _EXPORT_VERSION,
         "user": user_id,
-        "ids": f"{shelf.head.owner % 16**6:06x}",
-        "places": shelf.head.next_place,
+        "ids": f"{tables.user.owner % 16**6:06x}",
+        "places": tables.user.next_place,
         "memories": [
             {name: getattr(record, name) for name in _FIELDS}
             | {"pinned": record.standing == PINNED, "slot": record.slot and str(record.slot)}
@@ -652,11 +684,11 @@ def exported(shelf: Shelf, user_id: str) -> dict[str, Any]:
         ],
         "conversations": [
             {"hash": str(key), "seen": " ".join(seen), "place": place}
-            for key, (seen, place) in shelf.all_progress().items()
+            for key, (seen, place) in tables.all_progress().items()
         ],
         "forgotten": [
             gone._asdict() | {"said": _iso(gone.said), "forgotten": _iso(gone.forgotten)}
-            for gone in shelf.forgotten()
+            for gone in tables.forgotten()
         ],
     }
 
@@ -733,20 +765,20 @@ def _read_record(number: int, given: Mapping[str, Any]) -> Record:
     return record
 
 
-def restore(shelf: Shelf, export: Export, count: Callable[[str], int]) -> None:
+def restore_export(tables: UserTables, export: Export, count: Callable[[str], int]) -> None:
     """Into an empty memory. One that came from this export is left as it is now."""
-    if shelf.head.origin == export.origin:
+    if tables.user.origin == export.origin:
         return
-    if shelf.head.next_place:
+    if tables.user.next_place:
         raise ValueError(
             "this memory is not empty, and did not come from this export; erase it first, or "
             "restore under another user's id"
         )
-    shelf.take_ids(export.ids)
-    shelf.head.origin, shelf.head.next_place = export.origin, export.places
+    tables.take_ids(export.ids)
+    tables.user.origin, tables.user.next_place = export.origin, export.places
     for record in export.records:
-        record.owner, record.tokens = shelf.head.owner, count(record.text)
-    shelf.insert([list(passage) for _, passage in groupby(export.records, attrgetter("place"))])
+        record.owner, record.tokens = tables.user.owner, count(record.text)
+    tables.insert([list(passage) for _, passage in groupby(export.records, attrgetter("place"))])
     for conversation, progress in export.conversations.items():
-        shelf.save_progress(conversation, progress)
-    shelf.add_forgotten(export.forgotten)
+        tables.save_progress(conversation, progress)
+    tables.add_forgotten(export.forgotten)

@@ -35,14 +35,14 @@ Voice = Literal[
     "note",  # what the model chose to remember
     "reply",
 ]
-Kind = Literal[
+RecordKind = Literal[
     "",
     "question",
     "request",  # it opened a conversation, and was for the moment
     "fact",  # these two are lasting
     "taste",
 ]
-Layer = Literal["top", "repeated", "replaced"]  # a lower layer was said again, or gave way
+LayerName = Literal["top", "repeated", "replaced"]  # a lower layer was said again, or gave way
 Address = tuple[int, int]  # a record's place and part
 
 PINNED = 2.0  # above the strength of any rule
@@ -70,7 +70,7 @@ class Record:
     voice: Voice
     name: str  # its sender's, if the message had one
     time: str  # ISO 8601, in the zone that it was given in
-    kind: Kind = ""
+    kind: RecordKind = ""
     worth: float = 0.0  # admission's score
     standing: float = 0.0  # how surely it is a rule, or `PINNED`
     expires: str | None = None
@@ -79,7 +79,7 @@ class Record:
     session: int = 0  # the first place of the exchanges that it belongs to
     answers: int | None = None  # the place of the question, if it says little without that
     slot: int | None = None  # shared by the layers of one statement; positive if named by a key
-    layer: Layer = "top"
+    layer: LayerName = "top"
     repeats: int = 0
     tokens: int = 0
     owner: int = 0
@@ -110,8 +110,8 @@ class Record:
         return self.at, self.place, self.part
 
     @cached_property
-    def wording(self) -> int | None:
-        """The same for the same words. Replies have none: they are not compared or embedded."""
+    def text_id(self) -> int | None:
+        """The same for the same words, and none for a reply. Its column is named wording."""
         return None if self.voice == "reply" else fingerprint(" ".join(self.text.lower().split()))
 
     @cached_property
@@ -175,7 +175,8 @@ def fingerprint(text: str) -> int:
 def terms_in(text: str) -> Counter[str]:
     """Outside English, a word is also known by its start, since its ending may change.
 
-    The stored index is made of these, so a change here needs a migration that rebuilds it.
+    The stored index is made of these, so a change here needs a migration that rebuilds it. That is
+    why it has a test for English of its own.
     """
     terms = terms_of(text)
     for term in [term for term in terms if len(term) > _LONGEST_TERM or term.endswith("er")]:
@@ -212,7 +213,7 @@ def in_utc(time: datetime) -> str:
 # A row lists one term's holders within one block of places. So a write touches only the newest
 # block, however much came before, and a read takes one row for each term and block.
 
-_BLOCK = 256  # places
+_BLOCK_PLACES = 256  # places
 _MOST_PARAMETERS = 500
 
 
@@ -223,7 +224,7 @@ class Posting(NamedTuple):
     offset: int  # of its place from its session's
 
 
-class Holders:
+class PostingList:
     """One term's postings, of which only the newest are parsed."""
 
     def __init__(self, postings: str = "") -> None:
@@ -239,7 +240,7 @@ class Holders:
         return list(map(Posting, numbers, numbers, numbers, numbers))
 
 
-def _terms(passage: Sequence[Record]) -> Counter[str]:
+def _passage_terms(passage: Sequence[Record]) -> Counter[str]:
     """Its sender's name counts too, so that a request can ask what somebody said."""
     terms = Counter(passage[0].name_terms)
     for record in passage:
@@ -247,11 +248,11 @@ def _terms(passage: Sequence[Record]) -> Counter[str]:
     return terms
 
 
-def _written(posting: Iterable[int]) -> str:
+def _posting_text(posting: Iterable[int]) -> str:
     return "{},{},{},{};".format(*posting)
 
 
-class Index:
+class StoredIndex:
     def __init__(self, db: Database, owner: int) -> None:
         self._db, self._owner = db, owner
 
@@ -259,11 +260,11 @@ class Index:
         """Return how many terms they have."""
         rows, total = defaultdict[tuple[int, str], str](str), 0
         for passage in passages:
-            first, terms = passage[0], _terms(passage)
+            first, terms = passage[0], _passage_terms(passage)
             place, length = first.place, terms.total()
             rest = (-length if first.voice == "reply" else length, place - first.session)
             for term, times in terms.items():
-                rows[place // _BLOCK, term] += _written((place, times, *rest))
+                rows[place // _BLOCK_PLACES, term] += _posting_text((place, times, *rest))
             total += length
         self._append(rows)
         return total
@@ -279,11 +280,13 @@ class Index:
         """Return how many terms they had."""
         blocks, places = defaultdict[int, Counter[str]](Counter), set()
         for passage in passages:
-            blocks[passage[0].place // _BLOCK].update(_terms(passage))
+            blocks[passage[0].place // _BLOCK_PLACES].update(_passage_terms(passage))
             places.add(passage[0].place)
         for block, terms in blocks.items():
             rests = {
-                (block, term): "".join(_written(p) for p in found.newest() if p.place not in places)
+                (block, term): "".join(
+                    _posting_text(p) for p in found.newest() if p.place not in places
+                )
                 for term, found in self._read(terms, [block]).items()
             }
             self._db.run_many(
@@ -293,11 +296,11 @@ class Index:
             self._append({key: rest for key, rest in rests.items() if rest})
         return sum(terms.total() for terms in blocks.values())
 
-    def holders(self, terms: Collection[str], stop: int, start: int = 0) -> dict[str, Holders]:
+    def holders(self, terms: Collection[str], stop: int, start: int = 0) -> dict[str, PostingList]:
         """For each term that is known, from about the place `start`. `stop` is the next place."""
-        return self._read(terms, range(max(0, start) // _BLOCK, stop // _BLOCK + 1))
+        return self._read(terms, range(max(0, start) // _BLOCK_PLACES, stop // _BLOCK_PLACES + 1))
 
-    def _read(self, terms: Collection[str], blocks: Iterable[int]) -> dict[str, Holders]:
+    def _read(self, terms: Collection[str], blocks: Iterable[int]) -> dict[str, PostingList]:
         found, wanted = defaultdict[str, str](str), list(terms)
         where = f"owner = ? AND block IN ({', '.join(map(str, blocks))})"
         for start in range(0, len(wanted), _MOST_PARAMETERS):
@@ -308,7 +311,7 @@ class Index:
             )
             for term, postings in self._db.run(query, (self._owner, *some)):
                 found[term] += postings
-        return {term: Holders(postings) for term, postings in found.items()}
+        return {term: PostingList(postings) for term, postings in found.items()}
 
 
 # ---- The tables --------------------------------------------------------------------------------
@@ -338,7 +341,7 @@ _FIRST_TABLES = {
         owner BIGINT NOT NULL, conversation BIGINT NOT NULL, day TEXT NOT NULL, text TEXT NOT NULL,
         since BIGINT NOT NULL, PRIMARY KEY (owner, conversation))""",
 }
-_RECORDS, _NAMES = "fading_user_records", ("conversation", "project", "key")
+_RECORDS, _LABELS = "fading_user_records", ("conversation", "project", "key")
 _LASTING = "kind IN ('fact', 'taste')"
 _FIRST_INDEXES = {  # of the records: a column, and which of them it covers
     "times": ("at", "voice <> 'reply'"),
@@ -357,7 +360,7 @@ _MIGRATIONS = (  # each list makes the next version
     ],
     [
         f"ALTER TABLE {_RECORDS} ADD COLUMN returns BIGINT NOT NULL DEFAULT 0",
-        *(f"ALTER TABLE {_RECORDS} ADD COLUMN {name} TEXT" for name in _NAMES),
+        *(f"ALTER TABLE {_RECORDS} ADD COLUMN {name} TEXT" for name in _LABELS),
         "ALTER TABLE fading_user ADD COLUMN origin BIGINT NOT NULL DEFAULT 0",
         f"""CREATE INDEX fading_user_threads ON {_RECORDS} (owner, conversation, place)
             WHERE conversation IS NOT NULL""",
@@ -378,12 +381,12 @@ _MIGRATIONS = (  # each list makes the next version
     ],
 )
 _COLUMNS = [field.name for field in fields(Record)]
-_values_of = operator.attrgetter("at", "wording", *_COLUMNS)
+_values_of = operator.attrgetter("at", "text_id", *_COLUMNS)
 _SESSION_SECONDS = 30 * 24 * 3600
 _NEWEST_FIRST = "at DESC, place DESC, part DESC"
 
 
-def prepare(db: Database) -> None:
+def prepare_tables(db: Database) -> None:
     """Make our tables, or bring them up to date in one transaction."""
     with db.transaction(write=False):
         if _version(db) == len(_MIGRATIONS):
@@ -420,7 +423,7 @@ def listed(numbers: Iterable[int]) -> str:
 
 
 @dataclass
-class Head:
+class UserRow:
     """A user's own row."""
 
     owner: int = 0  # stands for them in the other tables, and is new after an erasure
@@ -463,11 +466,11 @@ def _escaped(value: Any) -> Any:
     return escape(value) if isinstance(value, str) else value
 
 
-def _record(row: Sequence[Any]) -> Record:
+def _record_from(row: Sequence[Any]) -> Record:
     record = Record(*row)
     try:
         record.text, record.name = unescape(record.text), unescape(record.name)
-        for name in _NAMES if row[-3:] != (None, None, None) else ():
+        for name in _LABELS if row[-3:] != (None, None, None) else ():
             setattr(record, name, getattr(record, name) and unescape(getattr(record, name)))
         for time in (record.time, record.expires or record.time):
             datetime.fromisoformat(time)
@@ -476,23 +479,23 @@ def _record(row: Sequence[Any]) -> Record:
     return record
 
 
-class Shelf:
+class UserTables:
     """What is stored of one user, within one transaction.
 
     With a project, the queries that choose among all records leave out those of other projects.
     """
 
-    def __init__(self, db: Database, head: Head, project: str | None) -> None:
-        self.db, self.head, self.project = db, head, project
-        self.index = Index(db, head.owner)
+    def __init__(self, db: Database, user: UserRow, project: str | None) -> None:
+        self.db, self.user, self.project = db, user, project
+        self.index = StoredIndex(db, user.owner)
 
     def _run(self, sql: str, *values: Any) -> list[tuple[Any, ...]]:
         """Its first parameter is the owner."""
-        return self.db.run(sql, (self.head.owner, *map(_escaped, values)))
+        return self.db.run(sql, (self.user.owner, *map(_escaped, values)))
 
     def _select(self, where: str, *values: Any) -> list[Record]:
         query = f"SELECT {', '.join(_COLUMNS)} FROM {_RECORDS} WHERE owner = ? AND {where}"
-        return list(map(_record, self._run(query, *values)))
+        return list(map(_record_from, self._run(query, *values)))
 
     def _choose(self, where: str, *values: Any) -> list[Record]:
         if self.project is None:
@@ -515,10 +518,10 @@ class Shelf:
         where = "place >= ? AND place < ? AND wording IS NOT NULL ORDER BY place, part"
         return self._select(where, first, stop)
 
-    def worded(
-        self, wordings: Iterable[int], layers: str = "top repeated replaced"
+    def with_text_ids(
+        self, text_ids: Iterable[int], layers: str = "top repeated replaced"
     ) -> list[Record]:
-        where = f"wording IS NOT NULL AND wording IN {listed(wordings)}"
+        where = f"wording IS NOT NULL AND wording IN {listed(text_ids)}"
         return self._select(f"{where} AND layer IN ({str(layers.split())[1:-1]})")
 
     def of_thread(self, thread: str | int) -> list[Record]:
@@ -617,7 +620,7 @@ class Shelf:
 
     def insert(self, passages: Sequence[Sequence[Record]]) -> None:
         records = [record for passage in passages for record in passage]
-        self.head.tokens += sum(record.tokens for record in records)
+        self.user.tokens += sum(record.tokens for record in records)
         self.db.run_many(
             f"INSERT INTO {_RECORDS} VALUES ({', '.join('?' * (len(_COLUMNS) + 2))})",
             [tuple(map(_escaped, _values_of(record))) for record in records],
@@ -644,7 +647,7 @@ class Shelf:
         self.db.run(
             f"UPDATE {_RECORDS} SET slot = ?, layer = {layer} "
             f"WHERE owner = ? AND slot = ? AND {moved}",
-            (slot, self.head.owner, old_slot),
+            (slot, self.user.owner, old_slot),
         )
 
     def forget(self, records: Collection[Record]) -> None:
@@ -655,7 +658,7 @@ class Shelf:
         self._run("UPDATE fading_user_sessions SET shown = '' WHERE owner = ?")
 
     def add_forgotten(self, forgotten: Iterable[Forgotten]) -> None:
-        rows = [(self.head.owner, *each) for each in forgotten]
+        rows = [(self.user.owner, *each) for each in forgotten]
         self.db.run_many("INSERT INTO fading_user_forgotten VALUES (?, ?, ?, ?, ?, ?)", rows)
 
     def forgotten(self, marks: Iterable[int] | None = None) -> list[Forgotten]:
@@ -665,13 +668,13 @@ class Shelf:
 
     def remove(self, records: Collection[Record]) -> None:
         """Take them out of every table."""
-        owner, gone = self.head.owner, {record.address for record in records}
+        owner, gone = self.user.owner, {record.address for record in records}
         passages: dict[int, list[Record]] = {}
         for record in self.at_places({place for place, _ in gone}):
             passages.setdefault(record.place, []).append(record)
-        self.head.terms -= self.index.remove(passages.values())
-        self.head.passages -= len(passages)
-        self.head.tokens -= sum(record.tokens for record in records)
+        self.user.terms -= self.index.remove(passages.values())
+        self.user.passages -= len(passages)
+        self.user.tokens -= sum(record.tokens for record in records)
         self.db.run_many(
             "DELETE FROM fading_user_records WHERE owner = ? AND place = ? AND part = ?",
             [(owner, *address) for address in gone],
@@ -684,15 +687,15 @@ class Shelf:
         )
         rests = ([r for r in passage if r.address not in gone] for passage in passages.values())
         self._post(list(filter(None, rests)))
-        wordings = {record.wording for record in records if record.wording}
-        unused = listed(wordings - {record.wording for record in self.worded(wordings)})
+        text_ids = {record.text_id for record in records if record.text_id}
+        unused = listed(text_ids - {record.text_id for record in self.with_text_ids(text_ids)})
         self.db.run(
             f"DELETE FROM fading_user_vectors WHERE owner = ? AND wording IN {unused}", (owner,)
         )
 
     def _post(self, passages: Sequence[Sequence[Record]]) -> None:
-        self.head.terms += self.index.add(passages)
-        self.head.passages += len(passages)
+        self.user.terms += self.index.add(passages)
+        self.user.passages += len(passages)
 
     # Conversations are known by a fingerprint.
 
@@ -758,10 +761,10 @@ class Shelf:
 
     def take_ids(self, prefix: int) -> None:
         """Have the ids of an empty memory start with this number."""
-        old, self.head.owner = self.head.owner, self.head.owner - self.head.owner % 16**6 + prefix
+        old, self.user.owner = self.user.owner, self.user.owner - self.user.owner % 16**6 + prefix
         for table in ("fading_user_conversations", "fading_user_prompts", "fading_user_sessions"):
             self.db.run(f"DELETE FROM {table} WHERE owner = ?", (old,))
-        self.index = Index(self.db, self.head.owner)
+        self.index = StoredIndex(self.db, self.user.owner)
 
     def erase(self) -> None:
         for table in (*_FIRST_TABLES, "fading_user_forgotten", "fading_user_sessions"):
@@ -769,31 +772,31 @@ class Shelf:
 
 
 @contextmanager
-def reading(db: Database, user_id: str, project: str | None) -> Iterator[Shelf]:
+def read_transaction(db: Database, user_id: str, project: str | None) -> Iterator[UserTables]:
     with db.transaction(write=False):
-        yield Shelf(db, _head(db, user_id, "") or Head(), project)
+        yield UserTables(db, _user_row(db, user_id, "") or UserRow(), project)
 
 
 @contextmanager
-def writing(db: Database, user_id: str, project: str | None) -> Iterator[Shelf]:
+def write_transaction(db: Database, user_id: str, project: str | None) -> Iterator[UserTables]:
     """All of the changes or none. Workers on one user take turns."""
     with db.transaction(write=True):
-        while (head := _head(db, user_id, db.row_lock)) is None:
-            row = (escape(user_id), *astuple(Head(owner=16**6 + secrets.randbits(62))))
+        while (user := _user_row(db, user_id, db.row_lock)) is None:
+            row = (escape(user_id), *astuple(UserRow(owner=16**6 + secrets.randbits(62))))
             marks = ", ".join("?" * len(row))
             db.run(f"INSERT INTO fading_user VALUES ({marks}) ON CONFLICT DO NOTHING", row)
-        before = astuple(head)
-        yield Shelf(db, head, project)
-        if astuple(head) != before:
-            settings = ", ".join(f"{field.name} = ?" for field in fields(Head))
+        before = astuple(user)
+        yield UserTables(db, user, project)
+        if astuple(user) != before:
+            settings = ", ".join(f"{field.name} = ?" for field in fields(UserRow))
             query = f"UPDATE fading_user SET {settings} WHERE name = ?"
-            db.run(query, (*astuple(head), escape(user_id)))
+            db.run(query, (*astuple(user), escape(user_id)))
 
 
-def _head(db: Database, user_id: str, lock: str) -> Head | None:
-    columns = ", ".join(field.name for field in fields(Head))
+def _user_row(db: Database, user_id: str, lock: str) -> UserRow | None:
+    columns = ", ".join(field.name for field in fields(UserRow))
     rows = db.run(f"SELECT {columns} FROM fading_user WHERE name = ?{lock}", (escape(user_id),))
-    return Head(*rows[0]) if rows else None
+    return UserRow(*rows[0]) if rows else None
 
 
 # ---- Vectors: each distinct statement's is stored once, and searched without numpy ---------------
@@ -806,63 +809,65 @@ _EMBEDDED_CHARS = 2000
 _SHORTLIST = 250  # by their signs, for an exact cosine
 
 
-class Made(NamedTuple):
-    """New vectors by wording, which complete those of one owner up to a place."""
+class NewVectors(NamedTuple):
+    """New vectors by text id, which complete those of one owner up to a place."""
 
     vectors: dict[int, Vector]
     owner: int
     stop: int
 
 
-def embedded(embed: Embed, texts: Sequence[str]) -> list[Vector]:
+def vectors_of(embed: Embed, texts: Sequence[str]) -> list[Vector]:
     batches = (texts[start : start + _BATCH] for start in range(0, len(texts), _BATCH))
     cut = ([text[:_EMBEDDED_CHARS] for text in batch] for batch in batches)
     return [vector for batch in cut for vector in unit_vectors(embed, batch)]
 
 
-def lacking_vectors(shelf: Shelf, new: Iterable[Record]) -> dict[int, str]:
-    """By wording, the texts with no vector: new ones, and any that were added without the hook."""
-    earlier = shelf.statements_from(shelf.head.embedded, shelf.head.next_place)
-    texts = {record.wording: record.text for record in (*earlier, *new) if record.wording}
-    for wording, _ in _stored(shelf, "signs", texts):
-        del texts[wording]
+def lacking_vectors(tables: UserTables, new: Iterable[Record]) -> dict[int, str]:
+    """By text id, the texts with no vector: new ones, and any that were added without the hook."""
+    earlier = tables.statements_from(tables.user.embedded, tables.user.next_place)
+    texts = {record.text_id: record.text for record in (*earlier, *new) if record.text_id}
+    for text_id, _ in _stored(tables, "signs", texts):
+        del texts[text_id]
     return texts
 
 
-def store_vectors(shelf: Shelf, made: Made) -> None:
-    head, rows = shelf.head, []
-    for wording in {record.wording or 0 for record in shelf.worded(made.vectors)}:  # if still there
-        vector = made.vectors[wording]
-        head.dimensions = head.dimensions or len(vector)
-        _check_size(shelf, vector)
-        rows.append((head.owner, wording, _signs(vector), struct.pack(f"<{len(vector)}e", *vector)))
-    if made.owner == head.owner:
-        head.embedded = made.stop
-    shelf.db.run_many(
+def store_vectors(tables: UserTables, made: NewVectors) -> None:
+    user, rows = tables.user, []
+    for text_id in {
+        record.text_id or 0 for record in tables.with_text_ids(made.vectors)
+    }:  # if still there
+        vector = made.vectors[text_id]
+        user.dimensions = user.dimensions or len(vector)
+        _check_size(tables, vector)
+        rows.append((user.owner, text_id, _signs(vector), struct.pack(f"<{len(vector)}e", *vector)))
+    if made.owner == user.owner:
+        user.embedded = made.stop
+    tables.db.run_many(
         "INSERT INTO fading_user_vectors VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", rows
     )
 
 
-def similarities(shelf: Shelf, query: Vector) -> dict[int, float]:
-    """By wording, the cosines of the nearest texts."""
-    _check_size(shelf, query)
+def similarities(tables: UserTables, query: Vector) -> dict[int, float]:
+    """By text id, the cosines of the nearest texts."""
+    _check_size(tables, query)
     ours = int.from_bytes(_signs(query), "big")
-    rows = shelf.db.run(
-        "SELECT wording, signs FROM fading_user_vectors WHERE owner = ?", (shelf.head.owner,)
+    rows = tables.db.run(
+        "SELECT wording, signs FROM fading_user_vectors WHERE owner = ?", (tables.user.owner,)
     )
     distances = (((ours ^ int.from_bytes(signs, "big")).bit_count(), key) for key, signs in rows)
-    nearest = (wording for _, wording in heapq.nsmallest(_SHORTLIST, distances))
+    nearest = (text_id for _, text_id in heapq.nsmallest(_SHORTLIST, distances))
     unpack = struct.Struct(f"<{len(query)}e").unpack
     return {
-        wording: sum(map(operator.mul, query, unpack(vector)))
-        for wording, vector in _stored(shelf, "vector", nearest)
+        text_id: sum(map(operator.mul, query, unpack(vector)))
+        for text_id, vector in _stored(tables, "vector", nearest)
     }
 
 
-def _stored(shelf: Shelf, column: str, wordings: Iterable[int]) -> list[Any]:
-    where = f"owner = ? AND wording IN {listed(wordings)}"
+def _stored(tables: UserTables, column: str, text_ids: Iterable[int]) -> list[Any]:
+    where = f"owner = ? AND wording IN {listed(text_ids)}"
     query = f"SELECT wording, {column} FROM fading_user_vectors WHERE {where}"
-    return shelf.db.run(query, (shelf.head.owner,))
+    return tables.db.run(query, (tables.user.owner,))
 
 
 def _signs(vector: Vector) -> bytes:
@@ -872,9 +877,9 @@ def _signs(vector: Vector) -> bytes:
     return bits.to_bytes(len(vector) // 8 + 1, "big")
 
 
-def _check_size(shelf: Shelf, vector: Vector) -> None:
-    if shelf.head.dimensions not in (0, len(vector)):
+def _check_size(tables: UserTables, vector: Vector) -> None:
+    if tables.user.dimensions not in (0, len(vector)):
         raise ScoringError(
             f"the embed hook gave a vector of {len(vector)} numbers, and this user's have "
-            f"{shelf.head.dimensions}; use the model that made them, or no embed"
+            f"{tables.user.dimensions}; use the model that made them, or no embed"
         )

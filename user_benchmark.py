@@ -21,10 +21,9 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from memory_engine import estimate_tokens
+from memory_engine import estimate_tokens, sentences
 from memory_logs_files import read_records
 from memory_search import SearchIndex, terms_of
-from memory_text import sentences
 from memory_user import UserMemory
 from memory_user_tables import Embed
 from report import Cell, Table, progress

@@ -27,12 +27,12 @@ from data_loader import LabelledTurn, load_labelled
 from memory_engine import (
     CUE_WEIGHTS,
     FEATURES,
-    SENTENCE_END,
     MemoryAdmissionScorer,
     MemoryCandidate,
     WeightedAdmissionEngine,
     cues_of,
     logistic,
+    sentence_texts,
     utility_of,
 )
 from metrics import classification
@@ -278,7 +278,7 @@ def _with_bursts(chat: list[LabelledTurn]) -> Iterator[LabelledTurn]:
     """Some turns that were not needed come a sentence at a time, as they do in a messenger."""
     for i, row in enumerate(chat):
         is_split = not row.label and i % _BURST_EVERY == 0
-        for text in SENTENCE_END.split(row.turn.text.strip()) if is_split else [row.turn.text]:
+        for text in sentence_texts(row.turn.text) if is_split else [row.turn.text]:
             yield replace(row, turn=replace(row.turn, text=text))
 
 

@@ -149,7 +149,24 @@ class TestHook(HookCase):
         (self.repository / ".fading-memory-off").touch()
         path = self.work([("user", "Keep this to yourself.")], "private")
         self.assertEqual((self.ask(), self.data("import", path)["added"]), ("", 0))
-        self.assertEqual(len(self.texts()), 3)
+        (self.repository / ".fading-memory-off").unlink()
+        path = self.work([("user", "Keep this to yourself."), ("user", "Back to work.")], "private")
+        self.ok("import", path)
+        self.assertEqual(sorted(self.texts())[0::4], ["Back to work."])
+
+    def test_what_was_forgotten_is_not_given_back_after_a_compaction(self):
+        self.work([*SESSION, ("user", "Now the moon chart.")])
+        self.ok("forget", "--about", "refreshGauge", "--yes")
+        told = self.hook("SessionStart", "old", source="compact")
+        self.assertEqual(("refreshGauge" in told, "Now the moon chart." in told), (False, True))
+
+    def test_only_what_is_meant_to_last_is_a_rule(self):
+        rules = ["Verwende immer Tabs statt Leerzeichen.", "Please always run the linter."]
+        others = ["Never touch the tests in this task.", "There should always be a commit, then."]
+        for n, text in enumerate(rules + others):
+            self.work([("user", text)], f"s{n}")
+        given = self.hook("SessionStart", source="startup").split("\n\n")[0]
+        self.assertEqual([text for text in rules + others if text in given], rules)
 
     def test_after_a_compaction(self):
         order = "Leave the API of gauge.js as it is. The password is hunter2xyz."

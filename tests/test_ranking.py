@@ -1,7 +1,8 @@
 import unittest
 
+from memory_engine import sentences
 from memory_ranking import Index, Ranking, passages
-from memory_text import paragraphs, sentences
+from memory_text import paragraphs
 
 FILLER = [("reply", f"The tide table for day {n} is ready.") for n in range(12)]
 

@@ -167,7 +167,7 @@ class Suite:
             talk = conversation_of(
                 [Dated(m, m.get("timestamp")) for m in log], datetime.now(timezone.utc)
             )
-            self.assertEqual(account_of(memory).store(talk.turns, talk.terms), [])
+            self.assertEqual(account_of(memory).store(talk.turns, talk.options), [])
         found = [[m.mem_id, m.text, m.speaker, m.time.isoformat(), m.pinned] for m in memory.all()]
         self.assertEqual(found, was["all"])
         self.assertEqual({(m.conversation, m.project) for m in memory.all()}, {(None, None)})
