@@ -2,8 +2,8 @@
 
 python3 tools/one_file.py > fading_memory.py
 
-It has every public name of the engines, `fit`, `UserMemory`, the store and the adapters. The command
-is not in it.
+It has every public name of the engines, `fit`, `UserMemory`, the store and the adapters. The
+command is not in it.
 """
 
 from __future__ import annotations
