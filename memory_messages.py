@@ -366,6 +366,12 @@ def unknown_format(why: str) -> ValueError:
     return ValueError(f"is in an unknown format: {why}. The known ones are {KNOWN_FORMATS}")
 
 
+def check_known(messages: Sequence[Message]) -> None:
+    if messages and all(message.is_unknown for message in messages):
+        cause = unknown_format(f"no provider has items of the type {messages[0].label!r:.40}")
+        raise MessageError(0, str(cause))
+
+
 def need(holder: Any, key: str, kind: type | tuple[type, ...], default: Any = None) -> Any:
     if not isinstance(holder, dict):
         raise ValueError(f"has {holder!r:.40} where an object with {key!r} belongs")

@@ -22,10 +22,10 @@ from memory_messages import (
     Path,
     Result,
     Role,
+    check_known,
     holding,
     inserted,
     last_spoken,
-    unknown_format,
 )
 from memory_messages_formats import BEDROCK, CHAT, RESPONSES, read
 from memory_text import is_output
@@ -300,9 +300,7 @@ def regroup(groups: list[Group], messages: Sequence[Message], same: int, meter: 
     grouper = _Grouper(groups, messages, meter)
     for index in range(start, len(messages)):
         grouper.add(index)
-    if messages and all(message.is_unknown for message in messages):
-        cause = unknown_format(f"no provider has items of the type {messages[0].label!r:.40}")
-        raise MessageError(0, str(cause))
+    check_known(messages)
 
 
 def _reopen(groups: list[Group], messages: Sequence[Message], start: int) -> int:

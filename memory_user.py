@@ -229,12 +229,8 @@ class UserMemory:
             old = layers[-1]
             new.slot = old.slot = old.slot or old.own_slot
             new.voice = "note" if old.voice in ("note", "reply") else "person"
-            new.name, new.expires, new.key, new.project = (
-                old.name,
-                old.expires,
-                old.key,
-                old.project,
-            )
+            new.name, new.expires = old.name, old.expires
+            new.key, new.project = old.key, old.project
             new.time = max(new.time, old.time, key=datetime.fromisoformat)
             new.standing = PINNED if old.standing == PINNED else new.standing
             tables.update([old])

@@ -40,27 +40,20 @@ from memory_user_tables import (
 __all__: list[str] = []  # for the library's own use
 
 # These numbers were set on the benchmarks of docs/results.md.
-# A record's score: its message's BM25, plus these times that of the sentence and of the session.
-SENTENCE_WEIGHT, SESSION_WEIGHT = 1.0, 1.0
-LENT = 1.0  # of a question's score, to its answer
 LEAST_TOP = 0.01
-MEANING_WEIGHT, LEAST_SPREAD = 1.0, 0.3  # the nearest vector, against the best match by words
+LEAST_SPREAD = 0.3  # between the nearest vector and one that counts for nothing
 SESSION_MEANING = 0.5  # of the nearest in its session
-DATE_WEIGHT = 1.0  # for what was said on the day that a request names; less for a longer period
 
-# Its prior.
-BASE_PRIOR = 1.0  # to which admission's score is added
-LEAST_WORTH = 0.15  # of a sentence that has none of the request's words
+# A record's prior. That of the user's own words is 1 plus admission's score.
 REPLY_PRIOR, SEARCHED_REPLY = 0.35, 0.6  # unless the request asks about a reply
-PASTED_PRIOR, QUESTION_PRIOR = 0.5, 0.9
-TASTE_PRIOR = 1.5  # when the request seeks advice
+PASTED_PRIOR = 0.5
 FADING = 0.2  # the most that a match loses with time
 
 # Its strength, which counts whatever the request.
 REQUEST_DAYS, STATEMENT_DAYS = 30.0, 365.0  # the stability of an opening request, and of all else
 MOST_REPEATS = 5
 TELLING_TERMS = 10  # a sentence with fewer tells less
-OPENER, LASTING = 0.5, 0.2  # times this if it opens a session, and plus this if it is lasting
+OPENER = 0.5  # times this if it opens a session
 LEAST_STRENGTH = 0.25  # below it, what was said in passing is not shown unasked
 STRENGTH_WEIGHT = 0.15  # against the best match
 
@@ -85,7 +78,6 @@ MOST_REVISERS = 2
 
 # The prompt's shares.
 RULE_SHARES = ((0.85, 0.3), (0.65, 0.15))  # rules of at least this strength may fill this much
-RULE_TOKEN = 0.005  # what each of its tokens takes off a rule's rank
 WEAKEST_MATCH = 0.15  # against the best
 
 # Bounds on the work.
@@ -189,9 +181,8 @@ class CachedIndex:
         """Without those of other projects."""
         if not self._hidden:
             return holders.newest(most)
-        return [p for p in holders.newest() if p.place - p.offset not in self._hidden][
-            -(most or 0) :
-        ]
+        shown = [p for p in holders.newest() if p.place - p.offset not in self._hidden]
+        return shown[-(most or 0) :]
 
     def holders(self, terms: Collection[str]) -> dict[str, PostingList]:
         if missing := [term for term in terms if term not in self._holders]:
@@ -290,10 +281,10 @@ class Relevance:
             r.address: r for r in (*self._by_meaning_or_date(), *self._reader.records(places))
         }
         lexical = {
-            record: SENTENCE_WEIGHT * sentence_score(self._weights, record.terms)
+            record: sentence_score(self._weights, record.terms)
             + own.get(record.place, 0)
-            + SESSION_WEIGHT * sessions.get(record.session, 0)
-            + LENT * own.get(self._question_of(record), 0)
+            + sessions.get(record.session, 0)
+            + own.get(self._question_of(record), 0)
             for record in records.values()
             if record.holds(self._now) and self._is_candidate(record)
         }
@@ -325,7 +316,7 @@ class Relevance:
             return True
         if record.voice == "reply" and self._is_about_reply:
             return True
-        is_telling = record.kind != "question" and record.worth >= LEAST_WORTH
+        is_telling = record.kind != "question" and len(record.terms) > 1
         return is_telling or not self._weights.keys().isdisjoint(record.terms)
 
     def _passage_scores(
@@ -347,7 +338,7 @@ class Relevance:
 
         def promise(place: int) -> tuple[float, int]:
             _, _, length, offset = about[place]
-            score = own[place] + SESSION_WEIGHT * sessions[place - offset]
+            score = own[place] + sessions[place - offset]
             return score * (1 if length > 0 else prior_of_reply), place
 
         ranked = sorted(own, key=promise, reverse=True)
@@ -382,28 +373,20 @@ class Relevance:
         if (cosine := self._cosines.get(record.text_id or 0)) is None:
             return 0.0
         least, most = self._cosine_range
-        return MEANING_WEIGHT * (cosine - least) / (most - least)
+        return (cosine - least) / (most - least)
 
     def _timeliness(self, record: Record) -> float:
         if not self._period or record.voice == "reply":
             return 0.0
         first, last = self._period
         is_within = first.isoformat() <= record.day <= last.isoformat()
-        return DATE_WEIGHT / (1 + (last - first).days / 7) if is_within else 0.0
+        return 1 / (1 + (last - first).days / 7) if is_within else 0.0
 
     def _prior(self, record: Record) -> float:
         if record.voice == "pasted":
             return PASTED_PRIOR
-        prior = BASE_PRIOR + record.worth
-        if record.kind == "question":
-            prior *= QUESTION_PRIOR
-        if record.kind == "taste" and self.seeks_advice:
-            prior *= TASTE_PRIOR
-        return (
-            prior
-            if record.is_lasting
-            else prior * (1 - FADING * (1 - _retained(record, self._now)))
-        )
+        faded = 0 if record.is_lasting else 1 - _retained(record, self._now)
+        return (1 + record.worth) * (1 - FADING * faded)
 
 
 class ProjectRelevance(Relevance):
@@ -435,11 +418,8 @@ class ProjectRelevance(Relevance):
             _, exchange, talk, _ = outline[place]
             return SURROUNDINGS * (exchanges.get(exchange, 0) + talks.get(talk, 0))
 
-        places = heapq.nlargest(
-            MOST_PASSAGES + self._most,
-            outline,
-            key=lambda p: (own.get(p, 0) + surroundings(p), p),
-        )
+        scores = {place: (own.get(place, 0) + surroundings(place), place) for place in outline}
+        places = heapq.nlargest(MOST_PASSAGES + self._most, scores, key=scores.__getitem__)
         found = self._reader.records(place for place in places if exchanges.get(outline[place][1]))
         lexical = {
             record: surroundings(record.place) + sentence_score(self._weights, record.terms)
@@ -447,12 +427,8 @@ class ProjectRelevance(Relevance):
             if record.holds(self._now)
         }
         top = max([LEAST_TOP, *lexical.values()])
-        scored = (
-            Scored(
-                PROJECT_PRIORS[r.voice] * (score / top + self._meaning(r) + self._timeliness(r)), r
-            )
-            for r, score in lexical.items()
-        )
+        fits = {r: n / top + self._meaning(r) + self._timeliness(r) for r, n in lexical.items()}
+        scored = (Scored(PROJECT_PRIORS[r.voice] * fit, r) for r, fit in fits.items())
         return sorted(scored, key=lambda hit: (hit.score, hit.record.order), reverse=True)
 
 
@@ -498,7 +474,7 @@ def _strength(record: Record, now: datetime) -> float:
         and tells_of_change(record.text, plainly=True)
     ):
         tells = 1.0  # it may revise anything, in any words
-    strength = (tells + LASTING * record.is_lasting) * _retained(record, now)
+    strength = tells * _retained(record, now)
     was_given = record.opens and record.kind != "request"  # for its own sake
     return strength if record.is_lasting or was_given or strength >= LEAST_STRENGTH else 0.0
 
@@ -692,10 +668,8 @@ def draft_prompt(
 ) -> PromptDraft:
     """The pins and the rules. Then the rest, by its match with the request plus its strength."""
     reader = CachedIndex(tables)
-    draft, relevance = (
-        PromptDraft(reader, max_tokens, count, now),
-        relevance_of(reader, request, vector, now),
-    )
+    draft = PromptDraft(reader, max_tokens, count, now)
+    relevance = relevance_of(reader, request, vector, now)
     ranked, pinned = _by_value(tables, relevance, now), tables.pinned()
     rules = _rules_of(tables, len(pinned))
     statements = [record for record in ranked if record.is_statement and not _is_work(record)]
@@ -712,8 +686,7 @@ def draft_prompt(
 
 
 def _rules_of(tables: UserTables, pins: int) -> list[Record]:
-    rules = [rule for rule in tables.rules(MOST_RULES + pins) if rule.standing < PINNED]
-    return sorted(rules, key=lambda rule: rule.tokens * RULE_TOKEN - rule.standing)
+    return [rule for rule in tables.rules(MOST_RULES + pins) if rule.standing < PINNED]
 
 
 def _is_work(record: Record) -> bool:
@@ -749,14 +722,10 @@ def bearing_on(
     now: datetime,
 ) -> PromptDraft:
     """The best matches, if one of them plainly bears on a prompt and has not been given yet."""
-    reader, heading = (
-        CachedIndex(tables),
-        _RECORD_OF.format(what="earlier sessions that may bear on this"),
-    )
-    draft, relevance = (
-        PromptDraft(reader, max_tokens, count, now, heading),
-        ProjectRelevance(reader, request, None, now),
-    )
+    reader = CachedIndex(tables)
+    heading = _RECORD_OF.format(what="earlier sessions that may bear on this")
+    draft = PromptDraft(reader, max_tokens, count, now, heading)
+    relevance = ProjectRelevance(reader, request, None, now)
     best = [record for _, record in relevance.ranked()[:MOST_PASSAGES]]
     news = [r for r in best if is_news(r) and len(r.terms) > 1][:MOST_GIVEN]
     if any(map(relevance.bears_plainly, news[:MOST_PLAIN])):

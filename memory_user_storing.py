@@ -28,7 +28,7 @@ from memory_engine import (
     sentences,
     tells_of_change,
 )
-from memory_messages import Message, MessageError, unknown_format
+from memory_messages import Message, MessageError, check_known
 from memory_messages_formats import read, snapshot
 from memory_messages_groups import judged, split_thinking, stored_in
 from memory_secrets import MASK, is_secret_name, masked, secrets_in
@@ -108,9 +108,7 @@ def read_all(messages: Sequence[Any]) -> list[Message]:
             found.append(read(snapshot(raw)))
         except ValueError as error:
             raise MessageError(index, str(error)) from None
-    if found and all(message.is_unknown for message in found):
-        cause = unknown_format(f"no provider has items of the type {found[0].label!r:.40}")
-        raise MessageError(0, str(cause))
+    check_known(found)
     return found
 
 
