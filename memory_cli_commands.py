@@ -162,6 +162,7 @@ def store_of(args: Namespace, creates: bool) -> Iterator[Any]:
 
 @cache
 def _model() -> Any:
+    _data_folder().mkdir(mode=0o700, parents=True, exist_ok=True)  # before fastembed makes it
     from fastembed import TextEmbedding
     from fastembed.common.model_description import ModelSource, PoolingType
 

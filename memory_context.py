@@ -1,4 +1,4 @@
-"""Fit a chat history into a token budget. Copy it with the other `memory_*.py` files.
+"""Fit a chat history into a token budget.
 
     >>> context = MemoryContext(max_tokens=120)
     >>> history = [{"role": "user", "content": "Plan my trip. Never book a night flight."}]

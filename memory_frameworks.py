@@ -1,4 +1,4 @@
-"""One line for each agent framework. Copy it with the other `memory_*.py` files.
+"""One line for each agent framework.
 
     create_agent(model, tools, middleware=[for_langchain(8000)])
     Runner.run(agent, task, run_config=for_openai_agents(agent, 8000))

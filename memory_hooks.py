@@ -334,8 +334,9 @@ def _write_settings(file: Path, settings: dict[str, Any]) -> None:
     file = file.resolve()
     file.parent.mkdir(parents=True, exist_ok=True)
     new = file.with_name(f"{file.name}.fading-memory")
-    new.touch(file.stat().st_mode if file.exists() else 0o600)
+    new.touch(0o600)
     new.write_text(json.dumps(settings, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    new.chmod(file.stat().st_mode if file.exists() else 0o600)
     new.replace(file)
 
 
@@ -386,6 +387,9 @@ def setup(args: Namespace) -> None:
     # Were the program gone, the shell's 127 would block every prompt in Gemini CLI.
     command = shlex.join(_own_command(args, "hook")) + ("" if os.name == "nt" else " || true")
     after = _without_ours(before) if args.remove else _with_ours(before, agent, command, file)
+    if not args.remove:  # a store that cannot be used is refused now, and not in every session
+        with _opened(args, None, creates=True):
+            pass
     if is_changed := after != before:
         _write_settings(file, after)
     if args.remove:

@@ -32,20 +32,18 @@ _VALUE = (
     r"""(?P<value>"[^"\n]{1,200}"|'[^'\n]{1,200}'"""
     r"""|[^\s"',;&()]{1,400}(?:\(\d+\))?(?![^\s"',;&)!]))"""
 )
-_NAMED = re.compile(
+_NAMED = (
     rf"""{_SECRET_NAME}(?:_\w{{1,20}})?(?:(?P<assigned>["'*]*\s?[:=：是]\**)|(?P<said>"""
     r"(?: (?:for|to|on|of)(?: [\w'.-]+){1,3}?)?(?: is| was| ist| es|'s| to| -):?(?: now| still)?)?"
-    rf"(?=\s))\s*(?:bearer |basic )?(?={_VALUE})",
-    re.IGNORECASE,
-).finditer
-_PLACED = re.compile(
+    rf"(?=\s))\s*(?:bearer |basic )?(?={_VALUE})"
+)
+_PLACED = (
     r"(?:bearer (?=\S*\d|\S{16})|--password |sshpass -p ?|(?:curl [^\n]{0,200}?-u \S{1,60}?:)"
     rf"|mysql [^\n]{{0,200}}?-p(?=\S)|login [^\n]{{0,200}}?-p ){_VALUE}"
     r"|://[^\s/:@]{0,60}:(?P<inner>[^\s@]{1,80})@"
     r"|(?<!\S)(?P<before>\S{4,80}) (?:as|is) (?:my|the|our) (?:\w+ )?"
-    r"pass(?:word|code|phrase)\b(?! \w)",
-    re.IGNORECASE,
-).finditer
+    r"pass(?:word|code|phrase)\b(?! \w)"
+)
 _SHAPED = re.compile(
     r"(?<![\w-])(?:[spr]k[-_][\w-]{16,}|(?:gh[opsu]|github_pat|glpat|hf|xox[abp])[-_][\w-]{16,}"
     r"|A[KS]IA[A-Z\d]{12,}|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w.-]{8,}|[2-6]\d{3}(?:[ -]?\d){9,18})"
@@ -105,10 +103,10 @@ def _spans(text: str) -> Iterator[tuple[int, int]]:
             yield match.start(), end
     if not _MAY_NAME_SECRET(text.lower()):
         return
-    for match in _PLACED(text):
+    for match in re.finditer(_PLACED, text, re.IGNORECASE):
         if not (match["before"] and _IS_WORD(match["before"])):
             yield match.span(match.lastgroup or 0)
-    for match in _NAMED(text):
+    for match in re.finditer(_NAMED, text, re.IGNORECASE):
         if _is_secret(match, value := match["value"]):
             if (
                 match["password"] and match["said"] and value[0] not in "\"'"

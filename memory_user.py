@@ -10,7 +10,7 @@
     2026-05-20
     user: We moved to Berlin in May.
 
-Copy it with the other `memory_*.py` files. This one holds the public class, the model's tools, and
+This file holds the public class, the model's tools, and
 the transactions behind them.
 """
 

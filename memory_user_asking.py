@@ -392,6 +392,8 @@ class Relevance:
 class ProjectRelevance(Relevance):
     """In a project the model's findings rank with the user's words, and nothing fades."""
 
+    reach = 2 * MOST_PASSAGES  # how many messages are read
+
     def matches(self, limit: int) -> list[Record]:
         """A finding seldom has most of a question's words, so any of them will do."""
         self._most = limit
@@ -419,7 +421,7 @@ class ProjectRelevance(Relevance):
             return SURROUNDINGS * (exchanges.get(exchange, 0) + talks.get(talk, 0))
 
         scores = {place: (own.get(place, 0) + surroundings(place), place) for place in outline}
-        places = heapq.nlargest(MOST_PASSAGES + self._most, scores, key=scores.__getitem__)
+        places = heapq.nlargest(self.reach + self._most, scores, key=scores.__getitem__)
         found = self._reader.records(place for place in places if exchanges.get(outline[place][1]))
         lexical = {
             record: surroundings(record.place) + sentence_score(self._weights, record.terms)
@@ -726,6 +728,7 @@ def bearing_on(
     heading = _RECORD_OF.format(what="earlier sessions that may bear on this")
     draft = PromptDraft(reader, max_tokens, count, now, heading)
     relevance = ProjectRelevance(reader, request, None, now)
+    relevance.reach = 2 * MOST_GIVEN  # the user is waiting
     best = [record for _, record in relevance.ranked()[:MOST_PASSAGES]]
     news = [r for r in best if is_news(r) and len(r.terms) > 1][:MOST_GIVEN]
     if any(map(relevance.bears_plainly, news[:MOST_PLAIN])):
