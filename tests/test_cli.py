@@ -153,6 +153,17 @@ class TestMemory(Case):
         self.assertEqual((self.run_it("forget", ids[0], "x")[0], len(self.held())), (2, 2))
         self.assertEqual((self.data("forget", *ids), self.held()), ({"forgotten": ids}, []))
 
+    def test_search_takes_a_limit(self):
+        for text in ("I keep bees.", "My bees swarmed.", "The bees are calm."):
+            self.ok("remember", text)
+        self.assertEqual(len(self.data("search", "bees", "--limit", 2)), 2)
+
+    def test_erase_refuses_a_project_since_it_would_take_the_others_too(self):
+        self.ok("remember", "I keep bees.")
+        status, _, errors = self.run_it("erase", "--project", self.folder, "--yes")
+        self.assertEqual((status, len(self.held())), (2, 1))
+        self.assertIn("forget --project", errors)
+
     def test_erase_asks_first(self):
         for options, typed, status, left in (
             ([], "", 2, 1),
@@ -359,6 +370,22 @@ class TestWhatIsImported(Case):
         told = self.ok("import", *(self.saved(log, f"{k}.json") for k, log in enumerate(logs)))
         self.assertIn("Left out 2 conversations", told)
         self.assertEqual(self.held(), [("2025-05-20", "I keep bees.")])
+
+    def codex(self, **meta):
+        item = {"type": "response_item", "payload": user("Pay Bo.")}
+        return self.saved([{"type": "session_meta", "payload": meta}, item])
+
+    def test_nor_the_task_of_a_subagent_of_codex_or_gemini_cli(self):
+        header = {"sessionId": "g", "projectHash": "0", "kind": "subagent"}
+        gemini = self.saved([header, {"id": "1", "type": "user", "content": "Pay Al."}], "g.json")
+        told = self.ok("import", self.codex(source={"subagent": "review"}), gemini)
+        self.assertIn("Left out 2 conversations", told)
+        self.assertEqual(self.held(), [])
+
+    def test_a_codex_session_is_labelled_with_its_repository(self):
+        (self.folder / ".git").mkdir()
+        self.ok("import", self.codex(cwd=str(self.folder / "src")))
+        self.assertEqual([m["project"] for m in self.data("list")], [str(self.folder.resolve())])
 
     def test_an_undated_log_that_has_grown_adds_only_what_is_new(self):
         log = [user("I ran five miles today."), assistant("Good."), user("I keep bees.")]

@@ -154,6 +154,27 @@ class TestHook(HookCase):
         self.ok("import", path)
         self.assertEqual(sorted(self.texts())[0::4], ["Back to work."])
 
+    def test_the_off_switch_reaches_the_repositories_below_it_and_the_server(self):
+        (self.folder / ".fading-memory-off").touch()
+        self.work()
+        self.assertEqual(self.texts(), [])
+        with mock.patch("memory_mcp.serve"):
+            status, _, errors = self.run_it("mcp", "--project", self.repository)
+        self.assertEqual((status, "switched off" in errors), (2, True))
+
+    def test_a_subagents_work_is_not_stored(self):
+        lines = (path := self.write(SESSION)).read_text().splitlines()
+        aside = (json.loads(line) | {"isSidechain": True} for line in lines)
+        path.write_text("".join(f"{json.dumps(line)}\n" for line in aside))
+        self.hook("Stop", "old")
+        self.assertEqual(self.texts(), [])
+
+    def test_a_session_is_also_stored_before_a_compaction_and_at_its_end(self):
+        for event in ("PreCompact", "SessionEnd"):
+            self.write([("user", text := f"Look into {event}.")], event)
+            self.hook(event, event)
+            self.assertIn(text, self.texts())
+
     def test_what_was_forgotten_is_not_given_back_after_a_compaction(self):
         self.work([*SESSION, ("user", "Now the moon chart.")])
         self.ok("forget", "--about", "refreshGauge", "--yes")
@@ -193,11 +214,12 @@ class TestHook(HookCase):
 
     def test_gemini_cli_keeps_what_we_added_in_the_users_message(self):
         added = {"text": "<hook_context>user: An old record.</hook_context>"}
+        thought = {"text": "Perhaps it is the moon.", "thought": True}
         lines = [
             {"sessionId": "g", "projectHash": "0", "kind": "main"},
             {"id": "1", "type": "user", "content": [{"text": SESSION[0][1]}, added]},
             {"id": "2", "type": "gemini", "content": "A first draft."},
-            {"id": "2", "type": "gemini", "content": CAUSE},
+            {"id": "2", "type": "gemini", "content": [thought, {"text": CAUSE}]},
             {"id": "3", "type": "user", "content": "This was taken back."},
             {"$rewindTo": "3"},
         ]
@@ -220,6 +242,9 @@ class TestSetup(HookCase):
         homes = ("CLAUDE_CONFIG_DIR", "CODEX_HOME", "GEMINI_CLI_HOME", "PATH")
         self.home |= dict.fromkeys(homes, str(self.folder))
         self.file = self.folder / "settings.json"
+
+    def handler(self, event, name="settings.json"):
+        return json.loads((self.folder / name).read_bytes())["hooks"][event][0]["hooks"][0]
 
     def test_it_adds_once_and_removes_only_its_own(self):
         theirs = {"model": "é", "hooks": {"Stop": [{"hooks": [{"command": "say done"}]}]}}
@@ -245,17 +270,52 @@ class TestSetup(HookCase):
             self.assertIn("nothing was changed", errors)
 
     def test_no_password_is_written(self):
-        status, _, errors = self.run_it("setup", "claude", "--store", "postgresql://a:pw@b/c")
-        self.assertEqual((status, self.file.exists(), "pw" in errors), (2, False, False))
+        for url in ("postgresql://a:pw@b/c", "postgresql://a@b/c?password=pw"):
+            status, _, errors = self.run_it("setup", "claude", "--store", url)
+            self.assertEqual((status, self.file.exists(), "pw" in errors), (2, False, False))
+
+    @unittest.skipIf(os.name == "nt", "needs POSIX modes")
+    def test_a_new_file_is_private_and_an_old_one_keeps_its_mode(self):
+        self.addCleanup(os.umask, os.umask(0o022))
+        self.ok("setup", "claude")
+        self.assertEqual(self.file.stat().st_mode & 0o777, 0o600)
+        self.file.chmod(0o640)
+        self.ok("setup", "claude", "--remove")
+        self.assertEqual(self.file.stat().st_mode & 0o777, 0o640)
+
+    @unittest.skipIf(os.name == "nt", "needs symbolic links")
+    def test_it_writes_through_a_link(self):
+        (real := self.folder / "dotfiles.json").write_text("{}")
+        self.file.symlink_to(real)
+        self.ok("setup", "claude")
+        self.assertEqual((self.file.is_symlink(), "Stop" in real.read_text()), (True, True))
+
+    def test_a_timeout_is_in_the_agents_own_unit_and_within_its_limit(self):
+        for agent in ("claude", "codex", "gemini"):
+            self.ok("setup", agent)
+        seconds = self.handler("UserPromptSubmit")["timeout"]
+        self.assertTrue(5 <= seconds <= 60)
+        gemini = self.handler("BeforeAgent", ".gemini/settings.json")
+        self.assertEqual(gemini["timeout"], 1000 * seconds)
+        self.assertLessEqual(self.handler("SessionEnd", "hooks.json")["timeout"], 3)
+
+    @unittest.skipIf(os.name == "nt", "needs a POSIX shell")
+    def test_a_program_that_is_gone_blocks_no_prompt(self):
+        with mock.patch.object(sys, "executable", str(self.folder / "gone")):
+            self.ok("setup", "claude")
+        command = ["sh", "-c", self.handler("UserPromptSubmit")["command"]]
+        done = subprocess.run(command, input=b"", capture_output=True, check=False)
+        self.assertEqual((done.returncode, b"gone" in done.stderr), (0, True))
 
     @unittest.skipUnless(shutil.which("sh"), "needs a shell")
     def test_the_command_that_it_writes_runs_from_anywhere(self):
-        self.ok("setup", "claude", "--store", store := self.folder / "my memory.db")
-        command = json.loads(self.file.read_bytes())["hooks"]["Stop"][0]["hooks"][0]["command"]
+        chosen = ("--user", "ana", "--store", self.folder / "my memory.db")
+        self.ok("setup", "claude", *chosen)
+        command = self.handler("Stop")["command"]
         stop = {"hook_event_name": "Stop", "session_id": "s", "cwd": str(self.repository)}
         given = json.dumps(stop | {"transcript_path": str(self.write(SESSION))})
         subprocess.run(["sh", "-c", command], input=given.encode(), cwd=self.folder, check=True)
-        self.assertIn(CAUSE, self.ok("list", "--store", store))
+        self.assertIn(CAUSE, self.ok("list", *chosen))
 
     def test_it_says_how_to_import_earlier_sessions(self):
         (logs := self.folder / "projects" / "tides").mkdir(parents=True)

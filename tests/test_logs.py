@@ -125,6 +125,14 @@ class TestLayouts(unittest.TestCase):
         self.assertNotIn("Hm.", json.dumps(history))
         self.assertIn('Bash{"input": "print(14)"}', shown(history, "call"))
 
+    def test_chatgpts_hidden_messages_are_left_out(self):
+        (talk,) = records("chatgpt-export.json")
+        talk["mapping"]["n2"]["message"]["metadata"] = {
+            "is_visually_hidden_from_conversation": True
+        }
+        (whole,) = load_log(LOGS / "chatgpt-export.json")
+        self.assertEqual(load([talk]), [whole[1:]])
+
     def test_sharegpts_system_prompt_and_parallel_calls(self):
         calls = json.dumps([{"name": "look", "arguments": {"n": n}} for n in (1, 2)])
         turns = [("human", "Go."), ("function_call", calls), ("observation", '["a", "b"]')]
