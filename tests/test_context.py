@@ -277,6 +277,12 @@ class TestCaching(unittest.TestCase):
         MemoryContext(2000).fit(history)
         self.assertLess(tracemalloc.get_traced_memory()[1], 5 * len(output))
 
+    def test_a_pickle_keeps_the_tool_kinds(self):
+        history = [TASK, *step("look", {}, LONG[:600]), *chatter(60)]
+        context = MemoryContext(700, tool_kinds={"look": "keep"})
+        self.assertNotEqual(expected := context.fit(history), MemoryContext(700).fit(history))
+        self.assertEqual(pickle.loads(pickle.dumps(context)).fit(history), expected)
+
     def test_changing_the_result_or_pickling_does_not_change_later_results(self):
         context, history = (
             MemoryContext(120),

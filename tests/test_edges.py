@@ -57,6 +57,11 @@ class TestReasoning(unittest.TestCase):
             self.assertEqual("SIGNED" in str(bare := context.strip_thinking(history)), stays)
             self.assertEqual(shown(bare, "call", "result"), shown(history, "call", "result"))
 
+    def test_strip_thinking_leaves_it_when_it_is_to_be_kept(self):
+        thought = {"type": "thinking", "thinking": "Hm.", "signature": "SIGNED"}
+        history = [TASK, assistant([thought, {"type": "text", "text": "Done."}])]
+        self.assertEqual(MemoryContext(800, thinking="keep").strip_thinking(history), history)
+
     def test_deepseek_gets_reasoning_before_a_note(self):
         @dataclass
         class Given:
@@ -109,6 +114,11 @@ class TestSizes(unittest.TestCase):
         self.assertEqual(
             [cost(zlib.compress(b"<< /Type /Page >>" * 12)), cost(b"damaged")], [12, 1]
         )
+
+    def test_a_spoken_reply_is_charged_as_a_sound(self):
+        reply = assistant("Done.")
+        spoken = reply | {"audio": {"id": "audio_1"}}
+        self.assertEqual(size_of([TASK, spoken]) - size_of([TASK, reply]), 1000)
 
     def test_deep_json_is_treated_as_text(self):
         deep = "[" * 600 + '"keel"' + "]" * 600

@@ -85,6 +85,12 @@ class TestRecall(unittest.TestCase):
             context.fit(history, max_tokens=300)
             self.assertEqual(context.recall(history, ref=2), page)
 
+    def test_a_page_takes_at_most_half_of_what_the_system_messages_leave(self):
+        system = {"role": "system", "content": LONG}
+        context = MemoryContext(estimate_tokens(LONG) + 200)
+        page = context.recall([system, TASK, *step("read", {}, LONG)], ref=3)
+        self.assertTrue(50 < estimate_tokens(page) <= 100)
+
     def test_the_exact_line_is_found_in_a_small_answer(self):
         lines = [f"order ORD-{1000 + n} was shipped on time" for n in range(400)]
         history, context = [TASK, *step("list", {}, "\n".join(lines))], MemoryContext(500)

@@ -164,6 +164,15 @@ class TestPalimpsest(unittest.TestCase):
         self.assertEqual(page.composite(), "[ghost: b] / [ghost: a2] / [ghost: c] / d / e")
         self.assertRaisesRegex(IndexError, "no layer 5", page.layer, 5)
 
+    def test_on_evict_hears_of_what_is_pruned(self):
+        heard = []
+        page = PalimpsestMemoryEngine(
+            0.5, 0.3, on_evict=lambda i, why: heard.append((i.content, why))
+        )
+        for text in "abc":
+            page.write(text)
+        self.assertEqual((page.prune(), heard), (1, [("a", "faded")]))
+
     def test_a_generated_id_never_takes_a_held_one(self):
         page = PalimpsestMemoryEngine()
         page.register("layer-2", "mine", 0)

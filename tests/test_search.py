@@ -31,6 +31,10 @@ class TestSearch(unittest.TestCase):
         index = index_of("old sextant case", *(f"red boat {n}" for n in range(30)))
         self.assertEqual(index.search("red boat sextant")[0][0], "0")
 
+    def test_the_newest_is_found_however_many_have_the_word(self):
+        index = index_of(*["The ferry was late again today."] * 1000, "Ferry.")
+        self.assertIn("1000", dict(index.search("ferry", 1001)))
+
     def test_any_query_is_plain_text(self):
         for query in ("", "   ", "the", '"(*[\\', "NEAR(a b) OR", "\0\ud800", "zzz" * 9999):
             self.assertEqual(index_of("one thing").search(query), [])

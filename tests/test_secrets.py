@@ -18,6 +18,9 @@ WITH_A_DIGIT = (
     "my api key is {}",
     "Authorization: Bearer {}",
     "docker login -u bob -p {}",
+    "mysql -u root -p{} shop",
+    "sshpass -p {} ssh bob@example.com",
+    "curl -u bob:{} https://example.com",
     '{{"client_secret": "{}"}}',
     "AWS_SECRET_ACCESS_KEY={}",
     "Mein Passwort ist {}",
@@ -60,6 +63,10 @@ class TestSecrets(unittest.TestCase):
                     masked(form.format(secret)).replace('"***"', "***"),
                     form.format("***").replace('"***"', "***"),
                 )
+
+    def test_a_key_is_known_by_its_shape_alone(self):
+        for start in ("AKIA", "ASIA", "AIza", "sk-", "ghp_", "glpat-", "hf_", "xoxb-"):
+            self.assertEqual(masked(f"Try {start}{'NOTREAL7' * 4} now."), "Try *** now.", start)
 
     def test_a_password_may_hold_any_sign(self):
         for secret in ("Summer(2024)!", "p@ss;word1"):

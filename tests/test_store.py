@@ -193,6 +193,15 @@ class Suite:
                 store.save(f"limit {limit}", engine)
             self.assertEqual([old.content for old in store.archived(f"limit {limit}")], expected)
 
+    def test_turning_the_archive_off_keeps_what_is_in_it(self):
+        engine = MemoryEngine()
+        for store, texts in ((self.open(), "12"), (self.open(archive_limit=0), "34")):
+            store.load("s", engine)
+            for text in texts:
+                engine.register("a", text, 1)
+            store.save("s", engine)
+        self.assertEqual([old.content for old in store.archived("s")], ["1"])
+
     def test_load_dict_and_saving_under_a_second_name(self):
         engine = self.saved()
         engine.load_dict(MemoryEngine().to_dict())

@@ -10,6 +10,7 @@ from unittest import mock
 
 from memory_engine import ScoringError, estimate_tokens
 from memory_frameworks import Exchange, Remembering
+from memory_store import MemoryStore
 from memory_user import UserMemory
 from memory_user_tables import read_time
 from scenarios import RULES
@@ -474,6 +475,24 @@ class TestInAnAgent(unittest.TestCase):
         self.assertRegex(adapter.prepared(None, history, "a")[0], "(?s)B12.*nuts")
         with mock.patch("memory_user.read_time", lambda _, time: read_time("", time or end)):
             self.assertNotIn("B12", adapter.prepared(None, history, "a")[0])
+
+    def test_a_held_prompt_gives_way_when_a_stored_memory_is_pinned(self):
+        memory, history = UserMemory("ana"), [user("Hi."), assistant("Hello."), user("Go on.")]
+        adapter = Remembering(memory, 8000, {})
+        memory.add("I row on Sundays.")
+        adapter.prepared(None, history[:1], "a")
+        (bees,) = memory.add("I keep bees.")
+        self.assertNotIn("bees", adapter.prepared(None, history, "a")[0])
+        memory.pin(bees.mem_id)
+        self.assertIn("bees", adapter.prepared(None, history, "a")[0])
+
+    def test_a_held_prompt_is_not_another_projects(self):
+        history = [user("Which port?"), assistant("Let me see."), user("Go on.")]
+        with MemoryStore(":memory:") as store:
+            for project, port in (("api", "8001"), ("web", "8002")):
+                memory = UserMemory("ana", store, project=project)
+                memory.add(f"The server runs on port {port}.")
+                self.assertIn(port, Remembering(memory, 8000, {}).prepared(None, history, "a")[0])
 
     def test_a_huge_message_is_left_out_with_a_warning(self):
         memory = UserMemory("ana")

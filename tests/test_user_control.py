@@ -5,6 +5,7 @@ import json
 import random
 import unittest
 
+from memory_engine import estimate_tokens
 from memory_store import MemoryStore
 from memory_user import UserMemory, users
 from tests.histories import assistant, exchange, user
@@ -98,6 +99,12 @@ class TestChoosing(unittest.TestCase):
             [(m.text, m.pinned) for m in memory.all()], [("Ana's desk is 7.03.", True)]
         )
 
+    def test_a_replacement_is_never_dated_before_what_it_covers(self):
+        memory = UserMemory("ana")
+        (old,) = memory.add("I am in Olso.", time=day(5))
+        new = memory.replace(old.mem_id, "I am in Oslo.", time=day(1))
+        self.assertEqual((new.time, memory.all()), (old.time, [new]))
+
     def test_replace_takes_a_time_and_keeps_the_expiry(self):
         memory = UserMemory("ana")
         (old,) = memory.add("I am in Olso.", time=day(0), expires=day(9))
@@ -119,6 +126,20 @@ class TestProjects(unittest.TestCase):
             self.assertEqual([m.project for m in api.search("port")], ["api"])
             self.assertEqual(len(anyone.all()), 5)
             self.assertEqual(users(store), ["ana"])
+
+    def test_an_export_has_every_project(self):
+        with MemoryStore(":memory:") as store:
+            api, web = (UserMemory("ana", store, project=p) for p in ("api", "web"))
+            added = api.add("I keep bees.", time=day(0)) + web.add("I row.", time=day(1))
+            (moved := UserMemory("ana")).restore(api.export())
+            self.assertEqual(moved.all(), added)
+
+    def test_a_replacement_stays_in_its_project(self):
+        with MemoryStore(":memory:") as store:
+            anyone, api, web = (UserMemory("ana", store, project=p) for p in (None, "api", "web"))
+            (old,) = api.add("The server runs on port 8001.")
+            new = anyone.replace(old.mem_id, "The server runs on port 9001.")
+            self.assertEqual((new.project, api.all(), web.all()), ("api", [new], []))
 
 
 class TestForgetting(unittest.TestCase):
@@ -230,6 +251,14 @@ class TestExport(unittest.TestCase):
         self.assertEqual(other.all(), [])
         self.assertRaisesRegex(ValueError, "not empty", filled().restore, self.data)
         self.assertRaisesRegex(ValueError, "version 2", other.restore, self.data | {"version": 2})
+
+    def test_a_cap_holds_for_what_is_restored(self):
+        pinned = UserMemory("ana")
+        pinned.add("My desk is 7.03.", pinned=True)
+        other = UserMemory("ana", max_tokens=20)
+        other.restore(filled(pinned).export())
+        self.assertIn("My desk is 7.03.", kept := texts(other.all()))
+        self.assertLessEqual(sum(map(estimate_tokens, kept)), 20)
 
     def test_a_damaged_one_is_refused_whole_or_works(self):
         refused = 0

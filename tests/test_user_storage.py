@@ -239,6 +239,10 @@ class TestSQLite(Suite, unittest.TestCase):
     def on_disk(self):
         return b"".join(path.read_bytes() for path in self.path.parent.iterdir())
 
+    def test_listing_the_users_makes_no_file(self):
+        with tempfile.TemporaryDirectory() as folder:
+            self.assertEqual((users(path := Path(folder, "typo.db")), path.exists()), ([], False))
+
     def test_no_trace_stays_in_the_files(self):
         with closing(sqlite3.connect(self.path)) as other:
             other.execute("PRAGMA journal_mode = WAL")
