@@ -170,7 +170,8 @@ class MemoryContext:
 
         `system` and `tools` are what you send apart from the messages: they are counted, and not
         returned. `max_tokens` replaces the budget for this call. The input is never changed, and
-        messages that stay as they were are the same objects.
+        messages that stay as they were are the same objects. Only encrypted content that must stay
+        can take it over the budget.
         """
         _check_history(messages)
         wanted = self._max_tokens if max_tokens is None else max_tokens

@@ -392,7 +392,7 @@ class Relevance:
 class ProjectRelevance(Relevance):
     """In a project the model's findings rank with the user's words, and nothing fades."""
 
-    reach = 2 * MOST_PASSAGES  # how many messages are read
+    reach = MOST_PASSAGES  # how many messages are read
 
     def matches(self, limit: int) -> list[Record]:
         """A finding seldom has most of a question's words, so any of them will do."""
