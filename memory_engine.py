@@ -1929,6 +1929,7 @@ _ENGLISH_RULES = {
         |\d+ ?(?:mg|mcg|units)|[a-z]{5,}(?<!s|y),? (?:\d+ ?(?:mg|mcg|units)|daily|weekly|nightly
         |(?:once|twice|\w+ times) (?:a|per|daily)|(?:every|each) (?:day|morning|night|evening)))
         |(?:has|have) (?:a pacemaker|epilepsy|asthma|diabetes|co?eliac)|type \d diabet\w+
+        |i(?: was| got|'ve been| have been)(?: \w+)? diagnosed with
         |i (?:can't|cannot) take(?! it| th| any ?more)""",
 }
 _ENGLISH_RULE = _Phrases("|".join(_ENGLISH_RULES.values()))

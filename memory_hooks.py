@@ -229,7 +229,10 @@ def shown(args: Namespace) -> None:
     project = args.project and project_of(args.project)
     with _opened(args, project, creates=False) as account, account.reading() as tables:
         text = tables.last_shown()
-    answer(args, {"shown": text}, text or "The hook has added nothing in the latest session.")
+    why = "The hook has added nothing in the latest session."
+    if is_switched_off(args.project or "."):
+        why = f"The hook is switched off here, by a file named {OFF_SWITCH}."
+    answer(args, {"shown": text}, text or why)
 
 
 # ---- Setting it up -----------------------------------------------------------------------------
@@ -382,6 +385,8 @@ def _offer_import(args: Namespace, agent: _Agent) -> None:
 
 
 def setup(args: Namespace) -> None:
+    if args.project:
+        raise ValueError(f"setup is for all repositories; {OFF_SWITCH} switches it off in one")
     agent = _agent(args.agent)
     before = _read_settings(file := agent.home / agent.settings)
     # Were the program gone, the shell's 127 would block every prompt in Gemini CLI.

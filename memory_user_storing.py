@@ -61,7 +61,8 @@ _ASKS_TO_FORGET = re.compile(  # of one sentence. "Forget that, make it two" onl
     r"(?:^\W*(?:(?!i\b|we\b|not|never|don)\w+,? )?|[,;:] |\b(?:please|pls|just|and|you|u|you to) )"
     r"(?:forget (?:(?:that|about|all|what|everything|i|the fact)\b(?![,.!]|$)|my [^,]*$)"
     r"|stop remembering|(?:delete|erase|remove|wipe|clear) (?:.{0,60}(?:your memory|from memory"
-    r"|you (?:know|have stored|remember)|what i (?:told|said))|(?:everything|the memor\w+) about))",
+    r"|you (?:know|have stored|remember)|what i (?:told|said))|(?:everything|the memor\w+) about))"
+    r"|\b(?:don['’]?t|do not) want you to remember",
     re.IGNORECASE,
 ).search
 _IS_OFF_RECORD = re.compile(

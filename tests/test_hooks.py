@@ -149,6 +149,7 @@ class TestHook(HookCase):
         (self.repository / ".fading-memory-off").touch()
         path = self.work([("user", "Keep this to yourself.")], "private")
         self.assertEqual((self.ask(), self.data("import", path)["added"]), ("", 0))
+        self.assertIn("switched off", self.ok("shown", "--project", self.repository))
         (self.repository / ".fading-memory-off").unlink()
         path = self.work([("user", "Keep this to yourself."), ("user", "Back to work.")], "private")
         self.ok("import", path)
@@ -268,6 +269,10 @@ class TestSetup(HookCase):
             status, _, errors = self.run_it("setup", "claude")
             self.assertEqual((status, self.file.read_text()), (2, text))
             self.assertIn("nothing was changed", errors)
+
+    def test_it_is_not_for_one_project(self):
+        status, _, _ = self.run_it("setup", "claude", "--project", self.repository)
+        self.assertEqual((status, self.file.exists()), (2, False))
 
     def test_no_password_is_written(self):
         for url in ("postgresql://a:pw@b/c", "postgresql://a@b/c?password=pw"):

@@ -131,6 +131,11 @@ class TestAdding(unittest.TestCase):
             self.memory.add(text, conversation="chat")
         self.assertEqual(texts(self.memory.all()), ["I eat meat again.", "I eat no meat."])
 
+    def test_a_diagnosis_is_shown_unasked_a_year_later(self):
+        said = [user("I was diagnosed with diabetes."), assistant("I am sorry to hear it.")]
+        self.memory.add(said, time="2025-01-05")
+        self.assertIn("diabetes", self.memory.prompt("Suggest a dessert", time="2026-01-05"))
+
     def test_an_answer_does_not_move_to_another_question(self):
         asked = assistant("Do you smoke at home or at work?\n\nAre you pregnant?")
         self.memory.forget(self.memory.add([asked, user("Yes.")])[1].mem_id)

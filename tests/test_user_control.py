@@ -183,6 +183,8 @@ class TestForgetting(unittest.TestCase):
             ("Remove the warfarin label like I said.", True),
             ("Don't forget that I take warfarin.", True),
             ("I always forget my warfarin.", True),
+            ("I don't want you to remember my warfarin.", False),
+            ("I just want you to remember my warfarin.", True),
             ("Forget that, put warfarin on the list.", True),
         ):
             added = UserMemory("ana").add(talk(text, "Done: warfarin."))
