@@ -5,6 +5,7 @@ Loading the library is most of a short command's time, so it waits until Ctrl-C 
 
 from __future__ import annotations
 
+import gc
 import logging
 import sys
 from argparse import SUPPRESS, ArgumentParser, Namespace, RawDescriptionHelpFormatter
@@ -56,7 +57,8 @@ def _replay(args: Namespace) -> None:
 
 
 def _serve(args: Namespace) -> None:
-    from memory_cli_commands import OFF_SWITCH, is_switched_off, opened
+    from memory_cli_commands import opened
+    from memory_cli_store import OFF_SWITCH, is_switched_off
     from memory_mcp import serve
 
     if args.project and is_switched_off(args.project):
@@ -92,7 +94,7 @@ def _filter_options(parser: ArgumentParser) -> ArgumentParser:
 
 def _parser() -> ArgumentParser:
     import memory_cli_commands as user
-    import memory_hooks
+    from memory_cli_store import memory_options
     from memory_engine import __version__
 
     parser = _Parser(
@@ -102,14 +104,14 @@ def _parser() -> ArgumentParser:
         formatter_class=RawDescriptionHelpFormatter,
     )
     parser.set_defaults(command=lambda _: parser.print_help())
-    user.memory_options(parser, is_main=True)
+    memory_options(parser, is_main=True)
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
 
     def command(name: str, does: Command, about: str) -> ArgumentParser:
         own = commands.add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.")
         own.set_defaults(command=does)
-        return own if does is _replay else user.memory_options(own)
+        return own if does is _replay else memory_options(own)
 
     replay_arguments(
         command("replay", _replay, "show what fit would cost, lose and send on a log"),
@@ -165,13 +167,11 @@ def _parser() -> ArgumentParser:
 
     command("mcp", _serve, "serve the memory to an MCP client, over stdio")
 
-    add = command(
-        "setup", memory_hooks.setup, "have a coding agent remember each repository"
-    ).add_argument
+    add = command("setup", user.setup, "have a coding agent remember each repository").add_argument
     add("agent", choices=("claude", "codex", "gemini"))
     add("--remove", action="store_true", help="take our hooks and server out again")
     command("hook", lambda _: None, "what a coding agent runs at its events, as setup has it do")
-    command("shown", memory_hooks.shown, "print what the hook added in the latest session")
+    command("shown", user.shown, "print what the hook added in the latest session")
     return parser
 
 
@@ -190,11 +190,13 @@ def _dispatch() -> int | None:
 
 
 def main() -> NoReturn:
+    gc.set_threshold(100_000)  # modules and logs are many objects, and little garbage
     words = [word for before, word in pairwise(["", *sys.argv[1:]]) if before not in _TAKE_A_VALUE]
     if [word for word in words if word[:1] != "-"][:1] == ["hook"] and "--help" not in words:
         from memory_hooks import hook
 
         hook(sys.argv[1:])  # without the parser, whose exit code of 2 would block a prompt
+        gc.freeze()  # collecting at the exit would be a seventh of its time
         sys.exit(0)
     run(_dispatch, on_error=_BAD_INPUT)
 

@@ -1,25 +1,40 @@
-"""The commands that read, change and fill one user's memory."""
+"""The commands that read, change and fill one user's memory, and give it to a coding agent."""
 
 from __future__ import annotations
 
-import gc
 import json
 import logging
 import os
+import re
+import shlex
+import shutil
+import subprocess
 import sys
-from argparse import SUPPRESS, ArgumentParser, Namespace
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime, timezone
 from functools import cache, partial
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
+from memory_cli_store import (
+    DEFAULT,
+    OFF_SWITCH,
+    check_extra,
+    data_folder,
+    is_switched_off,
+    is_url,
+    project_of,
+    store_name,
+    store_of,
+    store_path,
+)
 from memory_logs import OWN_EXPORT, latest, read_log
 from memory_logs_files import Chat, history_of, name_of
-from memory_report import printable, progress, why_no_file
+from memory_report import printable, progress
 from memory_user import (
     MESSAGE_LIMIT,
     STATEMENT_CHARS,
@@ -39,136 +54,21 @@ from memory_user_tables import PINNED, Record, read_time
 
 __all__: list[str] = []  # for the library's own use
 
-DEFAULT = "me"  # the user
-OFF_SWITCH = ".fading-memory-off"  # a file
 FILTERS = ("conversation", "about", "since", "until")
 _MODEL = "Xenova/all-MiniLM-L6-v2"
 
-# ---- Which memory ------------------------------------------------------------------------------
-
-
-def memory_options(parser: ArgumentParser, is_main: bool = False) -> ArgumentParser:
-    """Only the main parser has their defaults, so they can stand before a command or after it."""
-    add = parser.add_argument
-    add("--user", default=SUPPRESS, metavar="ID", help=f"whose memory; default: {DEFAULT}")
-    add(
-        "--store",
-        default=SUPPRESS,
-        metavar="FILE",
-        help="a SQLite file, or a postgresql:// URL; default: $FADING_MEMORY_STORE, or a file in "
-        "your data folder",
-    )
-    add(
-        "--embed",
-        default=SUPPRESS,
-        action="store_true",
-        help="search by meaning too, with a small local model; or set FADING_MEMORY_EMBED=1",
-    )
-    add(
-        "--project",
-        default=SUPPRESS,
-        metavar="FOLDER",
-        help="only that repository's memories, and those of none",
-    )
-    add("--json", default=SUPPRESS, action="store_true", help="print JSON")
-    if is_main:
-        store, embed = (os.environ.get(f"FADING_MEMORY_{name}", "") for name in ("STORE", "EMBED"))
-        parser.set_defaults(user=DEFAULT, store=store or None, embed=embed not in ("", "0"))
-        parser.set_defaults(project=None, json=False)
-    return parser
-
-
-def _data_folder() -> Path:
-    given, usual = {
-        "win32": ("LOCALAPPDATA", "~/AppData/Local"),
-        "darwin": ("XDG_DATA_HOME", "~/Library/Application Support"),
-    }.get(sys.platform, ("XDG_DATA_HOME", "~/.local/share"))
-    return Path(os.environ.get(given) or os.path.expanduser(usual), "fading-memory")
-
-
-def project_of(folder: str) -> str:
-    """A repository's main folder, from any of its worktrees and subfolders. Or else the folder."""
-    start = Path(os.path.expanduser(folder)).resolve()
-    for parent in (start, *start.parents):
-        if (git := parent / ".git").is_dir():
-            return str(parent)
-        if git.is_file():  # a worktree's names its common folder. A submodule's does not
-            own = parent / os.fsdecode(git.read_bytes()).removeprefix("gitdir:").strip()
-            if not (own / "commondir").is_file():
-                return str(parent)
-            common = (own / os.fsdecode((own / "commondir").read_bytes()).strip()).resolve()
-            return str(common.parent if common.name == ".git" else common)
-    return str(start)
-
-
-def is_switched_off(folder: str) -> bool:
-    """By a file in it, above it, or in the main folder of its repository."""
-    start = Path(os.path.expanduser(folder)).resolve()
-    return any(
-        Path(each, OFF_SWITCH).exists()
-        for each in (Path(project_of(folder)), start, *start.parents)
-    )
-
-
-def _is_url(args: Namespace) -> bool:
-    return str(args.store).startswith(("postgresql://", "postgres://"))
-
-
-def store_name(args: Namespace) -> str:
-    """A URL may hold a password, so it is never repeated."""
-    return "PostgreSQL" if _is_url(args) else str(_store_path(args))
-
-
-def _store_path(args: Namespace) -> Path:
-    if args.store is None:
-        return _data_folder() / "memory.db"
-    if not args.store or "://" in args.store:
-        raise ValueError("--store takes the path of a SQLite file, or a postgresql:// URL")
-    path = Path(os.path.expanduser(args.store))  # no shell reads an MCP client's configuration
-    if cause := why_no_file(path):
-        raise ValueError(f"cannot use {path} as the store: {cause}")
-    return path.absolute()  # so that no name is one of SQLite's own, as :memory: is
-
-
-def _check_extra(package: str, extra: str, user: str) -> None:
-    if find_spec(package) is None:
-        raise ValueError(f"{user} needs {package}; install the extra fading-memory[{extra}]")
-
-
-def _connection(url: str) -> Any:
-    _check_extra("psycopg", "postgres", "a PostgreSQL store")
-    import psycopg
-
-    try:
-        return psycopg.connect(url, autocommit=True)
-    except psycopg.OperationalError as error:
-        raise ValueError(f"PostgreSQL: {flat(str(error))}") from None
-    except psycopg.Error:  # its message would repeat the URL
-        raise ValueError("--store is not a valid postgresql:// URL") from None
-
-
-@contextmanager
-def store_of(args: Namespace, creates: bool) -> Iterator[Any]:
-    """A command that adds nothing leaves no new file behind, and gets None."""
-    if _is_url(args):
-        with closing(_connection(args.store)) as connection:
-            yield connection
-    elif (path := _store_path(args)).exists() or creates:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        yield path
-    else:
-        yield None
+# ---- Opening the memory ------------------------------------------------------------------------
 
 
 @cache
 def _model() -> Any:
-    _data_folder().mkdir(mode=0o700, parents=True, exist_ok=True)  # before fastembed makes it
+    data_folder().mkdir(mode=0o700, parents=True, exist_ok=True)  # before fastembed makes it
     from fastembed import TextEmbedding
     from fastembed.common.model_description import ModelSource, PoolingType
 
     source, file = ModelSource(hf=_MODEL), "onnx/model.onnx"
     TextEmbedding.add_custom_model(_MODEL, PoolingType.MEAN, True, source, 384, model_file=file)
-    return TextEmbedding(_MODEL, cache_dir=str(_data_folder() / "models"))
+    return TextEmbedding(_MODEL, cache_dir=str(data_folder() / "models"))
 
 
 def _embed(texts: list[str]) -> list[list[float]]:
@@ -179,7 +79,7 @@ def _embed(texts: list[str]) -> list[list[float]]:
 def opened(args: Namespace, creates: bool = False, searches: bool = False) -> Iterator[UserMemory]:
     """With `--embed`, a search first embeds what was stored without it."""
     if args.embed:
-        _check_extra("fastembed", "embed", "--embed")
+        check_extra("fastembed", "embed", "--embed")
     embed = _embed if args.embed else None
     project = None if args.project is None else project_of(args.project)
     with (
@@ -195,7 +95,7 @@ def opened(args: Namespace, creates: bool = False, searches: bool = False) -> It
 
 
 def _nothing(args: Namespace, what: str) -> str:
-    if _is_url(args) or _store_path(args).exists():
+    if is_url(args) or store_path(args).exists():
         return f"{what} for the user {args.user!r} in {store_name(args)}"
     return f"{what} and {store_name(args)} does not exist"
 
@@ -461,7 +361,6 @@ def _read(path: str, fallback: datetime, found: _Read) -> None:
 
 def _read_all(paths: list[str], fallback: datetime, project: str | None) -> _Read:
     """Oldest first. What cannot be read does not keep the rest from being stored."""
-    gc.set_threshold(100_000)  # a log is many objects and little garbage
     found = _Read(project)
     for path in progress(paths, "files"):
         _read(path, fallback, found)
@@ -521,3 +420,191 @@ def import_logs(args: Namespace) -> None:
         lines.append(f"Left out {left}: a subagent's, not to be remembered, or switched off.")
     data = {"conversations": len(talks), "added": sum(added), "undated": undated}
     answer(args, data, "\n".join(lines))
+
+
+# ---- Setting up a coding agent -----------------------------------------------------------------
+
+
+class _Agent(NamedTuple):
+    home: Path
+    settings: str
+    logs: str  # the folder of its transcripts
+    events: Mapping[str, int]  # each with its timeout, in the agent's own unit
+    scope: tuple[str, ...] = ("--scope", "user")  # of `mcp add`
+    todo: str = "Hooks run in a folder once you have told the agent to trust it."
+
+
+def _agent(name: str) -> _Agent:
+    def home(variable: str, usual: str) -> Path:
+        return Path(os.environ.get(variable) or os.path.expanduser(usual))
+
+    if name == "gemini":
+        folder = home("GEMINI_CLI_HOME", "~") / ".gemini"
+        return _Agent(folder, "settings.json", "tmp", {"BeforeAgent": 20_000, "AfterAgent": 20_000})
+    events = dict.fromkeys(("SessionStart", "UserPromptSubmit", "Stop", "PreCompact"), 20)
+    events["SessionEnd"] = 3  # the most that Codex allows
+    if name == "claude":
+        return _Agent(home("CLAUDE_CONFIG_DIR", "~/.claude"), "settings.json", "projects", events)
+    todo = "Codex runs no hook until you trust it: start codex, open /hooks, and trust each one."
+    return _Agent(home("CODEX_HOME", "~/.codex"), "hooks.json", "sessions", events, (), todo)
+
+
+_IS_OURS = re.compile(r"""(?:fading-memory(?:\.exe)?|memory_cli(?:\.py)?)['"]? hook\b""").search
+_SERVER = "fading-memory"
+
+
+def _own_command(args: Namespace, *words: str) -> list[str]:
+    """With its full path, since an agent's PATH may differ, and with the memory that was chosen."""
+    if (program := Path(sys.argv[0]).absolute()).stem == "fading-memory" and program.exists():
+        start = [str(program)]
+    elif (script := Path(__file__).absolute().with_name("memory_cli.py")).exists():
+        start = [sys.executable, str(script)]
+    else:
+        start = [sys.executable, "-m", "memory_cli"]
+    store = args.store if "://" in str(args.store) else store_name(args)
+    if "://" in store and (urlsplit(store).password or "password=" in store):
+        raise ValueError("the URL would be written to a settings file; put its password in .pgpass")
+    chosen = ["--user", args.user] * (args.user != DEFAULT) + ["--store", store] * bool(args.store)
+    return [*start, *words, *chosen]
+
+
+def _read_settings(file: Path) -> dict[str, Any]:
+    data = file.read_bytes() if file.exists() else b""
+    try:
+        settings = json.loads(data) if data.strip() else {}
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{file} is not plain JSON ({error}), so nothing was changed") from None
+    hooks = settings.get("hooks", {}) if isinstance(settings, dict) else None
+    if not isinstance(hooks, dict):
+        raise ValueError(f"{file} is not an object with hooks by event, so nothing was changed")
+    return dict(settings)
+
+
+def _without_ours(settings: dict[str, Any]) -> dict[str, Any]:
+    """An event, a group or the hooks themselves go only if ours were all that they held."""
+
+    def rest(item: Any, key: str | None = None) -> Any:
+        if isinstance(item, dict) and _IS_OURS(str(item.get("command"))):
+            return None
+        if isinstance(item, list):
+            kept = [pruned for each in item if (pruned := rest(each)) is not None or each is None]
+            return kept if kept or not item else None
+        if isinstance(item, dict) and isinstance(item.get("hooks"), list):
+            handlers = rest(item["hooks"])
+            return None if handlers is None else item | {"hooks": handlers}
+        return item
+
+    given = settings.get("hooks", {})
+    hooks = {
+        event: kept
+        for event, groups in given.items()
+        if (kept := rest(groups)) is not None or groups is None
+    }
+    return {
+        k: hooks if k == "hooks" else v
+        for k, v in settings.items()
+        if k != "hooks" or hooks or not given
+    }
+
+
+def _with_ours(settings: dict[str, Any], agent: _Agent, command: str, file: Path) -> dict[str, Any]:
+    hooks = dict(_without_ours(settings).get("hooks", {}))
+    for event, timeout in agent.events.items():
+        if not isinstance(groups := hooks.get(event, []), list):
+            raise ValueError(f"{file}: the hooks of {event} are no list, so nothing was changed")
+        hooks[event] = [
+            *groups,
+            {"hooks": [{"type": "command", "command": command, "timeout": timeout}]},
+        ]
+    return settings | {"hooks": hooks}
+
+
+def _write_settings(file: Path, settings: dict[str, Any]) -> None:
+    """All of it or nothing, and through any link to it."""
+    file = file.resolve()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    new = file.with_name(f"{file.name}.fading-memory")
+    new.touch(0o600)
+    new.write_text(json.dumps(settings, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    new.chmod(file.stat().st_mode if file.exists() else 0o600)
+    new.replace(file)
+
+
+def _succeeds(command: list[str]) -> bool:
+    if not (program := shutil.which(command[0])):
+        return False
+    done = subprocess.run([program, *command[1:]], input=b"", capture_output=True, check=False)
+    return done.returncode == 0
+
+
+def _remove_server(args: Namespace, agent: _Agent) -> str:
+    if _succeeds(command := [args.agent, "mcp", "remove", *agent.scope, _SERVER]):
+        return f"The MCP server {_SERVER} is no longer registered."
+    return f"If the MCP server was registered, remove it with: {shlex.join(command)}"
+
+
+def _add_server(args: Namespace, agent: _Agent) -> str:
+    """The agent's own command registers it, since each keeps its servers in another way."""
+    from memory_mcp import sdk_version
+
+    why = "To let the model search the memory itself"
+    if not sdk_version().startswith("2."):
+        return f"{why}, install the extra fading-memory[mcp], and run this again."
+    serve = _own_command(args, "mcp", "--project", ".", *["--embed"] * args.embed)
+    serve.insert(1 if args.agent == "gemini" else 0, "--")
+    _remove_server(args, agent)
+    if _succeeds(command := [args.agent, "mcp", "add", *agent.scope, _SERVER, *serve]):
+        return f"Registered the MCP server {_SERVER}."
+    return f"{why}, run: {shlex.join(command)}"
+
+
+def _offer_import(args: Namespace, agent: _Agent) -> None:
+    if not (number := len(sessions_in(folder := agent.home / agent.logs))):
+        return
+    if sys.stdin.isatty() and agrees(f"Import the {number:,} earlier session file(s) in {folder}?"):
+        import_logs(Namespace(**vars(args), logs=[str(folder)], time=None))
+    else:
+        command = shlex.join(_own_command(args, "import", str(folder)))
+        print(f"To bring in your earlier sessions, run: {command}")
+
+
+def setup(args: Namespace) -> None:
+    if args.project:
+        raise ValueError(f"setup is for all repositories; {OFF_SWITCH} switches it off in one")
+    agent = _agent(args.agent)
+    before = _read_settings(file := agent.home / agent.settings)
+    # Were the program gone, the shell's 127 would block every prompt in Gemini CLI.
+    command = shlex.join(_own_command(args, "hook")) + ("" if os.name == "nt" else " || true")
+    after = _without_ours(before) if args.remove else _with_ours(before, agent, command, file)
+    if not args.remove:  # a store that cannot be used is refused now, and not in every session
+        with opened(args, creates=True):
+            pass
+    if is_changed := after != before:
+        _write_settings(file, after)
+    if args.remove:
+        lines = [
+            f"Removed our hooks from {file}." if is_changed else f"{file} has no hook of ours.",
+            _remove_server(args, agent),
+            "What is stored stays, until you forget or erase it.",
+        ]
+    else:
+        hooks = f"hooks for {', '.join(agent.events)}"
+        lines = [
+            f"Added {hooks} to {file}." if is_changed else f"{file} already has our {hooks}.",
+            _add_server(args, agent),
+            agent.todo,
+            f"To see what they add to a session, run: {shlex.join(_own_command(args, 'shown'))}",
+            f"To switch them off in a repository, put a file named {OFF_SWITCH} there.",
+        ]
+    answer(args, {"file": str(file), "changed": is_changed, "told": lines}, "\n".join(lines))
+    if not (args.remove or args.json):
+        _offer_import(args, agent)
+
+
+def shown(args: Namespace) -> None:
+    with opened(args) as memory, account_of(memory).reading() as tables:
+        text = tables.last_shown()
+    why = "The hook has added nothing in the latest session."
+    if is_switched_off(args.project or "."):
+        why = f"The hook is switched off here, by a file named {OFF_SWITCH}."
+    answer(args, {"shown": text}, text or why)

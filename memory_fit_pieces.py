@@ -30,8 +30,17 @@ from memory_messages import Entry, Number, Part, size
 from memory_messages_groups import Group, repaired, split_thinking
 from memory_ranking import Passage, passages
 from memory_search import terms_of
-from memory_secrets import is_secret_field, is_secret_name, masked, one_line
-from memory_text import SCAN_LIMIT, Span, clip, is_code, paragraphs
+from memory_text import (
+    SCAN_LIMIT,
+    Span,
+    clip,
+    is_code,
+    is_secret_field,
+    is_secret_name,
+    masked,
+    one_line,
+    paragraphs,
+)
 
 __all__: list[str] = []  # for the library's own use
 

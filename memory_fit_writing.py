@@ -16,8 +16,7 @@ from memory_fit_calls import FENCE, Kind, command_in, json_error
 from memory_fit_recall import RECALL_TOOL, shorter_page
 from memory_messages import MESSAGE_TOKENS, Entry, Number, Part, Path, dump, parsed, size
 from memory_messages_groups import Group, Meter, NoteWriter, between_turns, repaired, reseated
-from memory_secrets import one_line
-from memory_text import Span, clip, end_before, start_after
+from memory_text import Span, clip, end_before, one_line, start_after
 
 __all__: list[str] = []  # for the library's own use
 

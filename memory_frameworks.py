@@ -30,7 +30,8 @@ from weakref import WeakKeyDictionary
 
 from memory_context import MemoryContext
 from memory_messages_formats import with_own_reasoning, without_thinking
-from memory_user import MESSAGE_LIMIT, QUERY_LIMIT, TOOLS, AddOptions, UserMemory, account_of
+from memory_user import MESSAGE_LIMIT, TOOLS, AddOptions, UserMemory, account_of
+from memory_user_asking import QUERY_LIMIT
 from memory_user_storing import FORGET_TOOL, Turn, mute_forgetting, read_all, turns_of
 from memory_user_tables import read_time
 

@@ -25,7 +25,6 @@ import re
 import sqlite3
 import sys
 import threading
-import uuid
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
@@ -509,7 +508,7 @@ class MemoryStore:
     def save(self, session_id: str, engine: MemoryEngine) -> None:
         """Write what has changed, in one transaction, unless another worker got there first."""
         session = _session_key(session_id)
-        home, revision = (self._id, session), uuid.uuid4().hex
+        home, revision = (self._id, session), os.urandom(16).hex()
         self._db.check_process()
         with Records(engine) as records:
             header = _as_json(records.header())
@@ -593,7 +592,7 @@ class MemoryStore:
 
     def _claim(self, session: str) -> bool:
         """Create the session's row. Of two workers that both saw none, only one succeeds."""
-        token = uuid.uuid4().hex
+        token = os.urandom(16).hex()
         self._db.run(
             "INSERT INTO fading_memory_sessions VALUES (?, ?, '', 0) ON CONFLICT DO NOTHING",
             (session, token),
@@ -664,7 +663,7 @@ class MemoryStore:
             with self._db.transaction(write=True):
                 self._db.lock_setup()
                 if (marks := self._marks()) is None:
-                    marks = [(_SCHEMA_VERSION, uuid.uuid4().hex)]
+                    marks = [(_SCHEMA_VERSION, os.urandom(16).hex())]
                     self._db.create()
                     self._db.run("INSERT INTO fading_memory VALUES (?, ?)", marks[0])
         if len(marks) != 1:

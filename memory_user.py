@@ -10,8 +10,7 @@
     2026-05-20
     user: We moved to Berlin in May.
 
-This file holds the public class, the model's tools, and
-the transactions behind them.
+This file holds the public class, the model's tools, and the transactions behind them.
 """
 
 from __future__ import annotations
@@ -33,6 +32,7 @@ from memory_messages import declared
 from memory_store import Database, MemoryStore, database_of
 from memory_text import clip
 from memory_user_asking import (
+    QUERY_LIMIT,
     CachedIndex,
     Filter,
     draft_prompt,
@@ -88,7 +88,7 @@ from memory_user_tables import (
 
 __all__ = ["Memory", "UserMemory", "users"]
 
-MESSAGE_LIMIT, QUERY_LIMIT, _NAME_LIMIT, _PROJECT_LIMIT = 1_000_000, 100_000, 256, 600  # characters
+MESSAGE_LIMIT, _NAME_LIMIT, _PROJECT_LIMIT = 1_000_000, 256, 600  # characters
 STATEMENT_CHARS = 1000  # of a text that a model has remembered, or is given as a result
 _MOST_LISTED = 100  # memories in a tool's result
 

@@ -81,6 +81,7 @@ RULE_SHARES = ((0.85, 0.3), (0.65, 0.15))  # rules of at least this strength may
 WEAKEST_MATCH = 0.15  # against the best
 
 # Bounds on the work.
+QUERY_LIMIT = 100_000  # characters
 MOST_TERMS, MOST_HOLDERS = 40, 400
 MOST_PASSAGES, FEW_REPLIES, MOST_SESSIONS, SESSION_REACH = 70, 8, 5, 6
 MOST_DATED, MOST_RULES, MOST_LASTING = 100, 20, 300

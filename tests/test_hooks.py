@@ -91,6 +91,20 @@ class TestHook(HookCase):
         self.assertEqual((self.ask(), self.ask(session="old")), ("", ""))
         self.assertNotIn("said the tool", "".join(self.texts()))
 
+    def test_a_prompt_loads_nothing_that_only_stores(self):
+        given = {"hook_event_name": "UserPromptSubmit", "session_id": "new", "prompt": ASKED}
+        done = subprocess.run(
+            [sys.executable, "-X", "importtime", "-m", "memory_cli", "hook"],
+            input=json.dumps(given | {"cwd": str(self.repository)}),
+            env=os.environ | self.home,
+            cwd=ROOT,
+            capture_output=True,
+            text=True,
+            check=True,
+        )
+        self.assertIn("memory_user_asking", done.stderr)
+        self.assertNotRegex(done.stderr, "fading-memory: |memory_(logs|fit|messages|user_storing)")
+
     def test_most_prompts_get_nothing(self):
         self.work()
         for prompt in ("yes", "ok, go on", "Add a licence file.", "Is the moon full today?", ""):

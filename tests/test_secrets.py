@@ -2,7 +2,7 @@
 
 import unittest
 
-from memory_secrets import masked, secrets_in
+from memory_text import masked, secrets_in
 
 WITH_A_DIGIT = (
     "pw: {}",

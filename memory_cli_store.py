@@ -1,0 +1,133 @@
+"""Which memory a command or a hook means: its user, its store and its project."""
+
+from __future__ import annotations
+
+import os
+import sys
+from argparse import SUPPRESS, ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from memory_report import why_no_file
+from memory_user_asking import flat
+
+__all__: list[str] = []  # for the library's own use
+
+DEFAULT = "me"  # the user
+OFF_SWITCH = ".fading-memory-off"  # a file
+
+
+def memory_options(parser: ArgumentParser, is_main: bool = False) -> ArgumentParser:
+    """Only the main parser has their defaults, so they can stand before a command or after it."""
+    add = parser.add_argument
+    add("--user", default=SUPPRESS, metavar="ID", help=f"whose memory; default: {DEFAULT}")
+    add(
+        "--store",
+        default=SUPPRESS,
+        metavar="FILE",
+        help="a SQLite file, or a postgresql:// URL; default: $FADING_MEMORY_STORE, or a file in "
+        "your data folder",
+    )
+    add(
+        "--embed",
+        default=SUPPRESS,
+        action="store_true",
+        help="search by meaning too, with a small local model; or set FADING_MEMORY_EMBED=1",
+    )
+    add(
+        "--project",
+        default=SUPPRESS,
+        metavar="FOLDER",
+        help="only that repository's memories, and those of none",
+    )
+    add("--json", default=SUPPRESS, action="store_true", help="print JSON")
+    if is_main:
+        store, embed = (os.environ.get(f"FADING_MEMORY_{name}", "") for name in ("STORE", "EMBED"))
+        parser.set_defaults(user=DEFAULT, store=store or None, embed=embed not in ("", "0"))
+        parser.set_defaults(project=None, json=False)
+    return parser
+
+
+def data_folder() -> Path:
+    given, usual = {
+        "win32": ("LOCALAPPDATA", "~/AppData/Local"),
+        "darwin": ("XDG_DATA_HOME", "~/Library/Application Support"),
+    }.get(sys.platform, ("XDG_DATA_HOME", "~/.local/share"))
+    return Path(os.environ.get(given) or os.path.expanduser(usual), "fading-memory")
+
+
+def project_of(folder: str) -> str:
+    """A repository's main folder, from any of its worktrees and subfolders. Or else the folder."""
+    start = Path(os.path.expanduser(folder)).resolve()
+    for parent in (start, *start.parents):
+        if (git := parent / ".git").is_dir():
+            return str(parent)
+        if git.is_file():  # a worktree's names its common folder. A submodule's does not
+            own = parent / os.fsdecode(git.read_bytes()).removeprefix("gitdir:").strip()
+            if not (own / "commondir").is_file():
+                return str(parent)
+            common = (own / os.fsdecode((own / "commondir").read_bytes()).strip()).resolve()
+            return str(common.parent if common.name == ".git" else common)
+    return str(start)
+
+
+def is_switched_off(folder: str) -> bool:
+    """By a file in it, above it, or in the main folder of its repository."""
+    start = Path(os.path.expanduser(folder)).resolve()
+    return any(
+        Path(each, OFF_SWITCH).exists()
+        for each in (Path(project_of(folder)), start, *start.parents)
+    )
+
+
+def is_url(args: Namespace) -> bool:
+    return str(args.store).startswith(("postgresql://", "postgres://"))
+
+
+def store_name(args: Namespace) -> str:
+    """A URL may hold a password, so it is never repeated."""
+    return "PostgreSQL" if is_url(args) else str(store_path(args))
+
+
+def store_path(args: Namespace) -> Path:
+    if args.store is None:
+        return data_folder() / "memory.db"
+    if not args.store or "://" in args.store:
+        raise ValueError("--store takes the path of a SQLite file, or a postgresql:// URL")
+    path = Path(os.path.expanduser(args.store))  # no shell reads an MCP client's configuration
+    if cause := why_no_file(path):
+        raise ValueError(f"cannot use {path} as the store: {cause}")
+    return path.absolute()  # so that no name is one of SQLite's own, as :memory: is
+
+
+def check_extra(package: str, extra: str, user: str) -> None:
+    if find_spec(package) is None:
+        raise ValueError(f"{user} needs {package}; install the extra fading-memory[{extra}]")
+
+
+def _connection(url: str) -> Any:
+    check_extra("psycopg", "postgres", "a PostgreSQL store")
+    import psycopg
+
+    try:
+        return psycopg.connect(url, autocommit=True)
+    except psycopg.OperationalError as error:
+        raise ValueError(f"PostgreSQL: {flat(str(error))}") from None
+    except psycopg.Error:  # its message would repeat the URL
+        raise ValueError("--store is not a valid postgresql:// URL") from None
+
+
+@contextmanager
+def store_of(args: Namespace, creates: bool) -> Iterator[Any]:
+    """A command that adds nothing leaves no new file behind, and gets None."""
+    if is_url(args):
+        with closing(_connection(args.store)) as connection:
+            yield connection
+    elif (path := store_path(args)).exists() or creates:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        yield path
+    else:
+        yield None
