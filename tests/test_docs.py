@@ -5,10 +5,12 @@ import os
 import re
 import tempfile
 import unittest
+from unittest.mock import Mock
 
 from data_loader import load_log
 from memory_context import MemoryContext
 from memory_fit_choice import STABILITY
+from tests.histories import TASK, assistant, user
 from tests.support import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,6 +29,18 @@ class TestDocs(unittest.TestCase):
                 self.assertEqual((result.returncode, result.stderr), (0, ""))
             ran += len(blocks)
         self.assertGreater(ran, 5)
+
+    def test_the_retry_recipe_sends_less_and_drops_stale_thinking(self):
+        page = (ROOT / "docs" / "agents.md").read_text(encoding="utf-8")
+        thought = {"type": "thinking", "thinking": "Hm.", "signature": "SIGNED"}
+        history = [TASK, assistant([thought, {"type": "text", "text": "Done."}]), user("Go on.")]
+        context = MemoryContext(800)
+        scope = {"context": context, "history": history}
+        exec(re.search(r"def complete\(.*?(?=```)", page, re.DOTALL)[0], scope)
+        send = Mock(side_effect=[OverflowError, "answer"])
+        self.assertEqual(scope["complete"](send, OverflowError), "answer")
+        self.assertEqual(context.max_tokens, 600)
+        self.assertEqual(["SIGNED" in str(call) for call in send.call_args_list], [True, False])
 
     def test_the_readmes_note_is_what_fit_writes(self):
         (log,) = load_log(ROOT / "examples" / "support_log.json")
