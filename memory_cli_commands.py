@@ -7,8 +7,6 @@ import logging
 import os
 import re
 import shlex
-import shutil
-import subprocess
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
@@ -531,6 +529,9 @@ def _write_settings(file: Path, settings: dict[str, Any]) -> None:
 
 
 def _succeeds(command: list[str]) -> bool:
+    import shutil  # here, since the hook loads this module at every stop
+    import subprocess
+
     if not (program := shutil.which(command[0])):
         return False
     done = subprocess.run([program, *command[1:]], input=b"", capture_output=True, check=False)

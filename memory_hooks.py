@@ -11,8 +11,10 @@ import os
 import sys
 import zlib
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -25,6 +27,7 @@ from memory_user_tables import (
     Record,
     Session,
     UserTables,
+    check_user,
     fingerprint,
     prepare_tables,
     read_time,
@@ -86,21 +89,24 @@ def _handle(args: Namespace, event: _Event) -> str:
     is_stop, key = event.name in _STOPS, fingerprint(event.session)
     if not event.transcript if is_stop else event.is_off:
         return ""
+    check_user(args.user, event.project)
     # Until a session has been stored there is nothing to add, and no file is made.
     with (
         store_of(args, creates=is_stop and not event.is_off) as where,
         MemoryStore(where or ":memory:", timeout=_WAIT) as store,
     ):
         prepare_tables(db := database_of(store))
-        with read_transaction(db, args.user, event.project) as tables:
-            session, text = (known := tables.session(key)) or Session(), ""
-            if event.transcript and event.fields.get("source") == "compact":
-                text = _after_compaction(tables, event.transcript)
-                session = session._replace(given=[])
-            elif not is_stop:
-                text, session = _recall(tables, event, session, is_first=known is None)
+        reading = partial(read_transaction, db, args.user, event.project)
+        with reading() as tables:
+            known = tables.session(key)
+        session, text = known or Session(), ""
         if event.transcript and is_stop:
             session = _store(store, args.user, event, event.transcript, session)
+        elif event.transcript and event.fields.get("source") == "compact":
+            text, session = _after_compaction(reading, event.transcript), session._replace(given=[])
+        else:
+            with reading() as tables:
+                text, session = _recall(tables, event, session, is_first=known is None)
         if text or session != known:
             with write_transaction(db, args.user, event.project) as tables:
                 tables.save_session(key, session, text)
@@ -159,7 +165,9 @@ def _check_at(transcript: Path, offset: int) -> int:
         return zlib.crc32(file.read(offset - file.seek(max(0, offset - _TAIL_CHECK))))
 
 
-def _after_compaction(tables: UserTables, transcript: Path) -> str:
+def _after_compaction(
+    reading: Callable[[], AbstractContextManager[UserTables]], transcript: Path
+) -> str:
     """The user's words, the model's findings and the changes, as `fit` would choose them."""
     from memory_logs import read_sessions
     from memory_logs_files import history_of
@@ -174,7 +182,9 @@ def _after_compaction(tables: UserTables, transcript: Path) -> str:
     chats, _ = read_sessions(transcript, 0)
     history = history_of(chats[-1]) if chats else []
     turns = turns_of(history, remarks=True)
-    for turn in (*turns_with_forgotten(tables, turns), *(t for t in turns if t.is_muted)):
+    with reading() as tables:  # no longer than this, since it keeps other sessions from writing
+        hidden = [*turns_with_forgotten(tables, turns), *(t for t in turns if t.is_muted)]
+    for turn in hidden:
         said = [p.path for p in read(history[turn.index]).parts if p.kind == "said" and p.path]
         history[turn.index] = edited(history[turn.index], dict.fromkeys(said, "[…]"))
     text = _words_and_changes(history, secrets_of(turns), _COMPACTED_BYTES - len(heading))

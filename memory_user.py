@@ -74,6 +74,8 @@ from memory_user_tables import (
     Time,
     UserTables,
     Vector,
+    check_name,
+    check_user,
     fingerprint,
     in_utc,
     lacking_vectors,
@@ -88,7 +90,7 @@ from memory_user_tables import (
 
 __all__ = ["Memory", "UserMemory", "users"]
 
-MESSAGE_LIMIT, _NAME_LIMIT, _PROJECT_LIMIT = 1_000_000, 256, 600  # characters
+MESSAGE_LIMIT = 1_000_000  # characters
 STATEMENT_CHARS = 1000  # of a text that a model has remembered, or is given as a result
 _MOST_LISTED = 100  # memories in a tool's result
 
@@ -125,9 +127,7 @@ class UserMemory:
         count_tokens: Callable[[str], int] = estimate_tokens,
         max_tokens: int | None = None,
     ) -> None:
-        _check_name("user_id", user_id)
-        if project is not None:
-            _check_name("project", project, _PROJECT_LIMIT)
+        check_user(user_id, project)
         check_function("embed", embed)
         counter = check_function("count_tokens", count_tokens) or estimate_tokens
         cap = None if max_tokens is None else check_integer("max_tokens", max_tokens, 1)
@@ -335,7 +335,7 @@ def add_options(
         raise TypeError(f"pinned must be True or False, not {pinned!r}")
     for what, name in (("conversation", conversation), ("key", key)):
         if name is not None:
-            _check_name(what, name)
+            check_name(what, name)
     until = None if expires is None else in_utc(read_time("expires", expires))
     return AddOptions(source, conversation, key, pinned, until)
 
@@ -344,12 +344,6 @@ def check_size(name: str, text: str, limit: int) -> None:
     check_text(name, text)
     if len(text) > limit:
         raise ValueError(f"{name} has {len(text):,} characters, and the limit is {limit:,}")
-
-
-def _check_name(what: str, name: str, limit: int = _NAME_LIMIT) -> None:
-    check_text(what, name)
-    if not 0 < len(name) <= limit:
-        raise ValueError(f"{what} must have 1 to {limit} characters")
 
 
 def turns_in(said: str | Sequence[Any], time: datetime, remarks: bool = False) -> list[Turn]:
@@ -556,7 +550,7 @@ class Account:
         until: Time = None,
     ) -> list[Record]:
         if conversation is not None:
-            _check_name("conversation", conversation)
+            check_name("conversation", conversation)
         if about is not None:
             check_size("about", about, QUERY_LIMIT)
         times = (("since", since), ("until", until))

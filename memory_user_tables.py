@@ -20,7 +20,7 @@ from datetime import date, datetime, timezone
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from memory_engine import ScoringError, moment, unit_vectors
+from memory_engine import ScoringError, check_text, moment, unit_vectors
 from memory_search import terms_of
 from memory_store import Database, StoreError, escape, unescape
 
@@ -769,6 +769,21 @@ class UserTables:
     def erase(self) -> None:
         for table in (*_FIRST_TABLES, "fading_user_forgotten", "fading_user_sessions"):
             self._run(f"DELETE FROM {table} WHERE owner = ?")
+
+
+_NAME_LIMIT, _PROJECT_LIMIT = 256, 600  # characters
+
+
+def check_name(what: str, name: str, limit: int = _NAME_LIMIT) -> None:
+    check_text(what, name)
+    if not 0 < len(name) <= limit:
+        raise ValueError(f"{what} must have 1 to {limit} characters")
+
+
+def check_user(user_id: str, project: str | None) -> None:
+    check_name("user_id", user_id)
+    if project is not None:
+        check_name("project", project, _PROJECT_LIMIT)
 
 
 @contextmanager

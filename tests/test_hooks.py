@@ -4,13 +4,15 @@ import io
 import json
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
 import unittest
+from contextlib import closing
 from unittest import mock
 
 import memory_cli
-from tests.support import ROOT
+from tests.support import ROOT, python
 from tests.test_cli import Case
 
 CAUSE = "The tide table prints twice because refreshGauge adds its listener on every reconnect."
@@ -93,15 +95,9 @@ class TestHook(HookCase):
 
     def test_a_prompt_loads_nothing_that_only_stores(self):
         given = {"hook_event_name": "UserPromptSubmit", "session_id": "new", "prompt": ASKED}
-        done = subprocess.run(
-            [sys.executable, "-X", "importtime", "-m", "memory_cli", "hook"],
-            input=json.dumps(given | {"cwd": str(self.repository)}),
-            env=os.environ | self.home,
-            cwd=ROOT,
-            capture_output=True,
-            text=True,
-            check=True,
-        )
+        typed = json.dumps(given | {"cwd": str(self.repository)})
+        done = python("-X", "importtime", "-m", "memory_cli", "hook", input=typed, env=self.home)
+        self.assertEqual(done.returncode, 0)
         self.assertIn("memory_user_asking", done.stderr)
         self.assertNotRegex(done.stderr, "fading-memory: |memory_(logs|fit|messages|user_storing)")
 
@@ -213,6 +209,22 @@ class TestHook(HookCase):
         self.assertIn("call: Edit(src/gauge.js)", told)
         self.assertNotIn("hunter2xyz", told)
         self.assertTrue(8000 < len(told.encode()) < 10_000)
+
+    def test_others_can_write_while_a_compacted_session_is_fitted(self):
+        def lock_it(*_):
+            with closing(sqlite3.connect(self.store, timeout=0)) as other:
+                other.execute("BEGIN EXCLUSIVE")
+            return "It was free."
+
+        self.work()
+        with mock.patch("memory_hooks._words_and_changes", lock_it):
+            self.assertIn("It was free.", self.hook("SessionStart", "old", source="compact"))
+
+    def test_a_prompt_refuses_a_user_with_no_name(self):
+        self.work()
+        given = {"hook_event_name": "UserPromptSubmit", "session_id": "s", "cwd": "."}
+        _, errors = self.send(json.dumps(given), "--user", "")
+        self.assertEqual(errors, "fading-memory: user_id must have 1 to 256 characters\n")
 
     def test_it_never_fails(self):
         for given in ("", "[]", "{", '{"hook_event_name": 7}'):
