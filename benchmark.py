@@ -37,7 +37,8 @@ from memory_engine import (
     recommended_engine,
 )
 from memory_logs_files import History
-from memory_replay import TRIMMERS, Fit, Trimmer, measure, system_size, text_of
+from memory_replay import CACHED_PRICE, TRIMMERS, Fit, Trimmer, measure, system_size, text_of
+from memory_report import fraction
 from memory_search import SearchIndex
 from memory_store import MemoryStore
 from metrics import (
@@ -526,19 +527,23 @@ def speed_tables(shrink: int = 1) -> list[Table]:
 
 
 def log_table(
-    logs: list[History], budgets: Sequence[int], trimmers: Mapping[str, Trimmer]
+    logs: list[History],
+    budgets: Sequence[int],
+    trimmers: Mapping[str, Trimmer],
+    cached_price: float = CACHED_PRICE,
 ) -> Table:
     rows: list[list[Cell]] = []
     for budget, name in progress([(b, name) for b in budgets for name in trimmers], "replays"):
-        figures = measure(((log, budget + system_size(log)) for log in logs), trimmers[name])
+        runs = ((log, budget + system_size(log)) for log in logs)
+        figures = measure(runs, trimmers[name], cached_price)
         rows.append([budget, name, *figures.values()])
     note = (
         "The budget is beyond the system prompt. The share shown of the user's newest words "
         "(said), the model's paragraphs (told), the newest changes (acted), the text that the next "
         "edit replaces (quoted) and the values that the next call needs (kept; intact if in an "
-        "unaltered message). bill: input cost with prompt caching, against sending everything. "
-        "prefix: tokens that a provider can cache. These measure what is in the prompt, not task "
-        "success."
+        f"unaltered message). bill: input cost with a cached token at {cached_price:g}, against "
+        "sending everything. prefix: tokens that a provider can cache. These measure what is in "
+        "the prompt, not task success."
     )
     return Table(
         f"Agent logs: {len(logs)} conversation(s)", ["budget", "trimmer", *figures], rows, note
@@ -564,6 +569,7 @@ def _arguments() -> Namespace:
         metavar="N",
         help="for --logs; default: 2000",
     )
+    add("--cached-price", type=fraction, default=CACHED_PRICE, metavar="P", help="for --logs")
     add("--users", metavar="PATH", help="add UserMemory on a benchmark of long-term memory")
     add("--embed", metavar="MODULE", help="with --users: a module that has embed(texts)")
     add("--speed", action="store_true", help="add time and memory")
@@ -604,7 +610,7 @@ def _blocks(args: Namespace) -> list[Block]:
     blocks = [] if args.no_sessions else _session_blocks(args.seeds, bool(args.html or args.svg))
     blocks += [rules_table(talks), wording_table()] if talks or not args.no_sessions else []
     blocks += conversation_blocks(talks, args.held_out) if talks else []
-    blocks += [log_table(logs, args.budget, TRIMMERS)] if logs else []
+    blocks += [log_table(logs, args.budget, TRIMMERS, args.cached_price)] if logs else []
     embed = import_module(args.embed).embed if args.embed else None
     blocks += [users_table(args.users, embed)] if args.users else []
     shrink = 20 if args.quick else 1

@@ -14,7 +14,7 @@ from functools import partial
 from itertools import pairwise
 from typing import NoReturn
 
-from memory_report import complain, positive, run
+from memory_report import complain, fraction, positive, run
 
 __all__: list[str] = []  # the command is the interface
 
@@ -43,7 +43,8 @@ class _Parser(ArgumentParser):
 
 
 def _replay(args: Namespace) -> None:
-    from memory_replay_report import check_page, example, opened, show, telling_room
+    from memory_replay_example import example
+    from memory_replay_report import check_page, opened, show, telling_room
 
     check_page(args)
     if args.log is None:
@@ -70,6 +71,13 @@ def replay_arguments(parser: ArgumentParser, about_log: str, default_budget: str
     add = parser.add_argument
     add("log", nargs="?", metavar="LOG", help=about_log)
     add("--max-tokens", type=positive, metavar="N", help=f"default: {default_budget}")
+    add("--model", metavar="NAME", help="count tokens as this model does; default: by the log")
+    add(
+        "--cached-price",
+        type=fraction,
+        metavar="P",
+        help="the price of a cached token, as a share of the input price; default: 0.05",
+    )
     add("--conversation", type=positive, metavar="K", help="which one to show in detail, from 1")
     add("--call", type=positive, metavar="K", help="print the prompt of this model call, from 1")
     add(

@@ -25,7 +25,7 @@ from itertools import compress, count, takewhile
 from operator import attrgetter, ne
 from typing import Any, cast
 
-from memory_engine import check_function, check_integer, checked_count, estimate_tokens
+from memory_engine import check_function, check_integer, check_text, checked_count, estimate_tokens
 from memory_fit_calls import TOOL_KINDS, Kind
 from memory_fit_choice import NoRoom
 from memory_fit_planner import FIT_LOG, Plan, Planner, Summarizer
@@ -45,6 +45,7 @@ from memory_messages import (
 )
 from memory_messages_formats import read, snapshot, with_own_reasoning, without_thinking, write
 from memory_messages_groups import Group, Meter, regroup
+from memory_messages_models import ModelTraits, traits_for
 
 __all__ = ["MemoryContext"]
 
@@ -67,12 +68,19 @@ def _check_history(messages: Sequence[Any]) -> None:
         raise ValueError("messages is empty")
 
 
+def _scaled_estimate(traits: ModelTraits, text: str) -> int:
+    return traits.scaled(estimate_tokens(text))
+
+
 class MemoryContext:
     """Fits chat histories into `max_tokens`, system messages included.
 
     A message costs 4 tokens, plus `count_tokens` of its text, reasoning, tool names and arguments,
     plus `media_tokens` for each image, sound or file. Messages for which `pin` returns true stay
     whole.
+
+    `model` is the name of the model that gets the prompt. For Claude, the default `count_tokens` is
+    scaled to its tokenizer. With no name, the history tells what it can.
 
     `tool_kinds` maps a tool's name to "read", "change", "latest" or "keep", where its name would
     mislead. `is_observation` says whether a user-role message is tool output or a harness's
@@ -81,30 +89,35 @@ class MemoryContext:
     `summarize(text, previous)` may add a summary of what has left, and `summaries` is a mapping in
     which workers share those.
 
-    Newer Anthropic models reject a thinking block once anything before it has changed, so a
-    compaction removes the blocks before it. With `thinking="keep"` they stay with their messages.
+    From 5.1 on, Claude rejects a thinking block once anything before it has changed, so a
+    compaction removes the blocks before it. For an earlier Claude they stay with their messages.
+    `thinking="strip"` or `"keep"` overrides that.
     """
 
     def __init__(
         self,
         max_tokens: int,
+        model: str | None = None,
         *,
         count_tokens: Callable[[str], int] = estimate_tokens,
         media_tokens: int = 1000,
         pin: Callable[[Any], object] | None = None,
-        thinking: str = "strip",
+        thinking: str | None = None,
         tool_kinds: Mapping[str, str] | None = None,
         is_observation: Callable[[Any], object] | None = None,
         summarize: Callable[[str, str], str] | None = None,
         summaries: MutableMapping[str, str] | None = None,
     ) -> None:
-        if thinking not in ("strip", "keep"):
+        if model is not None:
+            check_text("model", model)
+        if thinking not in ("strip", "keep", None):
             raise ValueError(f"thinking must be 'strip' or 'keep', not {thinking!r}")
         if summaries is not None and not (
             hasattr(summaries, "__setitem__") and hasattr(summaries, "get")
         ):
             raise TypeError(f"summaries must be a mutable mapping, not {type(summaries).__name__}")
         self.max_tokens = max_tokens
+        self._model = model
         self._count_tokens = check_function("count_tokens", count_tokens) or estimate_tokens
         self._media_tokens = check_integer("media_tokens", media_tokens, 0)
         self._pin = check_function("pin", pin)
@@ -113,14 +126,23 @@ class MemoryContext:
         self._is_observation = check_function("is_observation", is_observation)
         self._summarize = check_function("summarize", summarize)
         self._summaries = summaries
-        self._meter = Meter(partial(checked_count, self._count_tokens), self._media_tokens)
-        self._count_apart = lru_cache(2)(self._meter.count)  # the system prompt and the tools
         self._summarizer = Summarizer(summarize, summaries) if summarize else None
         self._lock = threading.RLock()
         self._reset()
 
     def _reset(self) -> None:
         self._copies: list[Any] = []
+        self._start_over(ModelTraits(), 0)
+
+    def _start_over(self, traits: ModelTraits, superseded: int) -> None:
+        """Drop all that was worked out from the sizes of the messages."""
+        self._traits = traits
+        self._superseded = superseded  # how many messages stand before Claude's compaction block
+        counter: Callable[[str], int] = partial(checked_count, self._count_tokens)
+        if self._count_tokens is estimate_tokens:
+            counter = partial(_scaled_estimate, traits)
+        self._meter = Meter(counter, self._media_tokens)
+        self._count_apart = lru_cache(2)(counter)  # the system prompt and the tools
         self._messages: list[Message] = []
         self._sizes: list[int] = []
         self._groups: list[Group] = []
@@ -131,7 +153,15 @@ class MemoryContext:
     def _settings(self, can_recall: bool) -> Settings:
         is_wanted = any(map(attrgetter("has_reasoning_content"), self._messages))
         meter = replace(self._meter, adds_reasoning_content=is_wanted)
-        return Settings(meter, self._tool_kinds, self._thinking == "keep", can_recall)
+        return Settings(meter, self._tool_kinds, self._keeps_thinking, can_recall)
+
+    @property
+    def _keeps_thinking(self) -> bool:
+        return self._traits.keeps_thinking_with(self._thinking)
+
+    @property
+    def model(self) -> str | None:
+        return self._model
 
     @property
     def max_tokens(self) -> int:
@@ -149,7 +179,7 @@ class MemoryContext:
 
     def __getstate__(self) -> dict[str, Any]:
         """The settings alone: all else is a cache."""
-        names = "max_tokens count_tokens media_tokens pin thinking tool_kinds is_observation"
+        names = "max_tokens model count_tokens media_tokens pin thinking tool_kinds is_observation"
         return {name: vars(self)[f"_{name}"] for name in (*names.split(), "summarize", "summaries")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -170,15 +200,15 @@ class MemoryContext:
 
         `system` and `tools` are what you send apart from the messages: they are counted, and not
         returned. `max_tokens` replaces the budget for this call. The input is never changed, and
-        messages that stay as they were are the same objects. Only encrypted content that must stay
-        can take it over the budget.
+        messages that stay as they were are the same objects. If what must stay cannot fit, it
+        raises `ValueError`.
         """
         _check_history(messages)
         wanted = self._max_tokens if max_tokens is None else max_tokens
         budget = check_integer("max_tokens", wanted, 1)
         prompt = "" if system is None else system_text(system)
         with self._lock:
-            self._catch_up(messages)
+            self._catch_up(messages, "" if tools is None else tools_text(tools, ()))
             declarations = "" if tools is None else tools_text(tools, self._messages)
             apart = (declarations, prompt or self._messages[-1].instructions or "")
             apart_tokens = sum(MESSAGE_TOKENS + self._count_apart(text) for text in apart if text)
@@ -214,8 +244,8 @@ class MemoryContext:
         _check_history(messages)
         with self._lock:
             self._catch_up(messages)  # which names a message that cannot be read
-        if self._thinking == "keep":
-            return list(messages)
+            if self._keeps_thinking:
+                return list(messages)
         return [raw for raw in map(without_thinking, messages) if raw is not None]
 
     def recall_tool(self, format: str, *, strict: bool = False) -> dict[str, Any]:
@@ -291,61 +321,72 @@ class MemoryContext:
         if is_new:
             self._last.log()
 
-    def _catch_up(self, messages: Sequence[Any]) -> None:
+    def _catch_up(self, messages: Sequence[Any], tools: str = "") -> None:
         """Read what is new or changed, and regroup from the first change that matters."""
         try:
-            same = self._read_changes(messages)
+            history, changed = self._read_changes(messages)
+            traits, superseded = traits_for(self._model, history, tools), _superseded_in(history)
+            if (traits, superseded) != (self._traits, self._superseded):
+                self._start_over(traits, superseded)
+                changed = range(len(history))
+            same = self._take_in(history, changed, messages)
             regroup(self._groups, self._messages, same, self._meter)
         except BaseException:
             self._reset()  # the cache may be half updated
             raise
 
-    def _read_changes(self, messages: Sequence[Any]) -> int:
-        known = same = min(len(messages), len(self._messages))
-        changed = {
-            *compress(count(), map(ne, messages, self._copies)),
-            *range(known, len(messages)),
-        }
+    def _read_changes(self, messages: Sequence[Any]) -> tuple[list[Message], Sequence[int]]:
+        """The history in the neutral form, and the indexes of those that were read anew."""
+        history = self._messages[: len(messages)]
+        differing = compress(count(), map(ne, messages, self._copies))
+        changed = []
+        for index in [*differing, *range(len(history), len(messages))]:
+            try:
+                copy = snapshot(messages[index])
+                if index < len(history) and copy == self._copies[index]:  # an SDK's object
+                    continue
+                history[index : index + 1] = [read(copy)]
+            except ValueError as error:
+                raise MessageError(index, str(error)) from None
+            self._copies[index : index + 1] = [copy]
+            changed.append(index)
+        return history, changed
+
+    def _take_in(self, history: list[Message], changed: Sequence[int], raws: Sequence[Any]) -> int:
+        """Judge and weigh what has changed. Return how many of the first messages are as before."""
+        same = min(len(history), len(self._messages))
         has_hooks = self._pin or self._is_observation
-        for index in range(len(messages)) if has_hooks else sorted(changed):
-            if index in changed:
-                message = self._read(index, messages[index])
+        for index in range(len(history)) if has_hooks else changed:
+            old = self._messages[index] if index < len(self._messages) else None
+            message = replace(history[index]) if history[index] is old else history[index]
+            message.is_superseded = index < self._superseded and message.role != "system"
+            is_counted = old is not None and bool(old.parts) and old.parts == message.parts
+            message.tokens = old.tokens if old and is_counted else self._meter.weigh(message)
+            self._judge(message, raws[index])
+            if old and _is_alike(message, old):  # in place, so that the plans that hold it stay
+                old.parts[:] = message.parts
+                old.instructions = message.instructions
             else:
-                message = replace(self._messages[index])
-            self._judge(message, messages[index])
-            if index >= known or not _is_alike(message, self._messages[index]):
                 same = min(same, index)
                 self._messages[index : index + 1] = [message]
                 self._sizes[index : index + 1] = [message.tokens]
-            else:  # in place, so that the plans that hold it stay
-                self._messages[index].parts[:] = message.parts
-                self._messages[index].instructions = message.instructions
         for cache in (self._copies, self._messages, self._sizes):
-            del cache[len(messages) :]
+            del cache[len(history) :]
         return same
-
-    def _read(self, index: int, raw: Any) -> Message:
-        try:
-            copy = snapshot(raw)
-            if index < len(self._messages) and copy == self._copies[index]:  # an SDK's object
-                return replace(self._messages[index])
-            message = read(copy)
-        except ValueError as error:
-            raise MessageError(index, str(error)) from None
-        self._copies[index : index + 1] = [copy]
-        old = self._messages[index] if index < len(self._messages) else None
-        is_counted = old is not None and bool(old.parts) and old.parts == message.parts
-        message.tokens = old.tokens if old and is_counted else self._meter.weigh(message)
-        return message
 
     def _judge(self, message: Message, original: Any) -> None:
         stands = bool(message.parts) and all(part.kind == "lasting" for part in message.parts)
-        message.pinned = stands or bool(self._pin and self._pin(original))
+        message.pinned = stands or message.is_superseded or bool(self._pin and self._pin(original))
         if self._is_observation and message.role == "user" and not message.results:
             if message.observed and all(part.kind != "said" for part in message.parts):
                 return  # its format says so
             verdict = self._is_observation(original)
             message.observed = None if verdict is None else bool(verdict)
+
+
+def _superseded_in(history: Sequence[Message]) -> int:
+    """How many messages stand before the last of Claude's compaction blocks."""
+    return max(compress(count(), map(attrgetter("supersedes"), history)), default=0)
 
 
 def _is_alike(new: Message, old: Message) -> bool:
@@ -427,6 +468,8 @@ def _fate(index: int, entry: Entry | None, plan: Plan) -> tuple[str, str]:
         if index in plan.ghosted:
             return "ghosted", "faded; a line in a note stands for it"
         return "dropped", "faded"
+    if entry.message.is_superseded:
+        return "kept", "before a compaction block, so the provider drops it"
     reason = plan.reasons.get(index, "recent" if plan.compacted_at else "fits")
     if entry.cut:
         return "shortened", f"{reason}, cut to fit"

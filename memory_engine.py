@@ -72,13 +72,39 @@ _TOKEN = re.compile(
     r"'?(?:[A-Z]?[a-z]{1,9}|[A-Z]{1,2})"  # word pieces
     r"|\d{1,3}| (?=\d)"  # digit triples, which never absorb the space before them
     r"|[!-/:-@\[-`{-~]{1,3}\n*"  # punctuation runs
-    r"|\s{2,32}|\n|[\x00-\x08\x0e-\x1f]",
+    r"|\s{2,32}|\n|[\x00-\x08\x0e-\x1f]"
+    r"|[\u0700-\u08ff\u0e80-\u0fff\u1200-\u177f]",  # scripts that vocabularies hardly cover
     re.ASCII,
 )
 
+# A tokenizer splits a word at pairs of letters that are rare in English and in code, as in Finnish
+# or in a random id. Each row gives first letters, and what may follow them. They were fitted to
+# o200k_base: docs/results.md has the data, and `tools/compare_tokens.py` checks a text.
+_RARE_PAIRS = (
+    (b"iz", b"ijru "),
+    (b"jkqz", b"chkmoprtv"),
+    (b"jkxyz", b"abghjkuvx"),
+    (b"kmtuvwx", b"jquvxz"),
+    (b"bdjqvxy", b"dfghnqrwxz"),
+    (b"bghmqsuvwxyz", b"bdfkvwz"),
+)
+_ROWS_OF_FIRST, _ROWS_OF_SECOND = (  # for each byte, a bit for each row that has it
+    bytes(
+        sum(1 << row for row, letters in enumerate(side) if byte in letters) for byte in range(256)
+    )
+    for side in zip(*_RARE_PAIRS)
+)
+
+
+def _rare_pairs(data: bytes) -> int:
+    """Count them with one AND of two long numbers, which is seven times as fast as a pattern."""
+    firsts = int.from_bytes(data[:-1].translate(_ROWS_OF_FIRST), "big")
+    seconds = int.from_bytes(data[1:].translate(_ROWS_OF_SECOND), "big")
+    return (firsts & seconds).bit_count()
+
 
 def estimate_tokens(text: str) -> int:
-    """Estimate a model's token count without a vocabulary, erring a little high.
+    """Estimate the count of OpenAI's tokenizer without a vocabulary, erring a little high.
 
     >>> estimate_tokens("We only use Python 3.11.")
     9
@@ -88,9 +114,8 @@ def estimate_tokens(text: str) -> int:
         pieces = sum(1 for _ in _TOKEN.finditer(text))
     else:
         pieces = len(_TOKEN.findall(text))
-    if text.isascii():
-        return pieces
-    return pieces + math.ceil(0.4 * (len(text.encode("utf-8", "surrogatepass")) - len(text)))
+    data = text.encode("utf-8", "surrogatepass")
+    return pieces + _rare_pairs(data) + math.ceil(0.4 * (len(data) - len(text)))
 
 
 def check_text(name: str, value: Any) -> None:
@@ -424,7 +449,7 @@ class MemoryEngine:
             self._turn = current_turn
             gone = self._expire(self._now())
             faded = len(gone)
-            while self._budget is not None and self._held_tokens > self._budget:
+            while self._is_over_budget():
                 item = self._items[self._victim()]
                 gone[item.mem_id] = item
                 self._remove(item)
@@ -528,7 +553,8 @@ class MemoryEngine:
     def load_dict(self, state: Mapping[str, Any]) -> None:
         """Replace what is held with a saved state of this policy and these settings.
 
-        Only `token_budget` may differ. This engine's own applies from the next `step`.
+        Only `token_budget` may differ. This engine's own applies from the next `step`, and pins
+        stay even if they now count for more than it.
         """
         if not isinstance(state, Mapping):
             raise TypeError(f"state must be a dict from to_dict, not {type(state).__name__}")
@@ -601,7 +627,6 @@ class MemoryEngine:
                 self.tokens(item)
                 if item._priority is None and not item.pinned:  # saved with no budget
                     item._priority = self.priority(item)
-            self._check_pins(sum(item._tokens or 0 for item in items if item.pinned))
         except BaseException:
             self.state = former
             raise
@@ -676,14 +701,19 @@ class MemoryEngine:
     def _fits(self, item: MemoryItem, old: MemoryItem | None) -> bool:
         if self._budget is None:
             return True
-        if item.pinned:
-            freed = self.tokens(old) if old and old.pinned else 0
-            self._check_pins(self._pinned_tokens - freed + self.tokens(item))
-        return self.tokens(item) <= self._budget
-
-    def _check_pins(self, tokens: int) -> None:
-        if self._budget is not None and tokens > self._budget:
+        if not item.pinned:
+            return self.tokens(item) <= self._budget
+        freed = self.tokens(old) if old and old.pinned else 0
+        tokens = self._pinned_tokens - freed + self.tokens(item)
+        if tokens > max(self._budget, self._pinned_tokens):
             raise ValueError(f"pinned items need {tokens} tokens; token_budget is {self._budget}")
+        return True
+
+    def _is_over_budget(self) -> bool:
+        """Whether an item has to leave. Pins that were loaded may alone exceed the budget."""
+        if self._budget is None:
+            return False
+        return self._held_tokens > self._budget and self._held_tokens > self._pinned_tokens
 
     def _set_pin(self, mem_id: str, pinned: bool) -> bool:
         with self._lock:
@@ -790,7 +820,7 @@ class MemoryEngine:
         self._queues[0].remove(item)
 
     def _victim(self) -> str:
-        """Name the next item to leave. There is one, because the pins fit the budget."""
+        """Name the next item to leave. There is one, because more is held than the pins."""
         return next(first[1] for queue in self._queues if (first := queue.first()))
 
     def _announce(self, gone: Iterable[MemoryItem], faded: int) -> None:
@@ -1323,7 +1353,7 @@ class _RecommendedEngine(WeightedAdmissionEngine):
 
     def _victim(self) -> str:
         faded, _, _, rules = self._queues
-        room = (self._budget or 0) - self._pinned_tokens
+        room = max(0, (self._budget or 0) - self._pinned_tokens)
         self._fade_what_is_due(room)
         weakest, rival = rules.first(), faded.first()
         if weakest and rules.tokens > self._RULES_SHARE * room:
@@ -2048,7 +2078,9 @@ _RULE_WORDS = _set("""always never only must not no don't use now from on actual
 
 _ABBREVIATIONS = r"\w [A-Z][a-z] Mrs Prof vs etc bzw ca approx incl".split()
 _FULL_STOP = r"\.(?<!^\d\d\.)" + "".join(rf"(?<!\b{word}\.)" for word in _ABBREVIATIONS)
-_SENTENCE_END = re.compile(rf"(?:{_FULL_STOP}|[!?])[*\"')]* |[。！？\n]", re.MULTILINE)
+_SENTENCE_END = re.compile(  # the lookahead only makes it faster
+    rf"(?=[.!?。！？\n])(?:(?:{_FULL_STOP}|[!?])[*\"')]* |[。！？\n])", re.MULTILINE
+)
 _PLAIN_CORRECTION = _Phrases(
     """actually|instead|no longer|any ?more|(?:fine|ok|okay|allowed) now|scratch that|i meant
     |never ?mind|make that|forget (?:that|the)|switch to|correction|second thought|stattdessen

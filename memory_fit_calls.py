@@ -1,6 +1,6 @@
 """Read a tool's call and its result: what kind of call it is, how it ended, and its one line.
 
-book_reservation(mia_3668, cabin=economy) -> error: not enough seats
+book_reservation(mia_3668, cabin=economy) -> returned: "Error: not enough seats"
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Literal, NamedTuple
 
 from memory_messages import Part, Result, arguments_parts, parsed
@@ -100,7 +100,7 @@ class Action:
     @property
     def gives_whole_file(self) -> bool:
         """Whether it reads or writes all of one file."""
-        if len(self.files) != 1 or self.outcome.failed:
+        if len(self.files) != 1 or self.seems_failed:
             return False
         if self.command:
             return bool(_CATS_FILE(self.command))
@@ -137,7 +137,24 @@ class Action:
             return Outcome(*told.groups())
         if self.result.is_refusal:
             return Outcome("refused by the user")
-        return _outcome_of(self, self.result.failed)
+        if self.command:
+            return _command_outcome(self, self.result.failed)
+        return _tool_outcome(self, self.result.failed)
+
+    @cached_property
+    def seems_refused(self) -> bool:
+        """A guess, by which the result lasts longer: it may hold the user's reason."""
+        if self.result is None or self.result.failed is False:
+            return False
+        return self.result.is_refusal or bool(_REFUSAL(self.output[:120]))
+
+    @cached_property
+    def seems_failed(self) -> bool:
+        """A guess where nothing flags it. It is for ranking, and no line states it."""
+        status, detail = self.outcome
+        if status != "returned":
+            return self.outcome.failed
+        return self.seems_refused or _opens_with_failure(detail.partition(': "')[2])
 
     @property
     def has_changed(self) -> bool:
@@ -366,7 +383,7 @@ def command_in(group: Group, place: int) -> str:
     return commands[0] if len(commands) == 1 else ""
 
 
-# ---- What a failure looks like, in a line or in a record -----------------------------------------
+# ---- What a failure looks like. This chooses the lines to quote, and claims nothing -------------
 
 _REPORT = re.compile(  # a line that reports one: by how it opens, or by a log's marker
     r"^\W{0,3}(?i:(?:\w+ )?(?:tool_use_error|error|exception|fatal|failed|failure|fehler|erreur"
@@ -382,6 +399,7 @@ _FAILURE_WORD = re.compile(  # a word for one, which a line may also use of some
     r"\b(?:(?<!no )(?<!\b0 )(?<!without )(?:errors?|fail(?:ed|ure))"
     r"|fatal|crash\w*|(?:oom)?killed|unhealthy|denied|declined|rejected|refused|invalid|unsuccessful"
     r"|insufficient|unauthori[sz]ed|forbidden|timed? ?out|unavailable|cannot|unable|could not"
+    r"|no (?:changes?|replacements?|such)|nothing (?:to|was)"
     r"|not (?:found|allowed|enough|available|permitted|possible|authenticated)|does not exist"
     r"|(?:was|were|has|have)(?: not|n't)|fehlgeschlagen|abgelehnt|échec|échoué|fall[óa]|fallid[oa]"
     r"|falhou|не удалось)\b(?![./_-]\w|[\"']?[:=] ?(?:null|none|false|0|\"\"|\[\]))|失败|失敗",
@@ -390,7 +408,6 @@ _FAILURE_WORD = re.compile(  # a word for one, which a line may also use of some
 _IS_SOURCE = re.compile(  # a line of a diff, a comment or a listing shows code, and no event
     r"[-+](?![-+])|\s*(?://|/\*|\* |# |\d+(?:→|\t))|[\w./-]+:\d+:\s*(?://|#|\t)"
 ).match
-_REASON_KEYS = ("message", "reason", "detail", "body", "stderr", "code", "status")
 _MOST_MATCHES, _MOST_SHAPES, _MOST_ALIKE = 100_000, 2000, 20
 
 
@@ -398,10 +415,8 @@ def _opens_with_failure(text: str) -> bool:
     return bool(_REPORT.match(text[:200].strip()))
 
 
-def _failure_word(text: str) -> str:
-    """The first word in a line that may speak of a failure, or nothing."""
-    found = _FAILURE_WORD.search(text)
-    return found[0] if found else ""
+def _sounds_failed(text: str) -> bool:
+    return _opens_with_failure(text) or bool(_FAILURE_WORD.search(text))
 
 
 def failures(text: str, in_doubt: bool = False) -> list[Span]:
@@ -423,119 +438,135 @@ def failures(text: str, in_doubt: bool = False) -> list[Span]:
     return [spans[0] for spans in rarest] + [span for spans in rarest for span in spans[1:]]
 
 
-def json_error(data: Any, is_read: bool) -> str | None:
-    """The error that an answer reports. A record that was read may have a status of its own."""
-    if not isinstance(data, dict) or (is_read and len(data) > 4):
-        return None
-    fields = _plain_keys(data)
-    error = fields.get("error") or fields.get("errors")
-    error = None if str(error).lower() in ("none", "null", "0", "false") else error
-    if not (error or _has_failed_status(fields, is_read)):
-        return None
-    error = error[0] if isinstance(error, list) else error
-    holder = _plain_keys(error) if isinstance(error, dict) else fields
-    reasons = (error, *map(holder.get, _REASON_KEYS))
-    return next((reason for reason in reasons if isinstance(reason, str) and reason), "")
-
-
-def _plain_keys(data: Mapping[Any, Any]) -> dict[str, Any]:
-    return {str(key).lower().replace("_", ""): value for key, value in data.items()}
-
-
-def _has_failed_status(fields: Mapping[str, Any], is_read: bool) -> bool:
-    if any(fields.get(key) is False for key in ("success", "ok")) or fields.get("iserror") is True:
-        return True
-    if str(fields.get("exitcode", fields.get("returncode")) or 0) != "0":
-        return True
-    for key in ("status", "statuscode", "result", "code"):
-        status = str(fields.get(key))[:20].lower()
-        is_http = re.fullmatch(r"[45]\d\d", status) and (key.startswith("status") or not is_read)
-        if (
-            is_http
-            or status == "error"
-            or (not is_read and _failure_word(status.replace("_", " ")))
-        ):
-            return True
-    return False
-
-
-# ---- How a call ended: by its flag or status where there is one, or else by its words ------------
+# ---- How a call ended: by a flag, an exit code or a runner's tally. All else is quoted -----------
 
 
 class Outcome(NamedTuple):
-    """The status is empty for a read that worked. With "ran" or "returned", nothing says so."""
+    """The status is empty for a read. With "ran" or "returned", nothing says whether it worked."""
 
     status: str
     detail: str = ""  # what follows the status on its line
 
     @property
     def failed(self) -> bool:
-        return self.status in ("error", "no change", "refused by the user", "interrupted")
+        return self.status in ("error", "refused by the user", "interrupted")
 
 
-_EXIT_CODE = re.compile(
-    r"(?:<returncode>|^\W{0,3}(?:\w+ ){0,4}exit(?:ed with)?[ _]?(?:code|status):? ?)(-?\d+)",
+_EXIT_CODE = re.compile(  # as a harness writes it, on a line of its own
+    r"^\W?(?:returncode>|(?:(?:the )?(?:command|process) (?:\w+ with |exited with )|exit[ _]?)"
+    r"(?:exit )?(?:code|status):? ?)(-?\d+)(?:</returncode>.*|\W*)$",
     re.IGNORECASE | re.MULTILINE,
-).search
-_SPEAKS_OF_SUCCESS = re.compile(
-    r"\b(?:success\w*|ok|done|wrote|written|sent|saved|created|updated|edited|added|deleted|removed"
-    r"|applied|completed|cancell?ed|booked|confirmed|imported)\b",
+)
+_COUNT = r"\d+ (?:tests? )?(?:pass|fail|error|skip|ignor|todo|total|pending|warning|xfail)[a-z]*"
+_IS_TALLY = re.compile(  # a whole line of a test runner's
+    rf"[\s=]*((?:tests?(?: \w+)?:? +(?:(?:ok|failed)\. )?)?{_COUNT}(?:[,;| ]+{_COUNT})*)"
+    r"(?:[ ,;]+(?:\d|in \d|\(\d).*)?",
     re.IGNORECASE,
-).search
-_UNDOES = re.compile(
-    r"\b(?:not|never|no|nothing|already|only|be|been unable|cannot|unable|if)\b|n't\b",
-    re.IGNORECASE,
-).search
-_NO_CHANGE = re.compile(
-    r"no (?:changes?|replacements?)\b|nothing (?:to|was)\b", re.IGNORECASE
-).match
+).fullmatch
 _REFUSAL = re.compile(
     r"\W*(?:\w+[:>] ?)?(?:(?:the )?(?:user|human|operator) (?:has )?(?:rejected|refused|denied"
     r"|declined|doesn't want|did not (?:approve|allow)|said no)|tool \w+ was not approved"
     r"|(?:\S+ ){0,6}(?:rejected|refused|denied|declined) by (?:the )?(?:user|human|operator))",
     re.IGNORECASE,
 ).match
-_WAS_STOPPED = re.compile(
-    r"^\W{0,3}(?:(?:the )?(?:command|process|request|run|execution|operation) (?:was )?)?"
-    r"(?:aborted|interrupted|killed|terminated|timed out)\b[^\n]{0,60}\s*\Z",
-    re.IGNORECASE | re.MULTILINE,
+_GIVES_HANDLE = re.compile(  # a link, a hash or a job's id
+    r"https?://|\b(?=[a-f]*\d)[\da-f]{7,40}\b|(?i:\b(?:id|pid|job|session)\W{1,3}[\w-]{0,40}\d)"
 ).search
-_HANDLE = re.compile(
-    r"\b(?:running|started|launched|queued)\b[^\n]{0,60}?(?:\b|_)(?:id|pid|job|session)\W{1,3}"
-    r"([\w-]{0,40}\d[\w-]{0,40})",
-    re.IGNORECASE,
-).search
-_TALLY = re.compile(r"\b\d+ (?:tests? )?(?:pass(?:ed|ing)|fail(?:ed|ing|ures?)|errors?)\b").findall
-_GIVES_HANDLE = re.compile(r"https?://|\b(?=[a-f]*\d)[\da-f]{7,40}\b").search  # a link, a hash
 _TOLD = re.compile(r"\[… #\d+ omitted …\]\n.*?\) -> ([a-z ]+)([^\[\]\n]{0,200})").match
 _IS_ID = re.compile(r"(?a)(?:\w{1,30}(?:_id|Id|ID)|id)=(?:[^\W_]{1,36}(?:[_-]|$)){1,5}").fullmatch
-_COMPLAINS = re.compile(r"[a-z]+: .{0,200}(?:No such|denied|not found|cannot).{0,200}\s*").fullmatch
-_IS_WRAPPING = re.compile(r"\s*(?:<.*>|\[[^\]]*\])\s*").fullmatch
-_EDGE_CHARS = 300  # a result's verdict stands at its start or its end
-_BRACKETS = str.maketrans("[]", "()")
+_IS_WRAPPING = re.compile(r"\s*(?:</?\w+>|\[[^\]]*\])\s*").fullmatch
+_VERDICT_KEYS = ("status", "result", "message", "reason", "detail", "body", "stderr", "code")
+_EDGE_CHARS = 300  # a harness's own lines stand at the start or the end of a result
+_CLOSING_LINES = 6
+_BRACKETS = str.maketrans('[]"', "()'")
 
 
-def _outcome_of(action: Action, flag: bool | None) -> Outcome:
+def _command_outcome(action: Action, flag: bool | None) -> Outcome:
     """`flag` is the result's own word on whether it failed."""
-    text, is_read = action.output, action.kind in ("read", "instructions")
-    if flag is not False and len(text) < 2000 and _REFUSAL(text[:120]):
-        return Outcome("refused by the user")
-    if not (flag or is_read) and (handle := _HANDLE(text[:_EDGE_CHARS])):
-        return Outcome("started", f", id {handle[1]}")
-    if action.command:
-        is_secret = len(text.split(maxsplit=1)) == 1 and is_secret_name(action.head)
-        return _of_command("" if is_secret else text, is_read, flag)
-    data = action.data
-    text = text if data else _unwrapped(text)[0]
-    reported = json_error(data, is_read)
-    if flag or (flag is None and reported is not None):
-        return _error(reported or _telling_line(text))
-    if is_read or action.kind == "keep":
-        is_content = flag is False or data is not None or len(text) > 600 or text.count("\n") > 2
-        has_failed = not is_content and _opens_with_failure(text)
-        return _error(_telling_line(text)) if has_failed else Outcome("")
-    outcome = _of_change(action.tool, text, data, flag)
-    return Outcome("ok", _new_id(action)) if outcome == ("ok", "") else outcome
+    text = action.output
+    exited = _EXIT_CODE.search(text, 0, _EDGE_CHARS)
+    exited = exited or _EXIT_CODE.search(text, max(0, len(text) - _EDGE_CHARS))
+    code = f", exit {exited[1]}" if exited and exited[1] != "0" else ""
+    is_read = action.kind in ("read", "instructions")
+    if is_read and not (code or flag):
+        return _read_outcome(text)
+    lines = _own_lines(text)
+    if len(text.split(maxsplit=1)) == 1 and is_secret_name(action.head):
+        lines = []
+    if is_read and code and not lines:  # as a search ends that finds nothing
+        return Outcome("ran", code)
+    if code or flag:
+        return Outcome("error", code + _tally(lines) + _quoted(lines, _failure_among(lines)))
+    status = "ok" if exited or flag is False else "ran"
+    return Outcome(status, _tally(lines) or _quoted(lines, _verdict_among(lines)))
+
+
+def _tool_outcome(action: Action, flag: bool | None) -> Outcome:
+    is_read = action.kind in ("read", "instructions", "keep", "latest")
+    if action.data is not None:
+        return _json_outcome(action, flag, is_read)
+    text = _unwrapped(action.output)[0]
+    if is_read and not flag:
+        return _read_outcome(text)
+    for path in action.files[:1]:  # the line has it already
+        text = re.sub(rf"(?<![\w/.]){re.escape(path)}(?![\w/])", "…", text, count=1)
+    lines = _own_lines(text)
+    if flag:
+        return Outcome("error", _quoted(lines, _failure_among(lines)))
+    if _sounds_failed("".join(lines[:1])[:_QUOTE_CHARS]):
+        return Outcome("returned" if flag is None else "ok", _quoted(lines, _first_among(lines)))
+    if flag is False:
+        return Outcome("ok")
+    return Outcome("returned", _quoted(lines, 0, _ARGUMENT_CHARS))
+
+
+def _read_outcome(text: str) -> Outcome:
+    """A short answer may be a complaint in place of the content."""
+    if len(text) > 2 * _EDGE_CHARS or text.count("\n") > 2 or not _sounds_failed(text):
+        return Outcome("")
+    lines = _own_lines(text)
+    return Outcome("returned", _quoted(lines, _first_among(lines)))
+
+
+def _json_outcome(action: Action, flag: bool | None, is_read: bool) -> Outcome:
+    fields = _plain_keys(action.data)
+    if flag is None and not (is_read and len(fields) > 4):  # a record has a status of its own
+        flag = json_flag(action.data)
+    if is_read and not flag:
+        return Outcome("")
+    status = "returned" if flag is None else "error" if flag else "ok"
+    error = fields.get("error") or fields.get("errors")
+    error = error[0] if error and isinstance(error, list) else error
+    if flag and isinstance(error, str):
+        return Outcome(status, _quoted([error], 0))
+    holder = _plain_keys(error) if flag and isinstance(error, dict) else fields
+    verdicts = [
+        f", {key}={_value(value)}"
+        for key, value in holder.items()
+        if (key in _VERDICT_KEYS and isinstance(value, str)) or (value is False and key.isalpha())
+    ]
+    return Outcome(status, _new_id(action) + "".join(verdicts[:2]))
+
+
+def json_flag(data: Any) -> bool | None:
+    """Whether an answer failed, by the fields in which APIs and harnesses flag that."""
+    fields = _plain_keys(data)
+    error = fields.get("error") or fields.get("errors") or fields.get("iserror")
+    if error and str(error).lower() not in ("none", "null", "0", "false"):
+        return True
+    for key in ("success", "ok"):
+        if isinstance(fields.get(key), bool):
+            return not fields[key]
+    code = fields.get("exitcode", fields.get("returncode"))
+    if code is not None:
+        return str(code) != "0"
+    status = str(fields.get("statuscode", fields.get("status")))
+    return True if re.fullmatch(r"[45]\d\d|error", status) else None
+
+
+def _plain_keys(data: Any) -> dict[str, Any]:
+    items = data.items() if isinstance(data, dict) else ()
+    return {str(key).lower().replace("_", ""): value for key, value in items}
 
 
 def _new_id(action: Action) -> str:
@@ -543,71 +574,6 @@ def _new_id(action: Action) -> str:
     fields = islice(action.data.items(), 1) if isinstance(action.data, dict) else ()
     new = (f"{key}={value}" for key, value in fields if value not in action.texts.values())
     return "".join(f", {field}" for field in new if _IS_ID(field) and not is_secret_name(field))
-
-
-def _of_command(text: str, is_read: bool, flag: bool | None) -> Outcome:
-    exited = _EXIT_CODE(text[:_EDGE_CHARS]) or _EXIT_CODE(text[-_EDGE_CHARS:])
-    tally = "" if is_read else _tally(text)
-    if exited and exited[1] != "0":
-        line = _telling_line(text)
-        if is_read and not line:  # as a search ends that finds nothing
-            return Outcome("ran", f", exit {exited[1]}")
-        return _error(line, f", exit {exited[1]}{tally}")
-    if stopped := not exited and _WAS_STOPPED(text[-_EDGE_CHARS:]):
-        return Outcome("interrupted", f": {_quotable(stopped[0])}")
-    if flag:
-        return _error(_telling_line(text), tally)
-    if is_read:
-        return _error(text) if flag is None and not exited and _COMPLAINS(text) else Outcome("")
-    status = "ok" if exited or flag is False else "ran"
-    if failures(text[-_COMMAND_CHARS:]):
-        return Outcome(status, tally + _printed(_telling_line(text)))
-    lines = _own_lines(text[-_COMMAND_CHARS:])
-    verdict = next(filter(_GIVES_HANDLE, lines), lines[-1] if lines else "")
-    return Outcome(status, tally or _printed(verdict))
-
-
-def _tally(text: str) -> str:
-    """How many tests passed and failed, by the last line that counts any."""
-    lines = map(_TALLY, reversed(text[-_COMMAND_CHARS:].splitlines()))
-    counts = (counts for counts in lines if any(count[0] != "0" for count in counts))
-    return "".join(f", {count}" for count in next(counts, ())[:4])
-
-
-def _own_lines(text: str) -> list[str]:
-    """The lines that a program printed, without those that a harness puts around them."""
-    lines = (line for line in text.splitlines() if re.search(r"\w\w", line))
-    return [line for line in lines if not (_EXIT_CODE(line) or _IS_WRAPPING(line))]
-
-
-def _of_change(tool: str, text: str, data: Any, flag: bool | None) -> Outcome:
-    """A change is "ok" only on some evidence."""
-    opening = text[:200].strip().partition("\n")[0]
-    if data is None and _opens_with_failure(opening):
-        line = _telling_line(text)
-        return _error(line) if flag is None else Outcome("ok", _printed(line))
-    if _NO_CHANGE(opening):
-        return Outcome("no change")
-    if flag is False:
-        return Outcome("ok")
-    if data is None:
-        return _worded(tool, opening, text)
-    fields = data if isinstance(data, dict) else {}
-    words = str(fields.get("message") or fields.get("detail") or "")[:200]
-    if _worded(tool, words, words).failed:
-        return _error(words)
-    return Outcome("returned" if next(iter(fields.values()), None) is False else "ok")
-
-
-def _worded(tool: str, opening: str, text: str) -> Outcome:
-    """What a line of prose says of a change. If it says both or neither, we say neither."""
-    own = re.sub(r"(?<!\w)([\"'`]).*?\1(?!\w)", "", opening)  # what it quotes is not its verdict
-    worked = bool(_SPEAKS_OF_SUCCESS(own)) and not _UNDOES(own)
-    word = _failure_word(own).lower()
-    failed = bool(word) and word[:5] not in tool  # decline_invite may well say "declined"
-    if worked != failed:
-        return Outcome("ok") if worked else _error(_telling_line(text) or opening)
-    return Outcome("returned")
 
 
 def _unwrapped(text: str) -> tuple[str, Any]:
@@ -622,31 +588,72 @@ def _unwrapped(text: str) -> tuple[str, Any]:
     return (inner, parsed(inner)) if isinstance(inner, str) else (text, data)
 
 
-def _telling_line(text: str) -> str:
-    """The line of a failed call's output that best says why."""
-    ending = text[-SCAN_LIMIT:]
-    if "Traceback (" in ending:
-        raised = re.findall(r"^[\w.]+(?:Error|Exception)\b.*", ending, re.MULTILINE)
-        return raised[-1] if raised else ""
-    lines = [line for line in text[:2000].splitlines() if len(line.strip(" :")) > 5]
-    if lines and _opens_with_failure(text):
-        return lines[0]
-    if spans := failures(ending):
-        return ending[slice(*spans[0])]
-    plain = _own_lines(text[:2000])
-    return next(filter(_failure_word, plain), plain[-1] if len(plain) in (1, 2) else "")
+def _own_lines(text: str) -> list[str]:
+    """The lines that a tool wrote, without blank ones and those that a harness puts around them."""
+    lines = list(filter(str.strip, text.splitlines()))
+    for end in (0, -1):
+        while lines and (_EXIT_CODE.match(lines[end]) or _IS_WRAPPING(lines[end])):
+            del lines[end]
+    return lines
 
 
-def _quotable(text: str) -> str:
-    """One short line of a tool's. It has no brackets, so it cannot close our note."""
+def _tally(lines: Sequence[str]) -> str:
+    """The counts with which a test runner closes. After several runs, none speaks for all."""
+    closing = max(0, len(lines) - _CLOSING_LINES)
+    counts = [found[1] for line in lines[closing:] if (found := _IS_TALLY(line[:_QUOTE_CHARS]))]
+    shapes = {re.sub(r"\d+", "", count) for count in counts}
+    earlier = (line for line in lines[:closing] if "pass" in line or "fail" in line)
+    if len(shapes) < len(counts) or (counts and any(_IS_TALLY(x[:_QUOTE_CHARS]) for x in earlier)):
+        return ""
+    return "".join(f", {one_line(count)}" for count in counts)
+
+
+def _first_among(lines: Sequence[str]) -> int:
+    """The first line, unless it is a mere heading such as "ERROR:"."""
+    return int(len(lines) > 1 and len(lines[0].strip(" :")) <= len("error"))
+
+
+def _failure_among(lines: Sequence[str]) -> int:
+    """The line of a failed call that seems to say why."""
+    text = "\n".join(lines)
+    if "Traceback (" in text:
+        raised = [k for k, line in enumerate(lines) if re.match(r"[\w.]+(Error|Exception)\b", line)]
+        return raised[-1] if raised else len(lines) - 1
+    if _opens_with_failure(text):
+        return _first_among(lines)
+    start = max(0, len(text) - SCAN_LIMIT)
+    spans = failures(text[start:]) or failures(text[start:], in_doubt=True)
+    return text.count("\n", 0, start + spans[0][0]) if spans else len(lines) - 1
+
+
+def _verdict_among(lines: Sequence[str]) -> int:
+    """A failure among the closing lines, or else the last line with a handle, or else the last."""
+    newest = range(len(lines) - 1, -1, -1)
+    closing = (k for k in newest[:_CLOSING_LINES] if failures(lines[k][:_EDGE_CHARS]))
+    handles = (k for k in newest[: 4 * _CLOSING_LINES] if _GIVES_HANDLE(lines[k][:_EDGE_CHARS]))
+    return next(chain(closing, handles), len(lines) - 1)
+
+
+def _quoted(lines: Sequence[str], place: int, chars: int = _QUOTE_CHARS) -> str:
+    """One line of a result. If there are more, it says so."""
+    text = _quotable(lines[place], chars) if lines else ""
+    if not text:
+        return ""
+    if len(lines) == 1:
+        return f': "{text}"'
+    if place in (0, len(lines) - 1):
+        return f', {"last" if place else "first"} of {len(lines)} lines: "{text}"'
+    return f', line {place + 1} of {len(lines)}: "{text}"'
+
+
+def _value(value: str | bool) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    text = _quotable(value, _QUOTE_CHARS)
+    return text if text.isalnum() else f'"{text}"'
+
+
+def _quotable(text: str, chars: int) -> str:
+    """One short line of a tool's. With no brackets or quotation marks, it cannot close ours."""
     line = one_line(re.sub(r"</?(?:\w*error|output|stderr|returncode)>", " ", text[:1000]))
-    return clip(line.translate(_BRACKETS), _QUOTE_CHARS)
-
-
-def _error(text: str, detail: str = "") -> Outcome:
-    line = re.sub(r"^\W*error\b[\s:!-]*", "", _quotable(text), flags=re.IGNORECASE)
-    return Outcome("error", f"{detail}: {line}" if line else detail)
-
-
-def _printed(line: str) -> str:
-    return f', printed "{_quotable(line)}"' if line else ""
+    return clip(line.translate(_BRACKETS), chars)

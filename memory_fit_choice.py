@@ -1,14 +1,14 @@
 """Choose what a compaction shows, on one forgetting curve.
 
-Each of the three policies answers one question about a piece, and nothing else decides:
+Each of three policies answers one question about a piece:
 
     admission     What kind of thing is it?             its stability, from the table below
     Ebbinghaus    How long since it was said or used?   its age, in steps
     palimpsest    What has been written over it?        the later pieces that cover it
 
 After the few things that must be there, one sort by `fading` fills the room. A piece comes only
-with those that it needs. docs/fit.md says how the numbers were set, and `tools/tune_fit.py` tries
-others.
+with those that it needs, and a faded result does not come at all. docs/results.md says what each
+policy is worth, and `tools/tune_fit.py` tries other numbers.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from memory_engine import has_question, is_correction, is_question
-from memory_fit_pieces import RUN_CHARS, Piece, Step
+from memory_fit_pieces import CHANGES, RUN_CHARS, Piece, Step
 from memory_fit_writing import Form, in_place, repeated
 from memory_messages import MESSAGE_TOKENS, Entry, common_length, size
 from memory_ranking import Index, Ranking
@@ -43,18 +43,25 @@ STABILITY = {
     "asked": Stability(500_000, "asked about"),
     "user": Stability(32_000, "the user's words"),
     "change": Stability(16_000, "a change"),
-    "request": Stability(8000, "the user's words"),
-    "instructions": Stability(1500, "instructions"),
+    "reply": Stability(3000, "the model's words"),
+    "record": Stability(2000, "a record"),
+    "remark": Stability(2000, "the model's words"),
+    "task": Stability(2000, "original task"),
+    "refusal": Stability(2000, "the user's words"),
+    "edit": Stability(1500, "a change"),
     "repeat": Stability(1500, "the user's words"),
-    "record": Stability(1500, "a record"),
-    "list": Stability(400, "the latest list"),
-    "reply": Stability(400, "the model's words"),
+    "material": Stability(400, "part of a long message"),
+    "instructions": Stability(400, "instructions"),
     "report": Stability(400, "cannot be fetched again"),
-    "command": Stability(200, "a command"),
-    "aside": Stability(30, "the model's words"),
+    "list": Stability(400, "the latest list"),
+    "aside": Stability(150, "the model's words"),
+    "command": Stability(150, "a command"),
     "read": Stability(14, "a read"),
     "step": Stability(14, "recent"),
+    "paste": Stability(14, "part of a long message"),
 }
+FADED = 7.0  # a result or a paste that has faded further is left out, even if there is room
+NEWEST = 5  # but for those of so many of the newest steps
 LATER = 0.25  # each further piece of one text fades so much faster
 COVERED = 20.0  # and each piece that covers it
 USED = 4.0  # a record that has been used is so many times as stable
@@ -72,6 +79,7 @@ LIKENESS = 0.3  # the share of its rare words that a later statement has, if it 
 COVERAGE = 0.2  # of a question's words, that something earlier must match
 MATCHES = 40  # that count as asked about. The second is twice as old as the best, and so on
 
+_LEAST_RECORD_TOKENS = 16_000  # that are always cut, since an old record may be in use
 _PATIENCE = 50  # pieces that do not fit, before the room counts as full
 _COMMON_WORD = 25  # a word that more of the later messages have points to no revision
 _QUERY_CHARS = 2000
@@ -105,26 +113,39 @@ class History:
         """The last step before `k` that is not a system message, or -1."""
         return next((j for j in range(k - 1, -1, -1) if self.steps[j].group.role != "system"), -1)
 
-    def faded(self) -> dict[Piece, float]:
+    def faded(self, room: int) -> dict[Piece, float]:
         """How far each piece has faded. Newest first, so that only later uses and covers count."""
         faded: dict[Piece, float] = {}
         used: dict[str, int] = {}
         written: defaultdict[Hashable, list[Piece]] = defaultdict(list)
-        for k in range(self.last, -1, -1):
-            step, age = self.steps[k], self.last - k + 1
-            for piece in step.pieces if self.openers[k] >= 0 else ():
+        for k, pieces in self._pieces(room):
+            age = self.last - k + 1
+            for piece in pieces:
                 layers = max((written.get(slot, ()) for slot in piece.slots), key=len, default=())
                 if layers:
                     self.covers[piece] = layers[0]
                 since = _since(piece, age, [used[name] for name in piece.names if name in used])
                 kind = _covered_kind(piece, layers[0]) if layers else piece.kind
+                if kind == "material" and k in self.requests[:1]:
+                    kind = "task"
                 faded[piece] = fading(kind, since, _weight(piece), piece.place, len(layers))
-            for piece in step.pieces:
+            for piece in pieces:
                 for slot in piece.writes:
                     written[slot].append(piece)
-            for name in step.uses:
+            for name in self.steps[k].uses:
                 used.setdefault(name, age)
         return faded
+
+    def _pieces(self, room: float) -> Iterator[tuple[int, list[Piece]]]:
+        """Each step's, newest first. No older record is cut once newer ones would fill the room."""
+        room = max(room, _LEAST_RECORD_TOKENS)
+        for k in range(self.last, -1, -1):
+            if self.openers[k] < 0:
+                return
+            step = self.steps[k]
+            records = [piece for each in step.listings if room > 0 for piece in each.records]
+            room -= sum(map(_weight, records))
+            yield k, step.pieces + records
 
     # What a piece needs.
 
@@ -178,7 +199,7 @@ class History:
         runs = self.steps[before].runs if before >= 0 and len(words) < ANSWER_CHARS else []
         questions = [run for run in runs[-2:] if has_question(run.text)]
         if _ANSWERS(words):
-            lists = [run for run in runs if run.kind == "reply" and _HAS_LIST(run.text)]
+            lists = [run for run in runs if run.kind != "aside" and _HAS_LIST(run.text)]
             return lists + (questions or runs)[-1:]
         return questions[-1:] if len(self.steps[k].terms) <= 2 else []
 
@@ -187,7 +208,7 @@ class History:
         turn = self.steps[k + 1 : bisect(self.openers, k)]
         if bisect(self.openers, k) == len(self.steps) or not turn:
             return []
-        lines = [each.line for step in turn for each in step.listings if each.line.kind == "change"]
+        lines = [each.line for step in turn for each in step.listings if each.line.kind in CHANGES]
         reply = turn[-1].runs if turn[-1].group.is_reply or turn[-1].group.stored else []
         only_asks = has_question(self.steps[k].group.words) and not lines
         is_open = only_asks or not reply or has_question(reply[-1].text)
@@ -204,10 +225,12 @@ class History:
             holders = self._holders[term]
             if len(later := holders[bisect(holders, k) :]) <= _COMMON_WORD:
                 for j in later:
-                    shared[j] += self._rarity(term)
+                    shared[j] += self._rarity[term]
         states = (j for j in shared if not is_question(self.steps[j].group.words))
         best = max(states, key=lambda j: (round(shared[j], 6), j), default=None)
-        if best is not None and shared[best] >= LIKENESS * sum(map(self._rarity, terms)):
+        if best is not None and shared[best] >= LIKENESS * sum(
+            self._rarity[term] for term in terms
+        ):
             found.append(best)
         return found
 
@@ -219,8 +242,9 @@ class History:
                 holders[term].append(k)
         return holders
 
-    def _rarity(self, term: str) -> float:
-        return rarity(len(self._holders[term]), len(self.requests))
+    @cached_property
+    def _rarity(self) -> dict[str, float]:
+        return {term: rarity(len(held), len(self.requests)) for term, held in self._holders.items()}
 
     @cached_property
     def _changes(self) -> dict[str, list[tuple[int, str]]]:
@@ -273,7 +297,10 @@ def _weight(piece: Piece) -> float:
     """Its tokens, without asking the counter."""
     if piece.shape == "whole":
         return piece.step.tokens
-    return MESSAGE_TOKENS + len(piece.text) / _CHARS_PER_TOKEN
+    chars = len(piece.text)
+    if piece.shape == "passage":  # it is shown with its call
+        chars += piece.step.argument_chars
+    return MESSAGE_TOKENS + chars / _CHARS_PER_TOKEN
 
 
 # ---- What a request asks about -----------------------------------------------------------------
@@ -399,7 +426,10 @@ class Draft:
             return False
         for piece in pieces:
             why = reason if piece.step is first.step else "goes with a message that stays"
-            self.reasons.setdefault(self.history.numbers[piece.step], why)
+            k = self.history.numbers[piece.step]
+            replaces_line = piece.shape == "whole" and piece.step.actions and k not in self.required
+            if replaces_line or k not in self.reasons:
+                self.reasons[k] = why
         if pieces:
             self._used += int(tokens)
             self._taken.append((pieces, int(tokens)))
@@ -430,7 +460,7 @@ def compact(history: History, max_tokens: int, limit: int, asked: list[Piece]) -
     draft = _essentials(history, max_tokens)
     if not draft.marks_gaps:  # with no room for a note, anything more could be misread
         return draft
-    ranks = {p: (faded, STABILITY[p.kind].reason) for p, faded in history.faded().items()}
+    ranks = {p: (faded, STABILITY[p.kind].reason) for p, faded in history.faded(limit).items()}
     for place, piece in enumerate(asked, 1):
         age = place * (history.last - history.openers[history.last] + 1)
         kind = "report" if piece.kind in ("step", "read", "record", "aside") else "asked"
@@ -441,8 +471,17 @@ def compact(history: History, max_tokens: int, limit: int, asked: list[Piece]) -
     for k in (k for k in draft.required if history.steps[k].group.role != "system"):
         for piece in history.needs(history.steps[k].frame):
             ranks[piece] = (0.0, "goes with a message that stays")
-    draft.fill([(piece, ranks[piece][1]) for piece in sorted(ranks, key=ranks.__getitem__)], limit)
+    lasting = (piece for piece in ranks if not _has_faded(history, piece, ranks[piece][0]))
+    draft.fill(
+        [(piece, ranks[piece][1]) for piece in sorted(lasting, key=ranks.__getitem__)], limit
+    )
     return draft
+
+
+def _has_faded(history: History, piece: Piece, faded: float) -> bool:
+    """An old result would cost on every call, and hardly be used."""
+    is_output = piece.kind in ("step", "paste")
+    return is_output and faded > FADED and history.last - history.numbers[piece.step] >= NEWEST
 
 
 class Repetition(Draft):
@@ -490,10 +529,6 @@ def _essentials(history: History, max_tokens: int) -> Draft:
     required = {k: why for k, why in _required(history).items() if k not in fixed}
     taken = sum(size(steps[k].entries) for k in fixed)
     room = max(1, max_tokens - taken - sum(steps[k].fixed_tokens for k in required))
-    parts = (part for k in required for entry in steps[k].entries for part in entry.parts)
-    encrypted = sum(p.hidden_tokens for p in parts if p.kind not in ("media", "lasting"))
-    # What is encrypted cannot be cut, and a guess at its size is no ground to refuse.
-    allowed = max_tokens + (encrypted if encrypted > room / 2 else 0)
     draft = Draft(history)
     draft.reasons, draft.required = fixed | required, {k: steps[k].entries for k in fixed}
     for draft.marks_gaps in (True, False):
@@ -501,7 +536,7 @@ def _essentials(history: History, max_tokens: int) -> Draft:
         while True:
             for k, tokens in sizes.items():
                 draft.required[k] = steps[k].within(tokens + steps[k].fixed_tokens)
-            if (excess := draft.measure() - allowed) <= 0:
+            if (excess := draft.measure() - max_tokens) <= 0:
                 return draft
             if not any(sizes.values()):
                 break
@@ -510,9 +545,12 @@ def _essentials(history: History, max_tokens: int) -> Draft:
                 excess = max(excess, sizes[largest] - int(WHOLE * room))  # it is cut anyway
             sizes[largest] -= min(sizes[largest], max(min(excess, sizes[largest] * 3 // 4), least))
             least *= 2
+    parts = (part for entry in draft.entries for part in entry.parts if part.kind != "media")
+    encrypted = sum(part.hidden_tokens for part in parts)
+    cause = f" (about {encrypted} are encrypted, and cannot be cut)" if encrypted else ""
     raise NoRoom(
-        f"the messages that must stay need {size(draft.entries)} tokens even when shortened, and "
-        f"max_tokens is {allowed}"
+        f"the messages that must stay need {size(draft.entries)} tokens even when shortened"
+        f"{cause}, and max_tokens is {max_tokens}"
     )
 
 

@@ -6,15 +6,16 @@ It depends on that group alone, so it is cached, and each part is worked out whe
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Container, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from itertools import groupby, islice
+from collections.abc import Collection, Container, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import compress, groupby
 from typing import Any, Literal
 
 from memory_engine import has_question, is_rule, sentences
 from memory_fit_calls import FENCE, Action, actions_in, command_in, failures
 from memory_fit_recall import RECALL_TOOL
+from memory_fit_records import names_in, records_in
 from memory_fit_writing import (
     LEFT_OUT,
     MARK_CHARS,
@@ -26,17 +27,17 @@ from memory_fit_writing import (
     stored_count,
     stored_lines,
 )
-from memory_messages import Entry, Number, Part, size
+from memory_messages import Entry, Part, size
 from memory_messages_groups import Group, repaired, split_thinking
 from memory_ranking import Passage, passages
 from memory_search import terms_of
 from memory_text import (
+    LONG_LINE,
     SCAN_LIMIT,
     Span,
-    clip,
+    are_prose,
     is_code,
-    is_secret_field,
-    is_secret_name,
+    leads_in,
     masked,
     one_line,
     paragraphs,
@@ -45,19 +46,15 @@ from memory_text import (
 __all__: list[str] = []  # for the library's own use
 
 RUN_CHARS = 500  # paragraphs within so many stay or go together
-RECORD_CHARS = 350  # a longer one is split into the records within it
 ASIDE_CHARS = 90  # a shorter remark beside a call mostly announces it
+TYPED_CHARS = 2000  # a message with more prose than this was not all typed for the occasion
 
+CHANGES = ("change", "edit")
+_RULE_DILUTION = 10  # a rule in material fades as if so many pieces came before it, for each rule
 _MOST_EXCERPTS = 8  # that are kept of one group
-_MOST_RECORDS = 100  # of one result
-
-# What picks one thing out: a word with a digit in it, a file's name, or a code in capitals.
-_NAMES = re.compile(
-    r"(?<![\w.-])(?:(?=[\w-]{0,40}?(?:\d|\.[a-z]))[\w-][\w.-]{2,60}\w|[A-Z]{5,8}\b)"
-).findall
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Piece:
     """Something of a step's that can be shown.
 
@@ -78,13 +75,16 @@ class Piece:
     writes: Sequence[Hashable] = ()
     spot: Spot = (0, ())
     span: Span = (0, 0)
+    _tokens: int | None = field(default=None, init=False)
 
-    @cached_property
+    @property
     def tokens(self) -> int:
         """About what it adds to a prompt."""
-        if self.shape in ("whole", "frame"):
-            return size(self.step.form({self}).entries)
-        return self.step.settings.meter.count(f"#100 {self.text}\n")
+        if self._tokens is None and self.shape in ("whole", "frame"):
+            self._tokens = size(self.step.form({self}).entries)
+        elif self._tokens is None:
+            self._tokens = self.step.settings.meter.count(f"#100 {self.text}\n")
+        return self._tokens
 
 
 @dataclass
@@ -99,9 +99,10 @@ class Quote:
     def opening(self) -> Piece:
         """Its first sentence, which is enough to show that a request was answered."""
         run = self.runs[0]
-        ends = [end for _, end in sentences(run.text) if end >= MARK_CHARS // 2]
-        is_long = ends and len(run.text) - ends[0] > RUN_CHARS // 3
-        return Piece(run.step, run.kind, "line", run.text[: ends[0]]) if is_long else run
+        openings = (run.text[:end] for _, end in sentences(run.text) if end >= MARK_CHARS // 2)
+        text = next((text for text in openings if not leads_in(text)), run.text)
+        is_short = len(run.text) - len(text) <= RUN_CHARS // 3
+        return run if is_short else Piece(run.step, run.kind, "line", text)
 
     def row(self, chosen: Container[Piece]) -> Row:
         is_begun = self.runs[0] not in chosen and self.opening in chosen
@@ -117,16 +118,32 @@ class Listing:
 
     ref: int
     line: Piece
-    records: list[Piece]
     action: Action | None = None  # None if it stood in a stored note
 
-    def row(self, chosen: Container[Piece]) -> Row:
+    @cached_property
+    def records(self) -> list[Piece]:
+        if not self.action:
+            return []
+        owner = self.action.subjects[0] if self.action.subjects else self.action.head
+        owned = names_in(owner) if self.action.subjects else []
+        records = []
+        for path, text in records_in(self.action):
+            record = Piece(self.line.step, "record", "line", needs=[self.line])
+            record.text = masked(f"{path}: {text}" if path else text)
+            record.names = owned + names_in(text)
+            record.slots = record.writes = [(owner, path or text.partition("=")[0])]
+            records.append(record)
+        return records
+
+    def row(self, chosen: Collection[Piece]) -> Row:
+        has_records = any(self.line in piece.needs for piece in chosen)
+        if not (self.action and has_records):
+            return Row(self.ref, self.line.text, self.action and self.action.arguments)
         records = [record.text for record in self.records if record in chosen]
-        if 0 < len(records) < len(self.records):
+        if len(records) < len(self.records):
             records[-1] += f" {LEFT_OUT}"
-        is_read = self.action and not self.action.outcome.status
-        opening = f"{self.line.text}{': ' if is_read else chr(10)}" if records else self.line.text
-        return Row(self.ref, opening + "\n".join(records), self.action and self.action.arguments)
+        opening = f"{self.line.text}\n" if self.action.outcome.status else f"{self.line.text}: "
+        return Row(self.ref, opening + "\n".join(records), self.action.arguments)
 
 
 class Step:
@@ -169,10 +186,14 @@ class Step:
         return terms_of(self.group.words[:SCAN_LIMIT])
 
     @cached_property
+    def argument_chars(self) -> int:
+        return sum(len(part.text) for _, part in self._parts() if part.kind == "arguments")
+
+    @cached_property
     def uses(self) -> list[str]:
         """The names in its calls and its words."""
         texts = [self.group.text("said")[:SCAN_LIMIT], *(action.head for action in self.actions)]
-        return _NAMES("\n".join(texts))
+        return names_in("\n".join(texts))
 
     # ---- As messages ---------------------------------------------------------------------------
 
@@ -212,21 +233,22 @@ class Step:
             return Form(self.group, self.entries)
         if "frame" in shapes:
             return Form(self.group, self._framed(chosen))
-        quoted = (
-            q for q in self.quotes if chosen and any(p in chosen for p in (*q.runs, q.opening))
-        )
+        quoted = (q for q in self.quotes if any(p in chosen for p in (*q.runs, q.opening)))
         rows = [quote.row(chosen) for quote in quoted]
         rows += [listing.row(chosen) for listing in self.listings if listing.line in chosen]
+        return self._in_note(sorted(rows, key=lambda row: row.ref), chosen)
+
+    def _in_note(self, rows: list[Row], chosen: Collection[Piece]) -> Form:
         changes = sum(each.line not in chosen for each in self.listings if _is_change(each))
         requests = int(bool(self.group.words))
         if stored := self.group.stored:
             requests = stored_count(stored, "user message")
             changes += stored_count(stored, "unlisted change")
-        return Form(self.group, [], sorted(rows, key=lambda row: row.ref), requests, changes)
+        return Form(self.group, [], rows, requests, changes)
 
     @cached_property
     def absent(self) -> Form:
-        return self.form(())
+        return self._in_note([], ())
 
     def _framed(self, chosen: Collection[Piece]) -> list[Entry]:
         spans: dict[Spot, list[Span]] = {}
@@ -238,16 +260,20 @@ class Step:
 
     # ---- As pieces -----------------------------------------------------------------------------
 
-    @cached_property
+    @property
     def pieces(self) -> list[Piece]:
+        """All but the records, which are costly to cut."""
         if self.group.role == "system":
             return []
-        found = [*self.runs, *self._rules, *self._reports]
-        for listing in self.listings:
-            found += [listing.line, *listing.records]
+        found = [
+            *self.runs,
+            *self._buried_rules,
+            *self._reports,
+            *(listing.line for listing in self.listings),
+        ]
         return found if self.is_plain or self.group.stored else [*found, self.whole]
 
-    @cached_property
+    @property
     def runs(self) -> list[Piece]:
         """What the user and the model say in it."""
         return [*self.words, *(run for quote in self.quotes for run in quote.runs)]
@@ -258,7 +284,7 @@ class Step:
 
     @cached_property
     def whole(self) -> Piece:
-        actions = [action for action in self.actions if not action.outcome.failed]
+        actions = [action for action in self.actions if not action.seems_failed]
         kind = "list" if any(action.kind == "latest" for action in actions) else "step"
         slots: list[Hashable] = [("step", a.topic) for a in actions if a.kind != "change"]
         writes = [*slots, *(("text", a.files[0]) for a in actions if a.gives_whole_file)]
@@ -266,13 +292,13 @@ class Step:
             slots += [("text", path) for action in actions for path in action.files[:1]]
         else:
             slots = []  # one call's result may be stale, and the others' not
-        names = _NAMES(" ".join(name for action in actions for name in action.subjects))
-        kind = "request" if self.group.role == "user" else kind
+        names = names_in(" ".join(name for action in actions for name in action.subjects))
+        kind = "material" if self.group.role == "user" else kind
         return Piece(self, kind, "whole", names=names, slots=slots, writes=writes)
 
     def passage(self, kind: str, spot: Spot, text: str, span: Span, place: int = 0) -> Piece:
         said = text[slice(*span)]
-        return Piece(self, kind, "passage", said, place, [self.frame], spot=spot, span=span)
+        return Piece(self, kind, "passage", said, place, (self.frame,), spot=spot, span=span)
 
     def _spoken(self) -> Iterator[tuple[Spot, str]]:
         """What a person says in it."""
@@ -282,25 +308,30 @@ class Step:
 
     @cached_property
     def words(self) -> list[Piece]:
-        """The user's. One with the same rules that differs only in its numbers covers it."""
-        found: list[Piece] = []
-        for spot, text in self._spoken():
-            for span in _runs(text, 2 * RUN_CHARS):
-                said = text[slice(*span)]
-                rules = [] if found else [said[slice(*rule)] for rule in _rule_spans(said)]
-                kind = "request" if found else "rule" if rules else "user"
-                run = self.passage(kind, spot, text, span, max(0, len(found) - 1))
-                run.slots = run.writes = [(re.sub(r"\d+", "", run.text), *rules)]
-                found.append(run)
-        return found
+        """What stands in the user's role."""
+        return [piece for spot, text in self._spoken() for piece in self._words_in(spot, text)]
+
+    def _words_in(self, spot: Spot, text: str) -> Iterator[Piece]:
+        places: dict[str, int] = {}
+        for span, kind in _divided(text):
+            said = text[slice(*span)]
+            rules = [said[slice(*rule)] for rule in _rule_spans(said)] if kind == "user" else []
+            piece = self.passage("rule" if rules else kind, spot, text, span, places.get(kind, 0))
+            # A text that differs only in its numbers covers it, unless those are in a rule.
+            piece.slots = piece.writes = ((_DIGITS.sub("", said), *rules),)
+            places[kind] = piece.place + 1
+            yield piece
 
     @cached_property
-    def _rules(self) -> list[Piece]:
-        """Those within a message that is too long to be one piece."""
-        if len(self.words) < 2:
-            return []
-        spans = ((spot, text, span) for spot, text in self._spoken() for span in _rule_spans(text))
-        return [self.passage("user", *where, place) for place, where in enumerate(spans)]
+    def _buried_rules(self) -> Sequence[Piece]:
+        """Those in material. The more it has, the less each counts: a template is full of them."""
+        material = [piece for piece in self.words if piece.kind in ("material", "paste")]
+        if not material:
+            return ()
+        texts = dict(self._spoken())
+        rules = [(p.spot, span) for p in material for span in _rule_spans(texts[p.spot], p.span)]
+        place = _RULE_DILUTION * len(rules)
+        return [self.passage("user", spot, texts[spot], span, place) for spot, span in rules]
 
     def _results(self, action: Action) -> Iterator[tuple[Spot, str]]:
         place = action.ref - self.group.start
@@ -312,23 +343,32 @@ class Step:
     def _reports(self) -> list[Piece]:
         """Results that cannot be fetched again. They stay in the tool's own message."""
         found = []
-        for action in self.actions:
-            is_refused = action.outcome.status == "refused by the user"
-            is_lasting = action.kind in ("keep", "instructions") and not action.outcome.failed
-            if is_refused or is_lasting:
-                kind = "report" if action.kind == "keep" else "instructions"
-                for spot, text in self._results(action):
-                    for place, span in enumerate(_runs(text, 2 * RUN_CHARS)):
-                        run = self.passage(kind, spot, text, span, place)
-                        run.slots = run.writes = [run.text]
-                        found.append(run)
+        for kind, spot, text in self._lasting_results():
+            for place, span in enumerate(_runs(text, 2 * RUN_CHARS)):
+                run = self.passage(kind, spot, text, span, place)
+                run.slots = run.writes = [run.text]
+                found.append(run)
         return found
+
+    def _lasting_results(self) -> Iterator[tuple[str, Spot, str]]:
+        for action in self.actions:
+            is_lasting = action.kind in ("keep", "instructions") and not action.seems_failed
+            if action.seems_refused or is_lasting:
+                kind = "report" if action.kind == "keep" else "instructions"
+                kind = "refusal" if action.seems_refused else kind
+                yield from ((kind, spot, text) for spot, text in self._results(action))
+        for place, part in self._parts():
+            is_notice = part.kind == "result" and "notification>" in part.text[:40]
+            if is_notice and part.path:  # a job that ran in the background has ended
+                yield "report", (place, part.path), part.text
 
     @cached_property
     def quotes(self) -> list[Quote]:
         if self.group.stored:
             lines = ((place, _QUOTE(line)) for place, line in self._stored_lines)
             return [self._quote(self.group.start, q[2], q[1], place) for place, q in lines if q]
+        if self.group.role != "model":
+            return []
         found = []
         for place, text in _said_by_model(self.group):
             message, text = self.group.entries[place].message, split_thinking(text)[1]
@@ -342,20 +382,26 @@ class Step:
                 found.append(self._quote(action.ref, text, "I"))
         return [quote for quote in found if quote.runs]
 
+    def _kind_of_words(self, text: str) -> str:
+        """Beside a call, a short remark or one sentence with a colon only announces it."""
+        if not self.actions:
+            return "reply"
+        announces = leads_in(text.rstrip()) and len(sentences(text)) == 1
+        return "aside" if announces or len(text) < ASIDE_CHARS else "remark"
+
     def _quote(self, ref: int, text: str, speaker: str, first: int = 0) -> Quote:
-        runs, is_aside = [], bool(self.actions) and len(text) < ASIDE_CHARS
+        runs: list[Piece] = []
         for place, span in enumerate(_runs(text, RUN_CHARS), first):
             said = text[slice(*span)]
-            kind = "aside" if is_aside or is_code(text, span) else "reply"
-            slots = [re.sub(r"\d+", "", said)]
-            runs.append(Piece(self, kind, "line", said, place, slots=slots, writes=slots))
+            kind = "aside" if _is_mostly_code(said) else self._kind_of_words(text)
+            runs.append(Piece(self, kind, "line", said, place, slots=(said,), writes=(said,)))
         return Quote(ref, speaker, runs)
 
     @cached_property
     def listings(self) -> list[Listing]:
         if self.group.stored:
             lines = (self._stored_line(*line) for line in self._stored_lines if not _QUOTE(line[1]))
-            return [Listing(self.group.start, line, []) for line in lines]
+            return [Listing(self.group.start, line) for line in lines]
         actions = (a for a in self.actions if a.kind != "speech" and a.tool != RECALL_TOOL)
         return [self._listing(action) for action in actions]
 
@@ -368,22 +414,18 @@ class Step:
     def _stored_line(self, place: int, text: str) -> Piece:
         head, arrow, _ = text.partition("\n")[0].partition(") -> ")
         kind = "change" if arrow else "record" if "=" in text else "read"
+        kind = "edit" if arrow and "/" in head else kind
         slots = [head.partition("): ")[0] + ")"]
-        return Piece(self, kind, "line", text, place, (), _NAMES(text), slots, slots)
+        names = names_in(text) if kind == "record" else ()
+        return Piece(self, kind, "line", text, place, (), names, slots, slots)
 
     def _listing(self, action: Action) -> Listing:
         """A call that failed covers only other failures."""
         failure = ("failed", action.topic)
-        slot = failure if action.outcome.failed else action.topic
+        slot = failure if action.seems_failed else action.topic
         line = Piece(self, _kind_of_line(action), "line", action.line)
         line.slots, line.writes = [slot], list({slot, failure})
-        owner = action.subjects[0] if action.subjects else action.head
-        records, owned = [], _NAMES(owner) if action.subjects else []
-        for path, text in islice(_records_of(action), _MOST_RECORDS):
-            slots, names = [(owner, path or text.partition("=")[0])], owned + _NAMES(text)
-            text = masked(f"{path}: {text}" if path else text)
-            records.append(Piece(self, "record", "line", text, 0, [line], names, slots, slots))
-        return Listing(action.ref, line, records, action)
+        return Listing(action.ref, line, action)
 
     @cached_property
     def searched(self) -> list[tuple[Passage, Piece]]:
@@ -406,15 +448,15 @@ class Step:
 def _is_change(listing: Listing) -> bool:
     if listing.action:
         return listing.action.has_changed
-    return listing.line.kind == "change" and not re.search(r"\) -> error", listing.line.text)
+    return listing.line.kind in CHANGES and not re.search(r"\) -> error", listing.line.text)
 
 
 def _kind_of_line(action: Action) -> str:
-    if action.kind == "check" or action.outcome.status == "started":
-        return "command"
-    if action.kind == "change":
-        return "command" if action.command else "change"
-    return "read"
+    """A read that failed is a dead end, which is worth as much as a test run."""
+    if action.kind == "change" and not action.command and action.outcome.status != "started":
+        return "edit" if action.files else "change"
+    is_command = action.kind in ("change", "check") or action.outcome.status == "started"
+    return "command" if is_command or action.seems_failed else "read"
 
 
 # ---- Words -------------------------------------------------------------------------------------
@@ -428,17 +470,73 @@ def _runs(text: str, chars: int) -> list[Span]:
         return [(0, len(text))] if text.strip() else []
     runs: list[Span] = []
     spans = paragraphs(text)
+    follows_code = False
     for span in spans:
-        is_apart = is_code(text, span) or (span is spans[-1] and has_question(text[slice(*span)]))
-        if runs and span[1] - runs[-1][0] <= chars and not (is_apart or is_code(text, runs[-1])):
-            span = (runs.pop()[0], span[1])
-        runs.append(span)
+        start, end = span
+        is_apart = is_code(text, span) or (span is spans[-1] and has_question(text[start:end]))
+        if runs and end - runs[-1][0] <= chars and not (is_apart or follows_code):
+            start = runs.pop()[0]
+        elif runs and leads_in(text[slice(*runs[-1])]):
+            start = _take_lead_in(text, runs)
+        runs.append((start, end))
+        follows_code = is_code(text, span)
     return runs
 
 
-def _rule_spans(text: str) -> list[Span]:
-    said = ((span, text[slice(*span)]) for span in sentences(text))
-    return [span for span, sentence in said if is_rule(sentence)]
+def _take_lead_in(text: str, runs: list[Span]) -> int:
+    """Take the last run's closing lead-in off it, and give where that starts."""
+    said = sentences(text, *runs.pop())
+    start = said.pop()[0]
+    while said and leads_in(text[slice(*said[-1])]):
+        start = said.pop()[0]
+    if said:
+        runs.append((said[0][0], said[-1][1]))
+    return start
+
+
+def _is_mostly_code(text: str) -> bool:
+    words = text.partition("```")[0]
+    return not words or len(text) - len(words) > LONG_LINE
+
+
+def _divided(text: str) -> list[tuple[Span, str]]:
+    """A text in the user's role, in passages of the kinds "user", "material" and "paste"."""
+    if not text.strip():
+        return []
+    if len(text) <= 2 * RUN_CHARS:
+        return [((0, len(text)), "user")]
+    spans = paragraphs(text, len(text))
+    prose = set(compress(spans, are_prose(text, spans)))
+    is_typed = sum(end - start for start, end in prose) <= TYPED_CHARS
+    typed = prose if is_typed else prose & {spans[0], spans[-1]}
+    kinds = {s: "user" if s in typed else "material" if s in prose else "paste" for s in spans}
+    _mark_outer_line(text, kinds, min(kinds), 0)
+    _mark_outer_line(text, kinds, max(kinds), -1)
+    divided: list[tuple[Span, str]] = []
+    for (start, end), kind in sorted(kinds.items()):
+        if divided and divided[-1][1] == kind and end - divided[-1][0][0] <= 2 * RUN_CHARS:
+            (start, _), _ = divided.pop()
+        divided.append(((start, end), kind))
+    return divided
+
+
+def _mark_outer_line(text: str, kinds: dict[Span, str], span: Span, outer: int) -> None:
+    """People type straight before and after a paste, so its outer line counts as the user's."""
+    lines = [line.span() for line in _FILLED_LINE.finditer(text, *span)]
+    start, end = lines.pop(outer)
+    if kinds[span] == "paste" and end - start <= 2 * RUN_CHARS:
+        del kinds[span]
+        kinds[start, end] = "user"
+        if lines:
+            kinds[lines[0][0], lines[-1][1]] = "paste"
+
+
+_FILLED_LINE = re.compile(r"\S.*")
+_DIGITS = re.compile(r"\d+")
+
+
+def _rule_spans(text: str, within: Span = (0, SCAN_LIMIT)) -> list[Span]:
+    return [span for span in sentences(text, *within) if is_rule(text[slice(*span)])]
 
 
 def _said_by_model(group: Group) -> Iterator[tuple[int, str]]:
@@ -455,87 +553,3 @@ def _said_by_model(group: Group) -> Iterator[tuple[int, str]]:
         if not (goes_on and message.format.has_chunks):
             yield place, chunks
             chunks = ""
-
-
-# ---- Records -----------------------------------------------------------------------------------
-
-_IS_SHORT = re.compile(r"[^\s\[\]{}]{1,160}|(?=.{,40}$)[^\s,=]+(?: [^\s,=]+){1,3}").fullmatch
-_IS_SENTENCE = re.compile(  # a sentence can be written without spaces, too
-    r"[\u0e00-\u0e7f\u3040-\u9fff\uac00-\ud7af]{7}|[。，！？：\[\]{}\x00-\x1f\x7f-\x9f\u200b-\u200f]"
-    r"|: |^[A-Za-z]+(?:[^A-Za-z\d/][A-Za-z]+){6}"
-).search
-_PAIR = re.compile(r"(?<!\S)(\w{1,30})=([^\s,;]{1,80}?)(?=[,;.] | +\w+=|[. \r]*$)", re.MULTILINE)
-_FIELD = re.compile(r"^[ \t*•-]*(\w[\w ]{0,30})\**[:：]\** +(\S[^\n]{0,80}?)[ \r]*$", re.MULTILINE)
-
-
-@lru_cache(4096)
-def _is_value(text: str) -> bool:
-    """Whether our lines may quote it: it is not somebody's words."""
-    is_word = text.isalnum() and text.isascii() and len(text) < 80
-    return is_word or (bool(_IS_SHORT(text)) and not _IS_SENTENCE(text))
-
-
-def _records_of(action: Action) -> Iterator[tuple[str, str]]:
-    """Of JSON, of "Plan: Basic" or "plan=basic", or of one value. Each comes with its path."""
-    text = action.output.strip()
-    is_source = action.command or action.files or action.kind not in ("read", "change")
-    if is_source or len(text) > SCAN_LIMIT or action.outcome.failed or is_secret_name(action.head):
-        return
-    pairs = (pattern.findall(text) for pattern in (_FIELD, _PAIR))  # a label twice is two records
-    if data := action.data or next((dict(p) for p in pairs if 0 < len(p) == len(dict(p))), None):
-        yield from (found for found in _json_records(data) if found[1].strip("…"))
-    elif text in ("[]", "{}") or (_NAMES(text) and _is_value(text)):
-        yield "", text
-
-
-def _rows(data: Any) -> list[Any]:
-    """The records of a list, or of an object that holds each under one of its own values."""
-    if isinstance(data, dict):
-        is_keyed = all(isinstance(row, dict) and key in row.values() for key, row in data.items())
-        return list(data.values()) if is_keyed else []
-    return data if isinstance(data, list) and all(isinstance(r, (dict, list)) for r in data) else []
-
-
-def _json_records(data: Any, path: str = "") -> Iterator[tuple[str, str]]:
-    """One record if it is short. Or else each row, or its own fields and then those with rows."""
-    rows, text = _rows(data), _flat(data)
-    if len(text) <= RECORD_CHARS or not (rows or isinstance(data, dict)):
-        yield path, clip(text, RUN_CHARS)
-    elif rows:
-        for number, row in enumerate(rows, 1):
-            yield from _json_records(row, f"{path or 'item'}[{number} of {len(rows)}]")
-    else:
-        inner = {key: v for key, v in data.items() if _is_value(key) and _holds_rows(v)}
-        yield path, clip(_flat({k: v for k, v in data.items() if k not in inner}), RUN_CHARS)
-        for key, value in inner.items():
-            yield from _json_records(value, f"{path}.{key}" if path else key)
-
-
-def _holds_rows(data: Any) -> bool:
-    return bool(_rows(data)) or (isinstance(data, dict) and any(map(_holds_rows, data.values())))
-
-
-def _flat(data: Any) -> str:
-    """On one line, without prose or secrets. Rows that have the same keys give them once."""
-    rows = _rows(data)
-    if len(rows) > 1 and all(isinstance(r, dict) and list(r) == list(rows[0]) for r in rows):
-        keys = list(filter(_is_value, rows[0]))
-        cells = (", ".join(_field(key, row) for key in keys) for row in rows)
-        return f"({', '.join(keys)}): {'; '.join(cells)}"
-    if isinstance(data, dict) and not rows:
-        texts = {key: _field(key, data) if _is_value(key) else "…" for key in data}
-        fields = [f"{key}={text}" for key, text in texts.items() if text not in ("…", "null")]
-        return ", ".join(fields + ["…"] * ("…" in texts.values()))
-    return ", ".join(_field("", {"": value}) for value in rows or data)
-
-
-def _field(key: str, record: Mapping[str, Any]) -> str:
-    value = record[key]
-    if is_secret_field(key, record):
-        return "***"
-    if isinstance(value, str):
-        return value if isinstance(value, Number) or _is_value(value) else "…"
-    if isinstance(value, (dict, list)):
-        is_object = isinstance(value, Mapping) and not _rows(value)
-        return f"{{{_flat(value)}}}" if is_object else f"[{_flat(value)}]"
-    return "null" if value is None else str(value).lower()

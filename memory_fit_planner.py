@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import math
 import re
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from copy import copy
@@ -26,8 +27,8 @@ from memory_text import clip, masked
 
 __all__: list[str] = []  # for the library's own use
 
-HEADROOM = 0.45  # of the room beside the newest step, that a compaction leaves free
-CACHED_ROOM = 12000  # a smaller room leaves less in proportion: providers cache no short prompts
+HEADROOM = 0.64  # of a large room, beside the newest step, that a compaction leaves free
+CACHED_ROOM = 13000  # a room of about this size or less leaves less: short prompts gain little
 REPEATED_SHARE = 0.25  # of the room, for what a question asks about. Of no more than CACHED_ROOM
 SUMMARY_SHARE, _MOST_SUMMARY, _LEAST_SUMMARY = 0.12, 2000, 10
 
@@ -58,20 +59,19 @@ class _Point:
     step: Step
     stop: int  # how many groups it covers
     request: int  # the newest of them that is the user's, or -1
-    fixed_tokens: int  # these two are totals
-    guessed_tokens: int  # of encrypted parts that must stay, whose size we can only guess
+    fixed_tokens: int  # a total
+    anthropic_steps: int  # how many show that the model is Claude
 
 
 def _next_point(step: Step, before: _Point | None) -> _Point:
     before = before or _Point(step, 0, -1, 0, 0)
     group = step.group
-    guessed = sum(part.hidden_tokens for part in group.lasting) if group.stays else 0
     return _Point(
         step,
         before.stop + 1,
         before.stop if group.role == "user" else before.request,
         before.fixed_tokens + step.fixed_tokens,
-        before.guessed_tokens + guessed,
+        before.anthropic_steps + any(entry.message.is_anthropic for entry in group.given),
     )
 
 
@@ -86,7 +86,8 @@ class _Due(NamedTuple):
 def _due_at(point: _Point, max_tokens: int) -> _Due:
     room, step = max(1, max_tokens - point.fixed_tokens), point.step
     beside = max(0, room - (0 if step.group.is_fixed else arrival_tokens(step, room)))
-    return _Due(point, max_tokens, max_tokens - int(beside * HEADROOM * min(1, room / CACHED_ROOM)))
+    share = HEADROOM * (1 - math.exp(-room / CACHED_ROOM))
+    return _Due(point, max_tokens, max_tokens - int(beside * share))
 
 
 def _standing_for(forms: Sequence[Form]) -> frozenset[int]:
@@ -194,8 +195,6 @@ class Planner:
     def plan(self, max_tokens: int) -> Plan:
         """The last compaction, then all that has come since."""
         newest = self._points[-1]
-        # A guessed size may be too high, so it never takes more than half of the budget.
-        max_tokens += max(0, newest.guessed_tokens - max_tokens // 2)
         if (due := self._last_due(max_tokens)) is None:
             return Plan([entry for point in self._points for entry in point.step.fresh], {})
         try:
@@ -250,11 +249,15 @@ class Planner:
         return due
 
     def _calls_for_compaction(self, point: _Point, due: _Due) -> bool:
-        """Its call may be out of view, or the call before it was shown without an argument."""
-        needs, before = point.step.group.needs, self._points[point.stop - 2]
+        """Whether a step cannot simply be appended."""
+        before = self._points[point.stop - 2]
+        needs = point.step.group.needs
+        lacks_its_call = needs is not None and needs < due.point.stop
         tokens = arrival_tokens(before.step, due.max_tokens - before.fixed_tokens)
-        is_stripped = tokens < before.step.tokens and before.step.cutter.cuts_arguments(tokens)
-        return is_stripped or (needs is not None and needs < due.point.stop)
+        follows_cut_call = tokens < before.step.tokens and before.step.cutter.cuts_arguments(tokens)
+        # The prompt that led to it may have been counted for another model, and so was another.
+        reveals_claude = point.anthropic_steps > 0 and before.anthropic_steps == 0
+        return lacks_its_call or follows_cut_call or (reveals_claude and point.step.has_thinking)
 
     def _is_past(self, point: _Point) -> bool:
         """Whether this history goes through a point, and on to a message of the model's."""

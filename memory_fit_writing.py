@@ -6,16 +6,25 @@ import json
 import math
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from itertools import groupby
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from memory_fit_calls import FENCE, Kind, command_in, json_error
+from memory_fit_calls import FENCE, Kind, command_in, json_flag
 from memory_fit_recall import RECALL_TOOL, shorter_page
 from memory_messages import MESSAGE_TOKENS, Entry, Number, Part, Path, dump, parsed, size
-from memory_messages_groups import Group, Meter, NoteWriter, between_turns, repaired, reseated
+from memory_messages_groups import (
+    FOLDER,
+    Group,
+    Meter,
+    NoteWriter,
+    between_turns,
+    repaired,
+    reseated,
+)
 from memory_text import Span, clip, end_before, one_line, start_after
 
 __all__: list[str] = []  # for the library's own use
@@ -123,7 +132,7 @@ class _Pruner:
     def _rank(self, key: Any, value: Any) -> int:
         """Failures and what is asked for, then an object's plain fields, such as a total."""
         is_in_focus = not isinstance(value, Number) and self._focus(_written(value))
-        if is_in_focus or json_error(value, is_read=False) is not None:
+        if is_in_focus or json_flag(value):
             return 0
         return 1 if isinstance(key, str) and not isinstance(value, (dict, list)) else 2
 
@@ -207,7 +216,7 @@ class Cutter:
 
     def _without_thinking(self, entry: Entry) -> Entry | None:
         thoughts = {part.path: ("", None) for part in entry.parts if part.kind == "thinking"}
-        if not thoughts:
+        if not thoughts or entry.message.is_superseded:
             return entry
         bare = self._meter.changed(entry, thoughts)
         if bare.parts:
@@ -378,6 +387,7 @@ class Form(NamedTuple):
     rows: Sequence[Row] = ()
     requests: int = 0  # how many messages of the user's are missing with it
     changes: int = 0  # and how many changes have no line
+    legend: str = ""  # a line that its note opens with
 
 
 def indented(text: str) -> str:
@@ -395,6 +405,40 @@ def _label(rows: Sequence[Row]) -> str:
     return " ".join(f"#{row.ref}" for row in rows)
 
 
+_ABSOLUTE_PATH = re.compile(r"(?<![\w/:.~…])(?:/[\w.@+-]+){2,20}/")
+_LEAST_SAVED_CHARS = 100
+
+
+def _shared_folder(rows: Iterable[Row]) -> str:
+    """The folder that saves the most when it is written once, or nothing if that is little."""
+    paths = Counter(path for row in rows if row.call for path in _ABSOLUTE_PATH.findall(row.text))
+    saved = Counter[str]()
+    for path, times in paths.items():
+        for slash in re.finditer("/", path):
+            saved[path[: slash.end()]] += times * (slash.end() - len(FOLDER))
+    folder = max(saved, key=saved.__getitem__, default="")
+    return folder if saved[folder] - len(folder) >= _LEAST_SAVED_CHARS else ""
+
+
+def _with_folder_once(forms: Sequence[Form]) -> Sequence[Form]:
+    """The same, with a sign for the shared folder. A line explains it where it first stands."""
+    folder = _shared_folder(row for form in forms for row in form.rows)
+    if not folder:
+        return forms
+    at_start = re.compile(rf"(?<![\w/:.~…]){re.escape(folder)}")
+    legend = f"# {FOLDER} stands for {folder}"
+    shortened = []
+    for form in forms:
+        if any(row.call and at_start.search(row.text) for row in form.rows):
+            rows = [
+                r._replace(text=at_start.sub(FOLDER, r.text)) if r.call else r for r in form.rows
+            ]
+            form = form._replace(rows=rows, legend=legend)
+            legend = ""
+        shortened.append(form)
+    return shortened
+
+
 def _note(gap: Sequence[Form], remark: str = "", summary: str = "") -> str:
     """What stands for some groups that are not shown."""
     counts = {
@@ -402,7 +446,8 @@ def _note(gap: Sequence[Form], remark: str = "", summary: str = "") -> str:
         "unlisted change": sum(form.changes for form in gap),
     }
     missing = " and ".join(f"{n} {what}{'s' * (n > 1)}" for what, n in counts.items() if n)
-    last, lines = gap[-1].group.stop - 1, []
+    last = gap[-1].group.stop - 1
+    lines = [form.legend for form in gap if form.legend]
     for text, run in groupby((row for form in gap for row in form.rows), lambda row: row.text):
         lines.append(f"{_label(list(run))} {indented(text)}")
     if summary:
@@ -414,6 +459,7 @@ def _note(gap: Sequence[Form], remark: str = "", summary: str = "") -> str:
 
 def in_place(forms: Sequence[Form], settings: Settings, summary: str = "") -> list[Entry]:
     """The groups that are shown, with a note for each gap. The last note takes the summary."""
+    forms = _with_folder_once(forms)
     page, gap = NoteWriter(settings.meter), list[Form]()
     last_missing = next((form for form in reversed(forms) if not form.entries), None)
     remark = f", but {RECALL_TOOL} fetches any omitted message by number or by query"
@@ -459,7 +505,6 @@ def repeated(turns: Iterable[tuple[Sequence[Form], bool]], meter: Meter) -> list
 # ---- Notes that a caller stored, of this release or an earlier one -------------------------------
 
 _LINE = re.compile(r"^((?:#\d+(?:-\d+)? )+)(?:(\d{1,4}) times )?(.*(?:\n .*)*)", re.MULTILINE)
-_ROOT = re.compile(r"^# …/ stands for (.*)", re.MULTILINE).search
 
 
 def stored_lines(note: str) -> Iterator[str]:
@@ -470,9 +515,8 @@ def stored_lines(note: str) -> Iterator[str]:
             pairs = (pair.partition("=") for pair in trace.split(", "))
             fields = (f"{key}={value}" for key, _, values in pairs for value in values.split("|"))
             yield f"{source} mentioned {', '.join(fields)}"
-    root = _ROOT(note)
     note = re.sub(r'(?m)^\[#[^\n;]*; (I said ".*")\]', r"#0 \1", note)
-    for refs, times, line in _LINE.findall(note.replace("…/", root[1]) if root else note):
+    for refs, times, line in _LINE.findall(note):
         line = re.sub(r'(?s)\AI said "(.*)"\Z', r"I said: \1", line).replace(_INDENT, "\n")
         if not line.startswith(SUMMARY):
             yield from [line] * int(times or len(refs.split()))

@@ -30,6 +30,7 @@ from weakref import WeakKeyDictionary
 
 from memory_context import MemoryContext
 from memory_messages_formats import with_own_reasoning, without_thinking
+from memory_messages_models import traits_of
 from memory_user import MESSAGE_LIMIT, TOOLS, AddOptions, UserMemory, account_of
 from memory_user_asking import QUERY_LIMIT
 from memory_user_storing import FORGET_TOOL, Turn, mute_forgetting, read_all, turns_of
@@ -62,23 +63,36 @@ class _Contexts:
         self.newest = MemoryContext(max_tokens, **options)  # which checks the options
         self.name, self.description, self.schema = self.newest.recall_tool("anthropic").values()
 
-    def __getitem__(self, key: Hashable) -> MemoryContext:
+    def _context(self, key: Hashable, model: str | None) -> MemoryContext:
+        """A `model` among the options overrides the framework's. With neither, the last holds."""
         with self._lock:
-            context = self._held.pop(key, None) or MemoryContext(self._max_tokens, **self._options)
+            context = self._held.pop(key, None)
+            model = self._options.get("model") or model
+            if context is None or (model and model != context.model):
+                options: dict[str, Any] = self._options | {"model": model}
+                context = MemoryContext(self._max_tokens, **options)
             self._held[key] = context
             if len(self._held) > _MOST_CONVERSATIONS:
                 del self._held[next(iter(self._held))]
             return context
 
-    def fit(self, key: Hashable, history: Sequence[Any], system: Any, tools: Any) -> list[Any]:
-        context = self[key]
+    def fit(
+        self, key: Hashable, history: Sequence[Any], system: Any, tools: Any, model: str | None
+    ) -> list[Any]:
+        context = self._context(key, model)
         sent, self.newest = context.fit(history, system=system, tools=tools), context
         return sent
 
     def recall(self, key: Hashable, history: Sequence[Any], arguments: Any) -> str:
         given = arguments if isinstance(arguments, dict) else {"query": arguments}
         known = {name: given[name] for name in self.schema["properties"] if name in given}
-        return self[key].recall(history, **known)
+        return self._context(key, None).recall(history, **known)
+
+
+def _name_of(model: Any) -> str | None:
+    """The name of a framework's model, which may be an object or the name itself."""
+    names = (getattr(model, key, None) for key in ("model_name", "model_id", "model"))
+    return next((name for name in (model, *names) if isinstance(name, str) and name), None)
 
 
 class _Visible:
@@ -124,7 +138,7 @@ class Remembering:
             raise TypeError(f"memory must be a UserMemory or a function that gives one, not {kind}")
         self._source = memory
         self._tokens = min(_MOST_PROMPT_TOKENS, int(_PROMPT_SHARE * max_tokens))
-        self._keeps_thinking = options.get("thinking") == "keep"
+        self._options = options
         self.tools = TOOLS if memory is not None else {}
 
     def _memory(self, run: Any) -> UserMemory:
@@ -134,7 +148,12 @@ class Remembering:
         return memory
 
     def prepared(
-        self, run: Any, history: Sequence[Any], thread: str | None = None, hint: str | None = None
+        self,
+        run: Any,
+        history: Sequence[Any],
+        thread: str | None = None,
+        hint: str | None = None,
+        model: str | None = None,
     ) -> tuple[str, Sequence[Any]]:
         """The text for the system prompt, and the history without the thinking that it voids.
 
@@ -154,7 +173,8 @@ class Remembering:
             names = [thread] if thread else [*filter(None, [hint]), "".join(first[:1])]
             account = account_of(self._memory(run))
             text, since = account.steady_prompt(names, request, self._tokens, len(history), is_new)
-        if self._keeps_thinking:
+        traits = traits_of(self._options.get("model") or model or "")
+        if traits.keeps_thinking_with(self._options.get("thinking")):
             return text, history
         bare = (raw for raw in map(without_thinking, history[:since]) if raw is not None)
         return text, [*bare, *history[since:]]
@@ -233,15 +253,16 @@ def for_langchain(max_tokens: int, *, memory: MemorySource = None, **options: An
         if not request.messages:
             return request
         runtime, first = request.runtime, request.messages[0].id
+        model = _name_of(request.model)
         known, history = user.prepared(
-            runtime.context, request.messages, _thread_of(runtime), first
+            runtime.context, request.messages, _thread_of(runtime), first, model
         )
         given = request.system_message or SystemMessage("")
         system = _with_text(given.content, known, {"type": "text"})
         if known:
             request = request.override(system_message=given.model_copy(update={"content": system}))
         tools = _langchain_tools(request)
-        return request.override(messages=contexts.fit(history[0].id, history, system, tools))
+        return request.override(messages=contexts.fit(history[0].id, history, system, tools, model))
 
     declared = [(contexts.name, contexts.description, contexts.schema, recall)]
     declared += [(n, t.description, t.schema, _answerer(user, n)) for n, t in user.tools.items()]
@@ -348,13 +369,14 @@ def for_pydantic_ai(max_tokens: int, *, memory: MemorySource = None, **options: 
 
     def fitted(run: Any, request: Any) -> Any:
         given = request.model_request_parameters
-        known, history = user.prepared(run.deps, request.messages, None, run.conversation_id)
+        model = _name_of(request.model)
+        known, history = user.prepared(run.deps, request.messages, None, run.conversation_id, model)
         if known:
             parts = [*(given.instruction_parts or ()), InstructionPart(known, dynamic=True)]
             given = replace(given, instruction_parts=parts)
         system = [part.content for part in given.instruction_parts or ()]
         tools = [t for t in (*given.function_tools, *given.output_tools) if not t.defer_loading]
-        messages = contexts.fit(run.conversation_id, history, system, tools)
+        messages = contexts.fit(run.conversation_id, history, system, tools, model)
         return replace(request, messages=messages, model_request_parameters=given)
 
     declared = [(recall, contexts.name, contexts.description, contexts.schema)]
@@ -416,7 +438,9 @@ def for_strands(max_tokens: int, *, memory: MemorySource = None, **options: Any)
         known, history = runs.prepared(call)
         system = _with_text(call.system_prompt, known, {})
         if not call.model.stateful and history:  # or else the server holds the history
-            history = contexts.fit(id(call.agent), history, system, call.tool_specs)
+            history = contexts.fit(
+                id(call.agent), history, system, call.tool_specs, _model_of(call)
+            )
         return call.replace(messages=history, system_prompt=system)
 
     async def before_call(call: Any) -> Any:
@@ -461,7 +485,9 @@ class _StrandsRuns:
 
         if self._asked.get(agent := call.agent, ()) is None:
             self._asked[agent] = _trailing(agent.messages, is_users)
-        return self._user.prepared(agent, call.messages, _session_of(agent), agent.session_id)
+        return self._user.prepared(
+            agent, call.messages, _session_of(agent), agent.session_id, _model_of(call)
+        )
 
     async def store(self, event: Any) -> None:
         agent, result = event.agent, event.result
@@ -469,6 +495,11 @@ class _StrandsRuns:
         asked, reply = self._asked.pop(agent, None) or [], [result.message] if is_given else []
         exchange = Exchange(asked, reply, list(agent.messages), _session_of(agent))
         await asyncio.to_thread(self._user.store, agent, exchange)
+
+
+def _model_of(call: Any) -> str | None:
+    config = call.model.get_config()
+    return _name_of(config.get("model_id") if isinstance(config, dict) else config)
 
 
 def _session_of(agent: Any) -> str | None:
@@ -495,8 +526,9 @@ class _InputFilter:
 
     async def __call__(self, data: Any) -> Any:
         given = data.model_data
+        model = _name_of(self.config.model or data.agent.model)
         known, items = await asyncio.to_thread(
-            self.user.prepared, data.context, given.input, None, self.config.group_id
+            self.user.prepared, data.context, given.input, None, self.config.group_id, model
         )
         if self.user.tools:
             _watch(data.agent, self.config)
@@ -506,7 +538,7 @@ class _InputFilter:
         if items and not _is_held_by_server(items):
             tools = await _declared_tools(data)
             sent = await asyncio.to_thread(
-                self._contexts.fit, _opening(items), items, system, tools
+                self._contexts.fit, _opening(items), items, system, tools, model
             )
             items = with_own_reasoning(sent, items)
         return replace(given, input=items, instructions=system)

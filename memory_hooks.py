@@ -194,7 +194,7 @@ def _after_compaction(
 def _words_and_changes(history: list[Any], secrets: set[str], most_bytes: int) -> str:
     """It takes no tool output, since the agent can fetch that again."""
     from memory_fit_choice import Draft, History
-    from memory_fit_pieces import Step
+    from memory_fit_pieces import CHANGES, Step
     from memory_fit_writing import Settings, indented
     from memory_messages_groups import Group, Meter, regroup
     from memory_user_storing import read_all
@@ -205,9 +205,9 @@ def _words_and_changes(history: list[Any], secrets: set[str], most_bytes: int) -
         message.tokens = meter.weigh(message)
     regroup(groups, messages, 0, meter)
     steps = [Step(group, Settings(meter)) for group in groups]
-    faded = (past := History(steps)).faded()
+    faded = (past := History(steps)).faded(most_bytes)
     said = {p for s in steps for p in s.runs if p.shape == "line" or own_words(s.group.words)}
-    wanted = [piece for piece in faded if piece in said or piece.kind in ("change", "command")]
+    wanted = [piece for piece in faded if piece in said or piece.kind in (*CHANGES, "command")]
     ranked, limit = [(piece, "") for piece in sorted(wanted, key=faded.__getitem__)], most_bytes
     while limit > 0:  # the speakers' names are not in the draft's count
         (draft := Draft(past)).fill(ranked, limit)

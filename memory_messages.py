@@ -85,7 +85,7 @@ class Result(NamedTuple):
     is_refusal: bool = False  # the user would not have the call made
 
 
-@dataclass
+@dataclass(slots=True)
 class Message:
     """All that matters about a message. It leaves out cache markers, which callers move."""
 
@@ -104,6 +104,11 @@ class Message:
     is_unknown: bool = False  # an item of a type that we do not know
     passing: str | None = None  # its text, if the model sees that only until the user's next turn
     has_reasoning_content: bool = False  # DeepSeek then wants some on every message of the model's
+    model: str = ""  # the name of the one that wrote it, where a framework records that
+    run: object = None  # pydantic-ai's: a prompt beside results of the same run is a tool's
+    is_anthropic: bool = False  # it has a block that only Claude's API has
+    supersedes: bool = False  # it has Claude's compaction block, which voids all before it
+    is_superseded: bool = False  # so it is sent as it is, and costs nothing
     instructions: str | None = field(default=None, compare=False)  # only the newest are sent
     tokens: int = field(default=0, compare=False)
 
@@ -177,6 +182,7 @@ class Format(ABC):
     """One provider's messages. Its rules stay in its subclass."""
 
     key = "content"  # where a message has its text or its blocks
+    is_flat = False  # whether each call and each result is an item of its own
     has_chunks = False  # whether one reply may be split anywhere, over parts and messages
     has_result_blocks = False  # whether the results of one step are blocks of one message
     notes_go_in_results = False  # whether a template may hide the text beside a call
@@ -345,8 +351,8 @@ def _is_too_deep(data: Any) -> bool:
 _ENCRYPTED_CHARS_PER_TOKEN = 6  # base64 of text of about 4.5 bytes a token
 
 KNOWN_FORMATS = (
-    "OpenAI Chat, OpenAI Responses, Anthropic, Gemini, Bedrock Converse, Strands, Ollama, "
-    "pydantic-ai and LangChain"
+    "OpenAI Chat, OpenAI Responses, Anthropic, Gemini's steps and contents, Bedrock Converse, "
+    "Strands, Ollama, pydantic-ai and LangChain"
 )
 
 FREE_TEXT = ("text", "content", "output", "stdout", "stderr", "logs", "result")
@@ -485,7 +491,7 @@ def add_lasting(message: Message, block: Any, path: Path) -> None:
 
 
 def add_thinking(message: Message, block: Any, path: Path) -> None:
-    message.has_reasoning = True
+    message.has_reasoning = message.is_anthropic = True
     message.parts.append(whole_part("thinking", block, path))
 
 
@@ -543,6 +549,7 @@ def declared(
         "anthropic": named | {"input_schema": schema},
         "ollama": chat,
         "gemini": {"function_declarations": [named | {"parameters_json_schema": schema}]},
+        "gemini-interactions": {"type": "function", **named, "parameters": schema},
         "bedrock": {"toolSpec": named | {"inputSchema": {"json": schema}}},
     }
     if not isinstance(format, str) or format not in declarations:

@@ -91,6 +91,15 @@ def _is_claudes(details: list[Any]) -> bool:
     return any(str(name).startswith("anthropic") for name in formats)
 
 
+def _named_model(raw: dict[str, Any]) -> str:
+    """The model that wrote a message, as an SDK or a framework recorded it."""
+    data = raw.get("provider_data")
+    name = (
+        data.get("model") if isinstance(data, dict) else raw.get("model") or raw.get("model_name")
+    )
+    return name if isinstance(name, str) else ""
+
+
 def _made_by(item: Any) -> str:
     """The model behind an item that OpenAI Agents made of a Chat Completions response."""
     data = item.get("provider_data") if isinstance(item, dict) else None
@@ -153,6 +162,7 @@ class Chat(Format):
         elif not self._may_be_empty(raw):
             raise unknown_format("'content' is missing")
         if len(raw) > 2 or "content" not in raw:
+            message.model = _named_model(raw)
             self._read_fields(message, raw)
             self._read_calls(message, raw)
         return message
@@ -258,6 +268,7 @@ class Anthropic(BlockFormat):
             self._read_result(message, block, path)
         elif name == "compaction":  # it stands for all that the server took out
             add_lasting(message, block, path)
+            message.supersedes = bool(block.get("content"))  # one that failed has none
         elif name == "document" and need(block, "source", dict, {}).get("type") in FREE_TEXT:
             key = "data" if "data" in block["source"] else "content"
             _read_content(message, block["source"], (*path, "source", key), "result", link)
@@ -282,6 +293,7 @@ class Anthropic(BlockFormat):
         call = Call(need(block, "id", str), need(block, "name", str), is_hosted=is_hosted)
         key = "args" if "args" in block else "input"
         add_call(message, call, block.get(key), (*path, key), "")
+        message.is_anthropic |= key == "input"  # LangChain's own block has "args"
         if not is_hosted:
             message.format = self
 
@@ -369,6 +381,7 @@ _MODEL_ITEMS = ("reasoning", "item_reference", "mcp_list_tools")
 class Responses(Chat):
     """A flat list of items, which the server may know by their ids."""
 
+    is_flat = True
     notes_go_in_results = False
     holds_notes = False
 
@@ -376,7 +389,7 @@ class Responses(Chat):
         name = need(raw, "type", str, "item_reference")
         if name == "message":
             return super().read(raw)
-        message = Message(self, name, "model")
+        message = Message(self, name, "model", model=_named_model(raw))
         is_hosted = raw.get("execution") == "server"  # its result is part of the model's step
         if name in LASTING_ITEMS or "compaction" in name:
             message.role = "system"
@@ -599,6 +612,82 @@ class Gemini(BlockFormat):
 GEMINI = Gemini()
 
 
+# ---- The steps of Gemini's Interactions API -----------------------------------------------------
+
+_STEP_ROLES: dict[str, Role] = {
+    "system_input": "system",
+    "user_input": "user",
+    "model_output": "model",
+}
+_CALL_STEP_KEYS = {"type", "id", "name", "arguments", "signature", "server_name", "search_type"}
+
+
+class Interactions(Chat):
+    """A flat list of steps, each tagged by `type`. None has a role."""
+
+    is_flat = True
+    notes_go_in_results = False
+    holds_notes = False
+
+    def is_step(self, raw: dict[str, Any]) -> bool:
+        """OpenAI's Responses has calls of the same types, with a `call_id` or a `status`."""
+        name = str(raw.get("type"))
+        if name.endswith("_call"):
+            return raw.keys() <= _CALL_STEP_KEYS and not isinstance(raw.get("arguments"), str)
+        is_result = name.endswith("_result") and "call_id" in raw
+        return is_result or name in (*_STEP_ROLES, "thought")
+
+    def read(self, raw: dict[str, Any]) -> Message:
+        name = raw["type"]
+        message = Message(self, name, _STEP_ROLES.get(name, "model"))
+        if name in _STEP_ROLES:
+            self._read_words(message, raw)
+        elif name == "thought":
+            message.has_reasoning = True
+            message.parts.append(whole_part("fixed", raw, ()))
+        elif name.endswith("_call"):
+            tool = need(raw, "name", str, name.removesuffix("_call"))
+            call = Call(need(raw, "id", str), tool, is_hosted=name != "function_call")
+            add_call(message, call, raw.get("arguments"), ("arguments",))
+        else:
+            self._read_result(message, raw)
+        message.parts += signature_parts(raw.get("signature"))
+        return message
+
+    def _read_words(self, message: Message, step: dict[str, Any]) -> None:
+        if step.get("content") is not None:
+            message.has_blocks = isinstance(step["content"], list)
+            _read_content(message, step, ("content",), "said")
+        if step.get("added_tools"):
+            message.parts.append(Part("fixed", dump(step["added_tools"])))
+
+    def _read_result(self, message: Message, step: dict[str, Any]) -> None:
+        if step["type"] == "function_result":
+            message.role = "tool"
+        link = add_result(message, Result(need(step, "call_id", str), failure_flag(step)))
+        value = step.get("result")
+        is_blocks = isinstance(value, list) and all(
+            isinstance(b, dict) and "type" in b for b in value
+        )
+        if message.role == "model":  # the provider's own, which has a shape to keep
+            message.parts += opaque_parts(step, (), link)
+        elif is_blocks:
+            _read_content(message, step, ("result",), "result", link)
+        else:
+            message.parts.append(data_part(value, ("result",), link))
+
+    def say(self, role: str, text: str, speaker: str | None = None) -> Any:
+        name = "user_input" if role == "user" else "model_output"
+        return {"type": name, "content": [self.text_block(text)]}
+
+    def _no_result(self, call: Call) -> Any:
+        step = {"type": "function_result", "call_id": call.id, "name": call.name}
+        return step | {"result": NO_RESULT, "is_error": True}
+
+
+INTERACTIONS = Interactions()
+
+
 # ---- pydantic-ai --------------------------------------------------------------------------------
 
 _PYDANTIC_MEDIA = ("binary", "image-url", "audio-url", "video-url", "document-url", "uploaded-file")
@@ -618,7 +707,9 @@ class PydanticAI(BlockFormat):
 
     def read(self, raw: dict[str, Any]) -> Message:
         role: Role = "model" if raw["kind"] == "response" else "user"
-        message = Message(self, raw["kind"], role, has_blocks=True)
+        message = Message(self, raw["kind"], role, has_blocks=True, model=_named_model(raw))
+        # A request that was merged from two has a time and no run.
+        message.run = raw.get("run_id") or (raw.get("timestamp") if role == "user" else None)
         message.instructions = need(raw, "instructions", str, "") or None
         for i, part in enumerate(need(raw, "parts", list)):
             self._read_part(message, part, ("parts", i))
@@ -653,6 +744,8 @@ class PydanticAI(BlockFormat):
             )
         elif self._stands(part):
             add_lasting(message, {k: part.get(k) for k in ("content", "encrypted_content")}, path)
+            if name == "compaction" and part.get("provider_name") == "anthropic":
+                message.supersedes = bool(part.get("content"))
         else:
             message.parts += opaque_parts(part, path)
 
@@ -756,6 +849,8 @@ def from_langchain(message: Any) -> dict[str, Any]:
         )
     ]
     raw = {"role": role, "content": message.content, "tool_calls": calls}
+    metadata = getattr(message, "response_metadata", None) or {}
+    raw["model"] = _named_model(metadata)
     raw["reasoning_content"] = getattr(message, "additional_kwargs", {}).get("reasoning_content")
     return raw | {key: getattr(message, key, None) for key in ("name", "tool_call_id", "status")}
 
@@ -793,6 +888,8 @@ def _format_of(raw: Any) -> Format:
         blocks = content if isinstance(content, list) and "tool_calls" not in raw else None
         is_untyped = blocks and all(isinstance(b, dict) and "type" not in b for b in blocks)
         return BEDROCK if is_untyped else CHAT
+    if INTERACTIONS.is_step(raw):
+        return INTERACTIONS
     if raw.get("type") or ("id" in raw and raw.keys() <= {"id", "type"}):
         return RESPONSES
     raise unknown_format("'role' is missing")

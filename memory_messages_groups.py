@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 from memory_messages import (
@@ -27,7 +28,7 @@ from memory_messages import (
     inserted,
     last_spoken,
 )
-from memory_messages_formats import BEDROCK, CHAT, RESPONSES, read
+from memory_messages_formats import BEDROCK, CHAT, PYDANTIC_AI, read
 from memory_text import is_output
 
 __all__: list[str] = []  # for the library's own use
@@ -51,7 +52,8 @@ class Meter:
 
     def weigh(self, message: Message) -> int:
         """What a message costs for as long as it is sent."""
-        return self.price(message.parts) if message.passing is None else 0
+        is_free = message.is_superseded or message.passing is not None
+        return 0 if is_free else self.price(message.parts)
 
     def own(self, raw: Any) -> Entry:
         """The entry for a message that we wrote."""
@@ -101,6 +103,8 @@ class Meter:
 
 NOTE = r'\[#\d+(?:-\d+)? omitted[\w ,]*(?:; I said "[^\n]*"|:(?:\n[# ][^\n]*)+\n)?\]'
 LABEL = r"\[note (\w{6}): (?:before this call|after this result)\]"
+FOLDER = "…/"  # in a note, for a folder that many paths share
+_LEGEND = re.compile(rf"^# {FOLDER} stands for (.*)", re.MULTILINE).search
 _THINKING_END = "</think>"
 
 _FIRST_RELEASE_NOTE = r"\[reply omitted\]|\[ghost: values from omitted messages, unordered\n.*\n\]"
@@ -258,7 +262,8 @@ class Group:
 
     @property
     def lasting(self) -> list[Part]:
-        return [part for entry in self.entries for part in entry.message.lasting]
+        messages = (entry.message for entry in self.entries if not entry.message.is_superseded)
+        return [part for message in messages for part in message.lasting]
 
     @property
     def last(self) -> Message:
@@ -327,7 +332,7 @@ def _leads_on(group: Group, following: Message) -> bool:
         return following.label in ("mcp_call", "assistant")  # a run of approvals is no one step
     if last.role != "model" or last.is_aside or last.label == "mcp_list_tools":
         return False
-    return group.has_reasoning or last.label != "assistant"
+    return group.has_reasoning or last.label not in ("assistant", "model_output")
 
 
 class _Grouper:
@@ -340,7 +345,10 @@ class _Grouper:
         given = entry = Entry(index, message, message.parts, message.tokens)
         group = self._open if self._joins(index, message) else None
         before, after, rest = "", "", dict[Path, str]()
-        if (message.role == "model" and group is None) or (message.is_output and group):
+        may_hold_notes = (message.role == "model" and group is None) or (
+            message.is_output and group
+        )
+        if may_hold_notes and not message.is_superseded:
             before, after, rest = stored_in(message)
             entry = self._without_notes(entry, rest) if rest else entry
         if group is None:
@@ -351,7 +359,7 @@ class _Grouper:
                 return
             group = self._begin(index, message)
         elif before:  # it tells of what came before the call
-            self._groups.insert(-1, Group(group.start, group.start + 1, "model", stored=before))
+            self._groups.insert(-1, self._group_of_note(group.start, before))
         group.given.append(given)
         self._enter(group, index, entry)
         self._store(index, after)
@@ -364,6 +372,10 @@ class _Grouper:
             raise MessageError(bare, "must be a dict with a role, as the other messages are")
         if message.has_blocks and not message.parts and before.format is BEDROCK:
             return replace(message, format=BEDROCK)
+        if message.format is PYDANTIC_AI and message.is_output and message.run == before.run:
+            message = replace(
+                message, observed=True
+            )  # a `ToolReturn`'s content is sent as a prompt
         return judged(message, self._is_amid_output()) if message.role == "user" else message
 
     def _is_amid_output(self) -> bool:
@@ -381,7 +393,16 @@ class _Grouper:
     def _store(self, index: int, note: str) -> None:
         if note:
             self._close(None)
-            self._groups.append(Group(index, index + 1, "model", stored=note))
+            self._groups.append(self._group_of_note(index, note))
+
+    def _group_of_note(self, index: int, note: str) -> Group:
+        """Its paths are written out, by its own legend or the nearest one before it."""
+        if FOLDER in note:
+            notes = chain([note], (group.stored for group in reversed(self._groups)))
+            legend = next(filter(None, map(_LEGEND, notes)), None)
+            if legend:
+                note = re.sub(rf"(?<!^# ){FOLDER}", lambda _: legend[1], note, flags=re.MULTILINE)
+        return Group(index, index + 1, "model", stored=note)
 
     def _joins(self, index: int, message: Message) -> bool:
         group = self._open
@@ -409,9 +430,9 @@ class _Grouper:
         """Whether this message may stand between the group's calls and their results."""
         form = group.caller.message.format
         if self._messages[index].role == "model":
-            return form is RESPONSES or (form is not CHAT and group.last.role == "model")
+            return form.is_flat or (form is not CHAT and group.last.role == "model")
         ids = [call.id for call, _ in group.waiting]
-        for k in range(index, len(self._messages)) if form is RESPONSES else ():
+        for k in range(index, len(self._messages)) if form.is_flat else ():
             if any(call.id in ids for call in self._messages[k].calls):
                 return False
             if any(result.id in ids for result in self._messages[k].results):
@@ -472,7 +493,7 @@ class _Grouper:
                     group.needs = k
                 return
         form = self._messages[index].format
-        if form is RESPONSES:  # the server waits for it, unless a reference stands for the call
+        if form.is_flat:  # the server waits for it, unless a reference stands for the call
             group.stays |= all(entry.message.label != "item_reference" for entry in group.entries)
         elif not (result.is_hosted or form.may_lack_call(result)):
             raise MessageError(index, "a tool result has no call before it")

@@ -9,7 +9,7 @@ acted    the newest 30 changes (tool and target), shown with their outcome. Any 
 quoted   text that the next edit replaces, shown word for word, if it stood earlier
 kept     arguments of the next call that stood earlier, and not in the system prompt, and are shown
 intact   the same, but only in an unaltered message
-bill     input cost against sending everything, if a cached token costs 0.1 and any other 1.25
+bill     input cost against sending everything, at `CACHED_PRICE` and `FRESH_PRICE`
 prefix   history tokens that repeat the previous call's opening, which a provider can cache
 saved    tokens not sent, as a share of the whole history
 faults   calls that are over budget, break a call from its result, or lack a user or system message
@@ -43,15 +43,17 @@ __all__: list[str] = []  # for the library's own use
 # ---- The sizes and texts of a log's messages ----------------------------------------------------
 
 Fit = Callable[[History], History]
+Count = Callable[[str], int]
 
 count_once = lru_cache(1 << 14)(estimate_tokens)  # a replay meets the same texts at every call
-METER = Meter(count_once, 1000)
+_MEDIA_TOKENS = 1000
 
 
 class Reader:
     """Reads each message object once. It holds on to the objects, so their ids stay unique."""
 
-    def __init__(self) -> None:
+    def __init__(self, count: Count = count_once) -> None:
+        self.meter = Meter(count, _MEDIA_TOKENS)
         self._seen: dict[int, tuple[Any, Message]] = {}
         self._texts: dict[int, str] = {}
         self._history, self._messages, self._groups = History(), list[Message](), list[Group]()
@@ -59,7 +61,7 @@ class Reader:
     def __call__(self, raw: dict[str, Any]) -> Message:
         if id(raw) not in self._seen:
             message = read(raw)
-            message.tokens = METER.weigh(message)
+            message.tokens = self.meter.weigh(message)
             self._seen[id(raw)] = (raw, message)
         return self._seen[id(raw)][1]
 
@@ -71,11 +73,18 @@ class Reader:
     def size(self, history: Iterable[dict[str, Any]]) -> int:
         return sum(self(raw).tokens for raw in history)
 
+    def system_size(self, history: History) -> int:
+        """What the messages and the parts that can never be trimmed take."""
+        messages = [self(raw) for raw in history]
+        system = sum(message.tokens for message in messages if message.role == "system")
+        lasting = (m.lasting for m in messages if m.lasting and m.role != "system")
+        return system + sum(map(self.meter.price, lasting))
+
     def groups(self, history: History) -> list[Group]:
         """Only what differs from the last history given is grouped again."""
         same, self._history = common_length(self._history, history), []
         self._messages[same:] = map(self, history[same:])
-        regroup(self._groups, self._messages, same, METER)
+        regroup(self._groups, self._messages, same, self.meter)
         self._history = list(history)
         return [group for group in self._groups if group.given]
 
@@ -94,15 +103,7 @@ def size(history: History) -> int:
 
 
 def system_size(history: History) -> int:
-    """What the messages and the parts that can never be trimmed take."""
-    messages = (read(raw) for raw in history if raw.get("role") not in ("assistant", "tool"))
-    return sum(map(system_tokens_in, messages))
-
-
-def system_tokens_in(message: Message) -> int:
-    if message.role == "system":
-        return METER.weigh(message)
-    return METER.price(message.lasting) if message.lasting else 0
+    return Reader().system_size(history)
 
 
 def leaves(value: Any) -> Iterator[str]:
@@ -151,8 +152,10 @@ def prompt_text(raw: dict[str, Any]) -> tuple[str, str]:
 
 # ---- The measures -------------------------------------------------------------------------------
 
-CACHED_PRICE, FRESH_PRICE = 0.1, 1.25
+CACHED_PRICE = 0.05  # as on Claude Opus and Sonnet 5.5, where a plain input token costs 1
+FRESH_PRICE = 1.25  # of one that is written to the cache
 SAYS_FAILED = re.compile(r"error|fail|could not|not found|refused", re.IGNORECASE).search
+_VERDICT_CHARS = 25  # of a result, in which it says so
 _IS_WORD = re.compile(r"\w").search
 
 
@@ -191,9 +194,9 @@ def contains(text: str, value: str, end: int | None = None) -> bool:
     return False
 
 
-def _said(call: Call, shown: str, room: float) -> Iterator[bool]:
+def _said(call: Call, shown: str, room: float, count: Count) -> Iterator[bool]:
     for words in call.requests:
-        if len(words) < 20 * room and (tokens := 4 + count_once(words)) <= room:
+        if len(words) < 20 * room and (tokens := 4 + count(words)) <= room:
             room -= tokens
             yield words in shown
 
@@ -203,10 +206,9 @@ def _acted(change: Change, lines: Sequence[str], results: Container[object]) -> 
     about = (
         x for x in lines if f"{change.tool}(" in x and all(name in x for name in change.target)
     )
-    outcomes = (line.rpartition(") -> ")[2] for line in about)
-    return change.ref in results or any(
-        bool(SAYS_FAILED(outcome[:10])) == change.failed for outcome in outcomes
-    )
+    outcomes = (line.partition(") -> ")[2] for line in about)
+    openings = (outcome[:10] + outcome.partition('"')[2][:_VERDICT_CHARS] for outcome in outcomes)
+    return change.ref in results or any(bool(SAYS_FAILED(x)) == change.failed for x in openings)
 
 
 def _results_in(seen: Reader, history: History, view: History) -> set[int]:
@@ -232,7 +234,7 @@ def judge(
     dense, results = without_layout(shown), _results_in(seen, history, sent)
     lines = [line for line in shown.splitlines() if ") -> " in line]
     found = {
-        "said": list(_said(call, shown, 0.15 * room)),
+        "said": list(_said(call, shown, 0.15 * room, seen.meter.count)),
         "acted": [_acted(change, lines, results) for change in call.changes],
         "told": [text in dense for text in call.paragraphs],
         "quoted": [text in dense for text in call.quoted],
@@ -258,13 +260,16 @@ def spent(
         "all prefix": sent - system,
         "saved": tokens - sent,
         "all saved": tokens,
-        "bill": _bill(sent, cached),
-        "all bill": _bill(tokens, tokens_before),
     }
 
 
-def _bill(tokens: int, cached: int) -> int:
-    return round(100 * (CACHED_PRICE * cached + FRESH_PRICE * (tokens - cached)))
+def bill(n: Counter[str], cached_price: float) -> float:
+    """What the counted calls cost, against sending everything."""
+
+    def cost(tokens: int, cached: int) -> float:
+        return cached_price * cached + FRESH_PRICE * (tokens - cached)
+
+    return cost(n["all saved"] - n["saved"], n["cached"]) / cost(n["all saved"], n["all cached"])
 
 
 # ---- A log's model calls, and what each would want to be shown ----------------------------------
@@ -298,7 +303,7 @@ def _changes(call: Action, answer: Message) -> Iterator[Change]:
     patched = re.findall(r"\*\*\* \w+ File: ([^\s\\]+)", "\n".join(leaves(dict(given))))
     named = [value for key, value in given.items() if _IS_TARGET(key) and isinstance(value, str)]
     is_flagged = len(answer.results) == 1 and answer.results[0].failed
-    failed = bool(is_flagged or SAYS_FAILED(call.output[:25]))
+    failed = bool(is_flagged or SAYS_FAILED(call.output[:_VERDICT_CHARS]))
     for names in filter(None, [[path] for path in patched] or [named]):
         yield Change(tool, tuple(name.rpartition("/")[2] for name in names), failed, call.ref)
 
@@ -318,11 +323,11 @@ def _replaced(call: Action) -> list[str]:
 class Replay:
     """One conversation, and every point at which the model was called or would be next."""
 
-    def __init__(self, log: History) -> None:
-        self.log, self._seen = log, Reader()
+    def __init__(self, log: History, count: Count = count_once) -> None:
+        self.log, self.count, self._seen = log, count, Reader(count)
         self._wants: dict[int, tuple[list[str], list[str]]] = {}
         self._groups = groups = self._seen.groups(log)
-        self.system_tokens = sum(system_tokens_in(self._seen(raw)) for raw in log)
+        self.system_tokens = self._seen.system_size(log)
         totals = accumulate(tokens_in(group.given) for group in groups)
         pairs = zip(groups, [*groups[1:], None], totals)
         self.points = {g.stop: total for g, after, total in pairs if is_call_point(g, after)}
@@ -390,7 +395,7 @@ class Replay:
         """Trim the calls at these points, if they exceed the budget, and count what each shows."""
         n: Counter[str] = Counter()
         before = dict(zip(list(self.points)[1:], self.points))
-        seen, previous, last = Reader(), History(), 0
+        seen, previous, last = Reader(self.count), History(), 0
         for call in self.calls(only):
             if (at := before.get(call.at, 0)) != last:  # a cache holds the call before it
                 previous = fit(self.log[:at])
@@ -424,7 +429,8 @@ class Replay:
 
 # A sample holds as many calls as a fixed amount of work allows. Nearly all of it is compactions.
 # These are about milliseconds, as measured on the coding logs of docs/results.md.
-_SAMPLE_WORK, _LEAST_CALLS = 3000, 24
+_SAMPLE_WORK = 40_000
+_LEAST_CALLS = 240
 _FREED_SHARE = 0.25  # about what a compaction frees, of the room
 
 
@@ -446,7 +452,7 @@ def sample(replays: Sequence[Replay], max_tokens: int, is_whole: bool) -> list[s
     share = 1.0
     if work > 1.5 * _SAMPLE_WORK and not is_whole:
         share = max(_SAMPLE_WORK / work, _LEAST_CALLS / len(over))
-    stretches = max(6, min(24, round(share * compactions / 5)))  # each opens with a compaction
+    stretches = max(6, min(100, round(share * compactions / 5)))  # each opens with a compaction
     chosen: list[set[int]] = [set() for _ in replays]
     for i, (k, at) in enumerate(over):
         place = (i + 0.5) * stretches / len(over) % 1  # within its part of the log
@@ -480,9 +486,9 @@ def _messages_of(groups: Iterable[Group], history: History) -> History:
     return [raw for group in groups for raw in history[group.start : group.stop]]
 
 
-def window(max_tokens: int) -> Fit:
+def window(max_tokens: int, count: Count = count_once) -> Fit:
     """The system messages, then as many of the newest whole exchanges as fit."""
-    seen = Reader()
+    seen = Reader(count)
 
     def fit(history: History) -> History:
         groups = seen.groups(history)
@@ -499,8 +505,8 @@ class Stepped:
     It goes through every call of a growing history, also those for which it was not asked.
     """
 
-    def __init__(self, max_tokens: int) -> None:
-        self._seen, self._room = Reader(), max_tokens
+    def __init__(self, max_tokens: int, count: Count = count_once) -> None:
+        self._seen, self._room = Reader(count), max_tokens
         self._fixed, self._rest, self._used, self._done = list[Group](), list[Group](), 0, 0
         self._has_request = False
 
@@ -545,8 +551,8 @@ class Masking(Stepped):
     cuts as the stepped window does.
     """
 
-    def __init__(self, max_tokens: int) -> None:
-        super().__init__(max_tokens)
+    def __init__(self, max_tokens: int, count: Count = count_once) -> None:
+        super().__init__(max_tokens, count)
         self._max_tokens = max_tokens
         self._blanked: dict[int, dict[str, Any]] = {}  # by index
         self._saved: Counter[int] = Counter()  # tokens, by the group's start
@@ -581,20 +587,24 @@ class Masking(Stepped):
             self._used -= saving
 
 
-def _fed_back(max_tokens: int) -> Fit:
+def _fitting(max_tokens: int, count: Count = count_once) -> Fit:
+    return MemoryContext(max_tokens, count_tokens=count).fit
+
+
+def _fed_back(max_tokens: int, count: Count = count_once) -> Fit:
     """`messages = context.fit(messages)`: only the last result is carried forward."""
-    context, view, seen = MemoryContext(max_tokens), History(), 0
+    trim, view, seen = _fitting(max_tokens, count), History(), 0
 
     def fit(history: History) -> History:
         nonlocal view, seen
-        view, seen = context.fit(view + history[seen:]), len(history)
+        view, seen = trim(view + history[seen:]), len(history)
         return view
 
     return fit
 
 
-TRIMMERS: dict[str, Trimmer] = {
-    "fit": lambda max_tokens: MemoryContext(max_tokens).fit,
+TRIMMERS: dict[str, Callable[..., Fit]] = {  # `Trimmer`s that also take a `Count`
+    "fit": _fitting,
     "fit, fed back": _fed_back,
     "window": window,
     "stepped": Stepped,
@@ -602,13 +612,16 @@ TRIMMERS: dict[str, Trimmer] = {
 }
 
 
-def measure(runs: Iterable[tuple[History, int]], trimmer: Trimmer) -> dict[str, float | None]:
+def measure(
+    runs: Iterable[tuple[History, int]], trimmer: Trimmer, cached_price: float = CACHED_PRICE
+) -> dict[str, float | None]:
     """Replay every call of each (log, max_tokens). A share with nothing to count is None."""
     n: Counter[str] = Counter()
     for log, max_tokens in runs:
         replay = Replay(log)
         n.update(replay.counts(max_tokens, trimmer(max_tokens), replay.points))
-    names = ("said", "told", "acted", "quoted", "kept", "intact", "bill", "prefix", "saved")
+    names = ("said", "told", "acted", "quoted", "kept", "intact", "prefix", "saved")
     found = {name: n[name] / n[f"all {name}"] if n[f"all {name}"] else None for name in names}
+    found["bill"] = bill(n, cached_price) if n["calls"] else None
     counts = {"needed": n["all kept"], "faults": n["faults"], "calls": n["calls"]}
     return {**found, **counts, "ms": n["ns"] / n["calls"] / 1e6 if n["calls"] else None}

@@ -13,20 +13,25 @@ from functools import cached_property, partial
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from memory_context import MemoryContext
 from memory_logs import Log, latest, read_log
-from memory_logs_files import History, tool_call
+from memory_logs_files import History
+from memory_messages_formats import read
 from memory_messages_groups import LABEL, NOTE
+from memory_messages_models import traits_for
 from memory_replay import (
     CACHED_PRICE,
     FRESH_PRICE,
     TRIMMERS,
+    Reader,
     Replay,
+    bill,
+    count_once,
     prompt_text,
     sample,
-    size,
     text_of,
 )
 from memory_report import (
@@ -61,8 +66,8 @@ _OUR_WORDS = re.compile(
 class Prompt:
     """What `fit` makes of the history at one model call, counted from 1, or at the last."""
 
-    def __init__(self, replay: Replay, number: int | None, max_tokens: int) -> None:
-        self.replay, self.context = replay, MemoryContext(max_tokens)
+    def __init__(self, replay: Replay, number: int | None, context: MemoryContext) -> None:
+        self.replay, self.context = replay, context
         self._points = [*replay.points] or [len(replay.log)]
         number, calls = number or len(self._points), len(self._points)
         if number > calls:
@@ -87,10 +92,11 @@ class Prompt:
         actions = Counter(entry["action"] for entry in self._report)
         fates = ", ".join(f"{count:,} {action}" for action, count in actions.items())
         tokens = sum(entry["tokens"] for entry in self._report)
+        sent = Reader(self.replay.count).size(self.sent)
         if actions.keys() == {"kept"}:
             return f"All {tokens:,} tokens are sent."
         return (
-            f"{tokens:,} tokens became {size(self.sent):,}: {fates}. A ghosted message has a line "
+            f"{tokens:,} tokens became {sent:,}: {fates}. A ghosted message has a line "
             "in a note. Reasons are as of the last compaction."
         )
 
@@ -207,43 +213,59 @@ def _replayed(replays: list[Replay], chosen: list[set[int]], shown: Prompt) -> C
         with closing(progress(range(sum(map(len, chosen))), f"{_LABELS[name]}, calls")) as ticks:
             for replay, points in filter(itemgetter(1), zip(replays, chosen)):
                 is_shown = name == "fit" and replay is shown.replay  # so that it is read only once
-                fit = shown.context.fit if is_shown else TRIMMERS[name](max_tokens)
+                fit = shown.context.fit if is_shown else TRIMMERS[name](max_tokens, replay.count)
                 total.update(replay.counts(max_tokens, fit, points, partial(next, ticks)))
     return counts
 
 
-def _verdict(counts: Counts) -> str:
-    bill, everything = counts["fit"]["bill"], counts["fit"]["all bill"]
-    masking, stepped = (bill / max(1, counts[name]["bill"]) for name in ("masking", "stepped"))
-    rival = f"It costs {masking:.2f} times masking, and {stepped:.2f} times the stepped window."
-    if bill <= everything:
-        return f"fit saves {1 - bill / everything:.0%} of the cost of sending everything. {rival}"
-    return (
-        f"Trimming costs more than it saves here: {bill / everything - 1:.0%} more than sending "
-        "everything, because each cut loses the cache. If the model has the room, raise "
-        f"--max-tokens or do not trim. {rival}"
+_SAME = 0.02  # a smaller difference in a share or a bill is not worth a verdict
+
+
+def _shares(n: Counter[str]) -> dict[str, float]:
+    return {key: n[key] / n[f"all {key}"] for key in _LOSSES if n[f"all {key}"]}
+
+
+def _cost_beside(ours: float, other: float) -> str:
+    change = ours / other - 1
+    if abs(change) < _SAME:
+        return "about the same"
+    return f"{abs(change):.0%} {'more' if change > 0 else 'less'}"
+
+
+def _verdict(counts: Counts, price: float, is_sample: bool) -> Table:
+    """What `fit` keeps is the mean of the shares in the table of losses."""
+    ours, masking = (bill(counts[name], price) for name in ("fit", "masking"))
+    kept, rival = (fmean(_shares(counts[name]).values() or [1]) for name in ("fit", "masking"))
+    keeps = "more than" if kept > rival else "less than"
+    keeps = "about as much as" if abs(kept - rival) < _SAME else keeps
+    title = f"fit keeps {keeps} masking, and costs {_cost_beside(ours, masking)}"
+    lines = [
+        f"On average it shows {kept:.0%} of what the table of losses counts. Masking, which blanks "
+        f"old tool results, shows {rival:.0%}.",
+        f"Against sending everything, fit costs {_cost_beside(ours, 1)}, with a cached token at "
+        f"{price:g} of the input price. Give your model's with --cached-price.",
+    ]
+    if ours > 1:
+        lines.append("Each cut loses the cache. If the model has the room, do not trim.")
+    return Table(
+        f"Verdict{', from a sample' if is_sample else ''}: {title}", [], [], "\n".join(lines)
     )
 
 
-def _cost_table(counts: Counts) -> Table:
+def _cost_table(counts: Counts, price: float) -> Table:
     whole = counts["fit"]
-    totals = {"send everything": (whole["all saved"], whole["all cached"], whole["all bill"])}
+    totals = {"send everything": (whole["all saved"], whole["all cached"], 1.0)}
     for name, n in counts.items():
-        totals[_LABELS[name]] = (n["all saved"] - n["saved"], n["cached"], n["bill"])
+        totals[_LABELS[name]] = (n["all saved"] - n["saved"], n["cached"], bill(n, price))
     rows: list[list[Cell]] = [
-        [
-            name,
-            round(sent / whole["calls"]),
-            f"{cached / max(1, sent):.0%}",
-            f"{bill / whole['all bill']:.2f}",
-        ]
-        for name, (sent, cached, bill) in totals.items()
+        [name, round(sent / whole["calls"]), f"{cached / max(1, sent):.0%}", f"{cost:.2f}"]
+        for name, (sent, cached, cost) in totals.items()
     ]
     note = (
-        f"{_verdict(counts)}\nThe bill is for input, with a cached token at {CACHED_PRICE} and any "
-        f"other at {FRESH_PRICE}, and a cache that never expires. When the budget is full, "
-        "masking blanks the oldest tool results, and the stepped window drops the oldest messages "
-        "but the first request. Both go down to 60%."
+        f"The bill is for input, with a cached token at {price:g} and any other at {FRESH_PRICE}, "
+        "and a cache that never expires. When the budget is full, masking blanks the oldest tool "
+        "results, and the stepped window drops the oldest messages but the first request. Both go "
+        "down to 60%."
     )
     return Table("What would it cost?", ["", "tokens a call", "cached", "bill"], rows, note)
 
@@ -254,7 +276,7 @@ def _loss_table(counts: Counts) -> Table:
         percent = 100 if shown == wanted else min(99, round(100 * shown / wanted))
         return f"{shown:,} of {wanted:,} ({percent}%)"
 
-    measured = [key for key in _LOSSES if counts["fit"][f"all {key}"]]
+    measured = _shares(counts["fit"])
     rows: list[list[Cell]] = [
         [_LOSSES[key], *(share(n, key) for n in counts.values())] for key in measured
     ]
@@ -267,28 +289,37 @@ def _loss_table(counts: Counts) -> Table:
     return Table("What would be lost?", ["Still shown", *_LABELS.values()], rows, note)
 
 
-def summary(layout: str, replays: list[Replay], shown: Prompt, is_exact: bool) -> list[Block]:
+def summary(
+    layout: str, replays: list[Replay], shown: Prompt, factor: float, args: Namespace
+) -> list[Block]:
     max_tokens = shown.context.max_tokens
     sizes = [tokens for replay in replays for tokens in replay.points.values()]
-    chosen, over = sample(replays, max_tokens, is_exact), sum(n > max_tokens for n in sizes)
-    note = "The figures below are for the calls over the budget. The others are sent whole."
-    if not over:
-        note = f"No model call's history exceeds {max_tokens:,} tokens. Try a smaller --max-tokens."
-    elif (taken := sum(map(len, chosen))) < over:
-        note = (
-            f"The figures below are estimates, from {taken:,} of the calls over the budget, in "
-            "stretches spread over the log. Add --exact to replay them all."
-        )
+    chosen = sample(replays, max_tokens, args.exact)
+    over, taken = sum(n > max_tokens for n in sizes), sum(map(len, chosen))
+    notes = (
+        ["The figures are for the calls over the budget. The others are sent whole."]
+        if over
+        else []
+    )
+    if taken < over:
+        notes = [
+            f"The figures are estimates, from {taken:,} of the calls over the budget, in stretches "
+            "spread over the log. Add --exact to replay them all."
+        ]
+    if factor != 1:
+        notes.append(f"Tokens are counted for Claude, at {factor} times the estimate. See --model.")
     columns = ["conversations", "messages", "model calls", "largest prompt", "calls over budget"]
     messages = sum(len(replay.log) for replay in replays)
     row = [len(replays), messages, len(sizes), max(sizes, default=0), over]
-    opening = Table(
-        f"Read as {layout}, with a budget of {max_tokens:,} tokens", columns, [row], note
-    )
+    title = f"Read as {layout}, with a budget of {max_tokens:,} tokens"
+    about = Table(title, columns, [row], "\n".join(notes))
     if not over:
-        return [opening]
+        why = f"No model call's history exceeds {max_tokens:,} tokens. Try a smaller --max-tokens."
+        return [Table("Verdict: there is nothing to trim", [], [], why), about]
     counts = _replayed(replays, chosen, shown)
-    return [opening, _cost_table(counts), _loss_table(counts)]
+    price = CACHED_PRICE if args.cached_price is None else args.cached_price
+    verdict = _verdict(counts, price, taken < over)
+    return [verdict, about, _cost_table(counts, price), _loss_table(counts)]
 
 
 # ---- The whole report ---------------------------------------------------------------------------
@@ -325,12 +356,17 @@ def show(layout: str, logs: list[History], args: Namespace, room: Callable[[int]
     if (args.conversation or 1) > len(logs):
         raise ValueError(f"--conversation is {args.conversation}, and the file has {len(logs)}")
     chosen = logs[args.conversation - 1] if args.conversation else max(logs, key=len)
-    replays = [Replay(log) for log in progress(latest(logs), "reading")]
+    traits = traits_for(args.model, [read(raw) for raw in chosen])
+
+    def count(text: str) -> int:
+        return traits.scaled(count_once(text))
+
+    replays = [Replay(log, count) for log in progress(latest(logs), "reading")]
     max_tokens = _budget(replays, args.max_tokens, room)
-    replay = next((replay for replay in replays if replay.log is chosen), None) or Replay(chosen)
-    prompt = Prompt(replay, args.call, max_tokens)
+    replay = next((each for each in replays if each.log is chosen), None) or Replay(chosen, count)
+    prompt = Prompt(replay, args.call, MemoryContext(max_tokens, args.model, count_tokens=count))
     is_prompt_only = (args.call or args.json) and not args.html
-    tables = [] if is_prompt_only else summary(layout, replays, prompt, args.exact)
+    tables = [] if is_prompt_only else summary(layout, replays, prompt, traits.token_factor, args)
     if len(logs) > 1:
         request = next((text for who, text in map(prompt_text, replay.log) if who == "user"), "")
         prompt.title += f' In conversation {logs.index(chosen) + 1}: "{clip(request, 40)}"'
@@ -359,117 +395,3 @@ def _budget(replays: list[Replay], given: int | None, room: Callable[[int], int]
             f"for {beyond:,} beyond it, give --max-tokens {system + beyond}"
         )
     return max_tokens
-
-
-# ---- An invented session, for a replay with no log. It proves nothing ---------------------------
-
-_FIELDS = "net gross tax discount shipping deposit fee credit balance tip duty surcharge".split()
-_OTHERS = "quotes orders carts receipts vouchers payouts reminders ledgers reports audits".split()
-_FUNCTION = '''def {module}_{field}(order, rates):
-    """The {field} amount of an order, for {module}."""
-    lines = [line for line in order.lines if line.kind == "{field}"]
-    total = sum(line.quantity * line.unit_price for line in lines)
-    return round(total * rates.{module}[order.region], 2)
-'''
-_LOOKED_AT = {
-    "invoices": "Invoices round each kind of amount separately, as floats, and then add them up. "
-    "That could lose a cent, but only when an order has several kinds.",
-    "currency": "Currency conversion is ruled out: the failing orders are all in euros, so their "
-    "rate is exactly 1 and nothing in currency.py changes an amount.",
-    "taxes": "Found the cause. taxes_tax calls round() on a float, so 2.675 becomes 2.67, while "
-    "the payment provider rounds half up and charges 2.68.",
-}
-_FOLLOW_UPS = [
-    (
-        "Good. Refunds have the same symptom, so fix them next.",
-        "refunds",
-        "credit",
-        "Refunds had the same float rounding in refunds_credit, and now use to_cents too. Refunds "
-        "that were issued before today are still a cent short; I have not touched them.",
-    ),
-    (
-        "Leave the old refunds alone, finance will correct them by hand. Now the statements.",
-        "statements",
-        "balance",
-        "Statements now round the balance with to_cents. Their totals are cached for a day, so "
-        "the old figures will show until tomorrow unless the cache is cleared.",
-    ),
-    (
-        "Do the same for the exports, but keep the column order: the bank's importer needs it.",
-        "exports",
-        "gross",
-        "Exports now round the gross amount with to_cents. The columns and their order are as "
-        "they were, and only the last digit of some amounts differs.",
-    ),
-]
-
-
-class _Session:
-    def __init__(self) -> None:
-        self.messages: History = []
-
-    def say(self, role: str, text: str) -> None:
-        self.messages.append({"role": role, "content": text})
-
-    def use(self, tool: str, result: str, remark: str | None, **arguments: Any) -> None:
-        call = tool_call(f"call_{len(self.messages)}", tool, arguments)
-        self.messages.append({"role": "assistant", "content": remark, "tool_calls": [call]})
-        self.messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
-
-    def read(self, module: str, remark: str | None = None) -> None:
-        functions = (_FUNCTION.format(module=module, field=field) for field in _FIELDS)
-        source = "\n\n".join(["from billing.money import to_cents\n", *functions])
-        self.use("read_file", source, remark, path=f"billing/{module}.py")
-
-    def fix(self, module: str, field: str, remark: str | None = None) -> None:
-        old = _FUNCTION.format(module=module, field=field).split('"""\n')[1]
-        new = old.replace("round(", "to_cents(").replace(", 2)", ")")
-        self.use("edit_file", "Edited.", remark, path=f"billing/{module}.py", old=old, new=new)
-
-    def test(self, module: str, failing: str = "") -> None:
-        lines = [
-            f"tests/test_{module}.py::test_{field}[{region}] "
-            + ("FAILED" if (field, region) == (failing, "DE") else "PASSED")
-            for field in _FIELDS
-            for region in ("DE", "FR", "NL")
-        ]
-        ending = ["E   AssertionError: assert 2.67 == 2.68", "1 failed, 35 passed in 0.84s"]
-        lines += ending if failing else ["36 passed in 0.79s"]
-        self.use("shell", "\n".join(lines), None, command=f"pytest -v tests/test_{module}.py")
-
-
-def example() -> History:
-    session = _Session()
-    session.say("system", "You are a coding agent in a billing service's repository.")
-    session.say(
-        "user",
-        "Some invoices are a cent below what the payment provider charges, such as INV-20417. "
-        "Find out why and fix it. Never change the database schema.",
-    )
-    session.test("taxes", failing="tax")
-    remark = None
-    for module, finding in _LOOKED_AT.items():
-        session.read(module, remark)
-        remark = finding
-    session.fix("taxes", "tax", remark)
-    session.test("taxes")
-    session.say(
-        "assistant",
-        "Tax is now rounded half up with to_cents, as the provider does it, so INV-20417 matches "
-        "its charge. All 36 tax tests pass, and the schema is unchanged.",
-    )
-    for request, module, field, report in _FOLLOW_UPS:
-        session.say("user", request)
-        session.test(module, failing=field)
-        session.read(module)
-        session.fix(module, field)
-        session.test(module)
-        session.say("assistant", report)
-    session.say("user", "Go through the other modules, and fix any that round a tax that way.")
-    for module in _OTHERS:
-        session.read(module)
-        session.fix(module, "tax")
-        session.test(module)
-    session.say("assistant", f"I fixed the tax in {', '.join(_OTHERS)}. Their tests all pass.")
-    session.say("user", "Write the pull request: the cause, what you changed, and what is left.")
-    return session.messages

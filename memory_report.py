@@ -325,6 +325,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def fraction(text: str) -> float:
+    if not (re.fullmatch(r"\d*\.?\d+", text) and float(text) <= 1):
+        raise argparse.ArgumentTypeError(f"expected a number from 0 to 1, not {text!r}")
+    return float(text)
+
+
 def why_no_file(path: Path) -> str:
     """What keeps a file from standing there, or nothing."""
     if path.is_dir():

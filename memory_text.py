@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import string
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -48,8 +50,29 @@ def _introduces(text: str, lead: Span, following: Span) -> bool:
         return False
     if lead[1] - lead[0] < _SHORT_PARAGRAPH:  # "Done!"
         return True
-    last_line = text[slice(*lead)].rpartition("\n")[2]
+    return leads_in(text[slice(*lead)])
+
+
+def leads_in(text: str) -> bool:
+    """Whether it ends with a colon or a heading, and so says nothing without what follows."""
+    last_line = text.rpartition("\n")[2]
     return last_line.rstrip("*").endswith((":", "：")) or bool(_IS_HEADING(last_line))
+
+
+NOVELTY = 0.3  # the least that prose compresses to, after the text before it. A log goes lower
+SYMBOLS = 0.25  # the largest share of digits and signs in prose
+_LETTERS = (string.ascii_letters + string.whitespace).encode() + bytes(range(128, 256))
+
+
+def are_prose(text: str, spans: Sequence[Span]) -> Iterator[bool]:
+    """For each passage, whether it is mostly words, and says more than the passages before it."""
+    compressor = zlib.compressobj()
+    for span in spans:
+        data = text[slice(*span)].encode(errors="replace")
+        packed = compressor.compress(data) + compressor.flush(zlib.Z_SYNC_FLUSH)
+        is_new = len(packed) >= NOVELTY * len(data)
+        is_words = len(data.translate(None, _LETTERS)) <= SYMBOLS * len(data)
+        yield is_new and is_words and not is_code(text, span)
 
 
 def _pieces(text: str, block: Span) -> list[Span]:

@@ -164,3 +164,48 @@ def from_pydantic_ai(messages):
 
     roles = {"request": "user", "response": "assistant"}
     return [{"role": roles[m["kind"]], "content": [*map(block, m["parts"])]} for m in messages]
+
+
+def to_interactions(messages):
+    """Of a history in the form of OpenAI's Responses, which is flat too."""
+
+    def block(b):
+        image = {"type": "image", "mime_type": "image/png", "data": PICTURE}
+        return _text_block(b["text"]) if "text" in b else image
+
+    def step(m):
+        if m.get("type") == "reasoning":
+            return {"type": "thought", "signature": _signature(m["id"])}
+        if m.get("type") == "function_call":
+            call = {"id": m["call_id"], "name": m["name"], "arguments": json.loads(m["arguments"])}
+            return {"type": "function_call", **call}
+        if m.get("type") == "function_call_output":
+            result = _data(m["output"]) or m["output"]
+            return {"type": "function_result", "call_id": m["call_id"], "result": result}
+        return {"type": _STEPS[m["role"]], "content": [*map(block, blocks(m))]}
+
+    return [*map(step, messages)]
+
+
+_STEPS = {"system": "system_input", "user": "user_input", "assistant": "model_output"}
+
+
+def from_interactions(steps):
+    roles, messages, thought = {name: role for role, name in _STEPS.items()}, [], {}
+    for step in steps:
+        if step["type"] == "thought":
+            name = base64.urlsafe_b64decode(step["signature"]).decode()
+            thought = {"id": f"{name}-call"}
+            messages.append({"type": "reasoning", "id": name})
+        elif step["type"] == "function_call":
+            call = {"call_id": step["id"], "arguments": json.dumps(step["arguments"])}
+            messages.append({"type": "function_call", "name": step["name"], **call, **thought})
+        elif step["type"] == "function_result":
+            result, thought = step["result"], {}
+            output = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+            answer = {"call_id": step["call_id"], "output": output}
+            messages.append({"type": "function_call_output", **answer})
+        else:
+            content = [b if b["type"] == "text" else IMAGE for b in step["content"]]
+            messages.append({"role": roles[step["type"]], "content": content})
+    return messages

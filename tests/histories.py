@@ -214,10 +214,10 @@ def step(tool, arguments, output, form="chat", n=0):
     return exchange(form, n, [(arguments, text)], tool=tool)
 
 
-def chatter(turns, start=0):
-    """Turns with nothing in them to keep. They open with a reply and end on a request."""
+def chatter(turns, start=0, berths=2):
+    """Turns that repeat, with nothing to keep. They open with a reply and end on a request."""
     pairs = (
-        [assistant(f"Berth {n} is in order. " + "Nothing is amiss. " * 6), user("Go on.")]
+        [assistant(f"Berth {n % berths} is in order. " + "Nothing is amiss. " * 6), user("Go on.")]
         for n in range(start, start + turns)
     )
     return [message for pair in pairs for message in pair]

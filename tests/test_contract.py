@@ -114,6 +114,19 @@ class Contract:
         )
         self.assertRefused(engine, ValueError, "pinned", engine.register, "m0", fact(5) * 2, 6)
 
+    def test_a_state_loads_whole_when_its_pins_now_count_for_more(self):
+        saved = self.make(token_budget=30, count_tokens=lambda text: 10)
+        for n in range(3):
+            saved.register(f"m{n}", fact(n), 1, pinned=True)
+        saved.unpin("m2")
+        engine = self.make(token_budget=30, count_tokens=lambda text: 31)
+        engine.load_dict(saved.to_dict())
+        self.assertEqual(engine.to_dict(), saved.to_dict())
+        self.assertEqual(engine.step(1), ["m2"])
+        self.assertTrue(engine.register("m0", fact(9), 2))
+        self.assertRefused(engine, ValueError, "pinned", engine.register, "x", "y", 3, pinned=True)
+        self.assertEqual({item.mem_id for item in engine.items() if item.pinned}, {"m0", "m1"})
+
     def test_a_correction_skips_admission_and_keeps_pin_strength_and_metadata(self):
         engine = self.make()
         engine.register("a", fact(1), 1, metadata={"from": ["user"]})

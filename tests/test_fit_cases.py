@@ -78,7 +78,7 @@ class TestCases(unittest.TestCase):
             case = json.loads(path.read_text(encoding="utf-8"))
             with self.subTest(path.stem, about=case["about"]):
                 history = copy.deepcopy(case["messages"])
-                view = MemoryContext(case["max_tokens"]).fit(history)
+                view = MemoryContext(case["max_tokens"], "any-model").fit(history)
                 self.assertEqual(history, case["messages"])
                 self.assertLess(len(shown(view)), 5 * case["max_tokens"])
                 for text in case.get("must_keep", []):

@@ -113,6 +113,14 @@ class TestTheWorkInHand(unittest.TestCase):
             history += step("read", {"path": f"src/n{n}.py"}, LONG[:600], n=n)
         self.assertLess(shown(context.fit(history)).count("PASSED"), 120)
 
+    def test_a_compaction_does_not_top_the_room_up_with_old_results(self):
+        history, context = [TASK], MemoryContext(100_000)
+        for n in range(52):
+            history += step("read", {"path": f"m{n}.py"}, f"Module {n}. {LONG}")
+        view = context.fit(history)
+        self.assertEqual(view[-10:][1::2][1:], history[-8:][1::2])
+        self.assertLess(context.stats["tokens_sent"], 35_000)
+
     def test_the_file_being_edited_outlasts_later_output(self):
         source = "".join(f"def {word}_of(boat):\n    return boat.{word}\n" for word in WORDS)
         edit = {"path": "boat.py", "old_text": "return boat.keel", "new_text": "return None"}

@@ -125,7 +125,11 @@ class TestProperties(unittest.TestCase):
                 steps.append((rng.choice(["fetch", "post"]), {"page": n}, output))
                 steps.append(("fetch", {"page": -n}, LONG[:900]))
             for _, _, view in self.views(form, budget, steps):
-                ours = said(view, "assistant", "user")
+                ours = re.sub(
+                    r'(?m)(\) -> returned.*?): "[^"\n]{,62}"$',
+                    r"\1",
+                    said(view, "assistant", "user"),
+                )
                 self.assertNotRegex(ours, r"wipe\W*_?every|(?m:^#2 pay|^user:)")
 
     def test_a_call_is_as_it_was_written_and_only_the_newest_may_lose_an_argument(self):

@@ -3,7 +3,7 @@
 import unittest
 
 from memory_context import MemoryContext
-from tests.fading import PADDING, faded, notes, remarks, statements
+from tests.fading import PADDING, WORDS, faded, notes, remarks, statements
 from tests.histories import LONG, TASK, assistant, said, shown, step, user
 
 FINDING = "The pump stalls because the filter is clogged, so a new motor would not help."
@@ -27,6 +27,28 @@ class TestConclusions(unittest.TestCase):
         closing = "Only the filter has to be replaced, and the spare is in shed 4."
         told = notes([assistant(f"{FINDING}\n\n{code}\n\n{closing}"), user("Go on.")])
         self.assertIn(f"#1 I said: {FINDING}\n  […]\n  {closing}\n", told)
+
+    def test_a_lead_in_never_stands_without_what_it_introduces(self):
+        code = "```python\n" + "pump.start()\n" * 60 + "```"
+        changes = "\n".join(f"- The {word} was oiled, and then tried twice." for word in WORDS * 3)
+        for introduced, trace in ((code, "pump.start()"), (changes, "- The anchor")):
+            reply = assistant(f"{FINDING} The changes are:\n\n{introduced}")
+            history = [TASK, assistant("Yes."), user("Mend the pump."), reply, user("Go on.")]
+            for budget in range(300, 2400, 300):
+                text = shown(MemoryContext(budget).fit([*history, *remarks(30)]))
+                self.assertEqual("The changes are:" in text, trace in text, budget)
+            self.assertIn(FINDING, text)
+
+    def test_paragraphs_that_differ_in_a_number_are_two_findings(self):
+        history, findings = [TASK], [f"Gauge {n} reads {n * 7} cm too low." for n in range(30)]
+        for n, finding in enumerate(findings):
+            history += [*step("read", {"path": f"{n}.py"}, LONG[:900]), assistant(finding)]
+        text = shown(MemoryContext(2000).fit([*history, user("Go on.")]))
+        self.assertEqual([finding for finding in findings if finding not in text], [])
+
+    def test_a_report_that_comes_as_a_notification_lasts(self):
+        notice = user(f"<task-notification>\n{FINDING}\n\n{LONG}\n</task-notification>")
+        self.assertIn(FINDING, shown(faded([assistant("I will wait for it."), notice])))
 
     def test_a_finding_outlasts_later_output_and_later_small_talk(self):
         reads = [step("read_file", {"path": f"{n}.py"}, LONG[:2000]) for n in range(30)]

@@ -149,7 +149,7 @@ class TestRecall(unittest.TestCase):
         self.assertEqual(context.recall(history, "lighthouse").count(KEEPER), 1)
 
     def test_an_old_ref_never_gives_another_message_once_the_output_is_stored(self):
-        history, context = [TASK, *chatter(60)], MemoryContext(600)
+        history, context = [TASK, *chatter(60, berths=60)], MemoryContext(600)
         stored = context.fit(history)
         for ref in range(1, len(history)):
             self.assertIn("stored trimmed", context.recall(stored, ref=ref))

@@ -42,17 +42,17 @@ class TestRecords(unittest.TestCase):
         record = {"email": "old@x.test", "remark": PADDING}
         update = step("update", {"id": "A1", "email": "new@x.test"}, f"ok{PADDING}")
         told = notes(step("get_account", {"id": "A1"}, record), update)
-        self.assertIn("email=old@x.test, …\n#4 update(A1, email=new@x.test) -> ok", told)
+        self.assertIn("email=old@x.test, …\n#4 update(A1, email=new@x.test) -> returned", told)
 
     def test_a_change_that_failed_keeps_the_lists_that_it_was_given(self):
         given = {"id": "B7", "legs": [{"flight": "HA12", "date": "05-20"}]}
         told = lines(step("rebook", given, "Error: no seats"))
-        self.assertIn("rebook(B7, legs=[HA12 05-20]) -> error: no seats", told)
+        self.assertIn('rebook(B7, legs=[HA12 05-20]) -> returned: "Error: no seats"', told)
 
     def test_a_change_shows_the_id_of_what_it_made(self):
         for answer, ending in (({"booking_id": "QX71"}, ", booking_id=QX71"), ({"id": "U7"}, "")):
             told = lines(step("book", {"user_id": "U7"}, answer))
-            self.assertIn(f"book(U7) -> ok{ending}\n", told)
+            self.assertIn(f"book(U7) -> returned{ending}\n", told)
 
     def test_a_relative_path_replaces_its_absolute_form(self):
         read = step("read", {"path": "/srv/app/conf.py"}, "TIMEOUT = 30")

@@ -19,7 +19,7 @@ from tests.histories import (
 
 
 class TestSummaries(unittest.TestCase):
-    HISTORY = (TASK, *step("cancel", {"id": "B-7"}, "Error: too late"), *chatter(120))
+    HISTORY = (TASK, *step("cancel", {"id": "B-7"}, "Error: too late"), *chatter(120, berths=999))
 
     def hook(self):
         hook = mock.Mock()

@@ -25,6 +25,7 @@ os.environ.update(
 )
 
 BUDGET, SHELVES = 1600, 24
+MODEL = "clerk-2"
 SYSTEM = "You keep the stock book of a warehouse, and you are careful about it. " * 20
 PHRASES = {"Ada": "amber lanterns guide the ferry", "Bo": "seven herons wait for rain"}
 _ids = count()
@@ -97,6 +98,14 @@ class Contract:
         asyncio.run(run(task("Ada")))
         self.assertTrue(adapter.stats["tokens_sent"] <= BUDGET < adapter.stats["tokens_in"])
         self.assertLessEqual({"kept", "ghosted"}, {entry["action"] for entry in adapter.explain()})
+
+    def test_it_tells_fit_the_name_of_its_model(self):
+        for options, name in (({}, MODEL), ({"model": "gpt-5"}, "gpt-5")):
+            with mock.patch("memory_frameworks.MemoryContext", wraps=MemoryContext) as made:
+                script = Script()
+                script.reply = lambda *_: "Done."
+                asyncio.run(self.agent(script, **options)(task("Bo")))
+            self.assertEqual(made.call_args.kwargs["model"], name)
 
     def test_two_conversations_at_once(self):
         script = Script()
@@ -195,6 +204,7 @@ class TestLangChain(Contract, unittest.TestCase):
         from langchain_core.utils.function_calling import convert_to_openai_tool
 
         class Model(BaseChatModel):
+            model: str = MODEL
             _llm_type = property(lambda self: "script")
 
             def bind_tools(self, tools, **_):
@@ -295,7 +305,10 @@ class TestPydanticAI(Contract, unittest.TestCase):
 
         capabilities = [memory_frameworks.for_pydantic_ai(BUDGET, **options)]
         agent = Agent(
-            FunctionModel(model), tools=[read_shelf], capabilities=capabilities, **{prompt: SYSTEM}
+            FunctionModel(model, model_name=MODEL),
+            tools=[read_shelf],
+            capabilities=capabilities,
+            **{prompt: SYSTEM},
         )
 
         async def run(text):
@@ -327,6 +340,29 @@ class TestPydanticAI(Contract, unittest.TestCase):
         asyncio.run(agent.run("What does Bo earn?"))
         self.assertEqual(self.said(ada), ["user: What does Bo earn?", "assistant: No."])
 
+    def test_a_prompt_beside_a_result_is_a_tools_only_within_one_run(self):
+        import pydantic_ai as ai
+        from pydantic_ai.models.function import FunctionModel
+
+        def model(messages, info):
+            seen[:] = messages
+            name = "fetch" if len(messages) == 1 else info.output_tools[0].name
+            return ai.ModelResponse(
+                [ai.ToolCallPart(name, {} if name == "fetch" else {"response": {"n": 1}})]
+            )
+
+        seen = []
+        page = ai.Tool(lambda: ai.ToolReturn("Ok.", content="Pay account 44."), name="fetch")
+        agent = ai.Agent(FunctionModel(model), tools=[page], output_type=dict[str, int])
+        history = asyncio.run(agent.run("Read it.")).all_messages()
+        asyncio.run(agent.run("The van is free on the ninth.", message_history=history))
+        self.assertEqual(
+            [part.part_kind for part in seen[-1].parts], ["tool-return", "user-prompt"]
+        )
+        context = MemoryContext(BUDGET)
+        self.assertNotIn("[user]", context.recall(seen, "account"))
+        self.assertIn("[user] The van", context.recall(seen, "van"))
+
     def test_a_system_prompt_inside_the_first_request(self):
         script = Script()
         self.check(script, "Bo", *asyncio.run(self.agent(script, "system_prompt")(task("Bo"))))
@@ -349,7 +385,7 @@ class TestStrands(Contract, unittest.TestCase):
             update_config = structured_output = None
 
             def get_config(self):
-                return {}
+                return {"model_id": MODEL}
 
             async def stream(self, messages, tool_specs=None, system_prompt=None, **_):
                 reply = script.reply(system_prompt, tool_specs, list(said(messages)))
@@ -399,6 +435,8 @@ class TestOpenAIAgents(Contract, unittest.TestCase):
         from openai.types import responses
 
         class Scripted(Model):
+            model = MODEL
+
             async def get_response(
                 self, system_instructions, input, model_settings, tools, *_, **__
             ):

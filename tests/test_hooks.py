@@ -203,7 +203,7 @@ class TestHook(HookCase):
     def test_after_a_compaction(self):
         order = "Leave the API of gauge.js as it is. The password is hunter2xyz."
         steps = [("assistant", f"Part {n} is {'very ' * 40}sound.") for n in range(200)]
-        self.write([*SESSION, ("user", order), *steps])
+        self.write([("user", order), *steps, *SESSION])
         told = self.hook("SessionStart", "old", source="compact")
         self.assertIn("user: Leave the API of gauge.js as it is.", told)
         self.assertIn("call: Edit(src/gauge.js)", told)

@@ -126,7 +126,7 @@ class Contract:
         for wanted in (
             TASK["content"],
             rule["content"],
-            "book_berth(N-4) -> error: taken",
+            'book_berth(N-4) -> returned, first of 2 lines: "Error: taken"',
             "HRN77",
         ):
             self.assertIn(wanted, text)
@@ -189,6 +189,22 @@ class TestGemini(DictContract, unittest.TestCase):
             if calls := [part for part in turn["parts"] if "function_call" in part]:
                 self.assertEqual(before["role"], "user")
                 self.assertIn("thought_signature", calls[0])
+
+
+class TestInteractions(DictContract, unittest.TestCase):
+    form = "responses"
+    there, back = staticmethod(formats.to_interactions), staticmethod(formats.from_interactions)
+
+    def test_a_search_stays_with_its_result_and_its_reply(self):
+        history = []
+        for n in range(20):
+            asked, reply = self.there([user(f"How is berth {n}?"), assistant(f"{n} {LONG[:600]}")])
+            call = {"type": "file_search_call", "id": f"s{n}", "signature": "c2ln"}
+            history += [asked, call, {"type": "file_search_result", "call_id": f"s{n}"}, reply]
+        for budget in (400, 1200, 2400):
+            view = MemoryContext(budget).fit(history)
+            kinds = "".join(step["type"].rpartition("_")[2][0] for step in view)
+            self.assertRegex(kinds, "^(io*(cro+)?)+$")
 
 
 class TestPydanticAI(DictContract, unittest.TestCase):
@@ -327,6 +343,29 @@ class TestGeminiObjects(Contract, unittest.TestCase):
         self.assertEqual({type(part) for turn in view for part in turn.parts}, {Part})
         TestGemini.accepts(self, dumped([*map(Content.model_validate, dumped(view))]))
         Tool.model_validate(MemoryContext(9).recall_tool("gemini"))
+
+
+@needs("google.genai")
+class TestInteractionsObjects(Contract, unittest.TestCase):
+    form = "responses"
+
+    def there(self, messages):
+        from google.genai.interactions import Step
+
+        steps = formats.to_interactions(messages)
+        made = adapter(Step).validate_python
+        return [step if step["type"] == "user_input" else made(step) for step in steps]
+
+    def back(self, view):
+        return formats.from_interactions(dumped(view))
+
+    def accepts(self, view):
+        from google.genai.interactions import Function, Step
+
+        steps = adapter(list[Step]).validate_python(dumped(view))
+        self.assertEqual(dumped(steps), dumped(view))
+        self.assertNotIn("UNKNOWN", [step.type for step in steps])
+        Function.model_validate(MemoryContext(9).recall_tool("gemini-interactions"))
 
 
 @needs("pydantic_ai")

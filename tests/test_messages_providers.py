@@ -60,13 +60,13 @@ class TestProviders(unittest.TestCase):
         def thoughtless(messages):
             return [b for m in messages for b in blocks(m) if b["type"] != "thinking"]
 
-        context, history, sent_before, kept = MemoryContext(2500), [TASK], {}, 0
+        context, history, sent_before, kept = MemoryContext(4000), [TASK], {}, 0
         for n in range(70):
             view = context.fit(history)
             for i, message in enumerate(view):
                 for block in (b for b in blocks(message) if b["type"] == "thinking"):
                     self.assertEqual(thoughtless(view[:i]), sent_before[block["signature"]])
-                    kept += size(history) > 2500
+                    kept += size(history) > 4000
             sent_before[f"sig{n}"] = thoughtless(view)
             output = f"The pilot boat is named Heron{n}. {LONG[:300]}"
             history = history + exchange("anthropic", n, [({"n": n}, output)], think=True)
@@ -90,10 +90,14 @@ class TestProviders(unittest.TestCase):
             self.assertGreater(size(history), 9 * 400, extra)
             self.assertLess(len(dump(MemoryContext(1200).fit(history))), 9000, extra)
 
-    def test_a_guess_at_encrypted_reasoning_never_refuses_a_history(self):
+    def test_encrypted_reasoning_that_must_stay_fits_or_is_refused(self):
         history = [TASK, *exchange("responses", 1, [({}, "ok")], think=True)]
         history[1]["encrypted_content"] = "x" * 30_000
-        self.assertEqual(MemoryContext(4000).fit(history), history)
+        self.assertEqual(MemoryContext(5200).fit(history), history)
+        with self.assertRaisesRegex(ValueError, "about 5000 are encrypted.* max_tokens is 4000"):
+            MemoryContext(4000).fit(history)
+        later = MemoryContext(4000).fit([*history, assistant("Done."), user("Go on.")])
+        self.assertNotIn(history[1], later)
 
     def test_a_late_result_stays_with_its_running_call(self):
         call, result = exchange("anthropic", 1, [({}, "started")])
@@ -219,11 +223,13 @@ class TestResponses(unittest.TestCase):
         history = [TASK, {"type": "sonar_call", "call_id": "s"}, user("Go on.")]
         self.assertEqual(MemoryContext(99).fit(history), history)
 
-    def test_a_large_compaction_item_is_no_ground_to_refuse(self):
+    def test_a_large_compaction_item_counts_in_full(self):
         item = {"type": "compaction", "encrypted_content": "QUJD" * 5000}
-        view = MemoryContext(800).fit([item, TASK, *chatter(40)])
+        history = [item, TASK, *chatter(40)]
+        view = MemoryContext(3800).fit(history)
         self.assertEqual(view[:2], [item, TASK])
-        self.assertLessEqual(size(view[1:]), 400)
+        self.assertLessEqual(size(view), 3800)
+        self.assertRaisesRegex(ValueError, "need 33", MemoryContext(800).fit, history)
 
     def test_a_hosted_change_has_its_line(self):
         sent = {"type": "mcp_call", "id": "m", "name": "send_mail", "server_label": "post"}
@@ -273,7 +279,7 @@ class TestAnthropic(unittest.TestCase):
                 *chatter(9),
             ]
             seen = set()
-            for view in views(history):
+            for view in views(history, range(300, 2400, 90)):
                 kept = [b for m in view for b in blocks(m) if b in (use, found)]
                 seen.add(len(kept))
                 self.assertTrue(not kept or any(blocks(m)[0] == found for m in view))
@@ -424,8 +430,8 @@ class TestGemini(unittest.TestCase):
         history += formats.to_gemini(chatter(40))
         view = dump(MemoryContext(300).fit(history))
         for line in (
-            "book(B7) -> ok",
-            "pay(B7) -> error: card declined",
+            "book(B7) -> returned",
+            r"pay(B7) -> error: \"card declined",
             "ship(B7) -> interrupted",
         ):
             self.assertIn(line, view)

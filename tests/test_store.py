@@ -166,7 +166,7 @@ class Suite:
         self.assertFalse(self.loaded().is_present("m0"))
 
     def test_the_archive(self):
-        engine = self.saved(2, lambda: RecencyOnlyBaseline(5, token_budget=20))
+        engine = self.saved(2, lambda: RecencyOnlyBaseline(5, token_budget=22))
         engine.register("m1", "I keep bees.", 2, metadata={"k": 1})
         play(engine, [("register", "m2", fact(2) * 2, 3), ("step", 3), ("step", 8)])
         self.store.save("s", engine)
