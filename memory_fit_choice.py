@@ -41,7 +41,7 @@ class Stability(NamedTuple):
 STABILITY = {
     "rule": Stability(10_000_000, "a standing rule"),
     "asked": Stability(500_000, "asked about"),
-    "user": Stability(32_000, "the user's words"),
+    "user": Stability(64_000, "the user's words"),
     "change": Stability(16_000, "a change"),
     "reply": Stability(3000, "the model's words"),
     "record": Stability(2000, "a record"),
@@ -60,7 +60,7 @@ STABILITY = {
     "step": Stability(14, "recent"),
     "paste": Stability(14, "part of a long message"),
 }
-FADED = 7.0  # a result or a paste that has faded further is left out, even if there is room
+FADED = 14.0  # a result or a paste that has faded further is left out, even if there is room
 NEWEST = 5  # but for those of so many of the newest steps
 LATER = 0.25  # each further piece of one text fades so much faster
 COVERED = 20.0  # and each piece that covers it

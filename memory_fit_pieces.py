@@ -50,7 +50,7 @@ ASIDE_CHARS = 90  # a shorter remark beside a call mostly announces it
 TYPED_CHARS = 2000  # a message with more prose than this was not all typed for the occasion
 
 CHANGES = ("change", "edit")
-_RULE_DILUTION = 10  # a rule in material fades as if so many pieces came before it, for each rule
+_MOST_BURIED_RULES = 3
 _MOST_EXCERPTS = 8  # that are kept of one group
 
 
@@ -324,14 +324,16 @@ class Step:
 
     @cached_property
     def _buried_rules(self) -> Sequence[Piece]:
-        """Those in material. The more it has, the less each counts: a template is full of them."""
-        material = [piece for piece in self.words if piece.kind in ("material", "paste")]
-        if not material:
+        """What the user wrote amid a paste. Many rules are a template's, and then none counts."""
+        pastes = [piece for piece in self.words if piece.kind == "paste"]
+        if not pastes:
             return ()
         texts = dict(self._spoken())
-        rules = [(p.spot, span) for p in material for span in _rule_spans(texts[p.spot], p.span)]
-        place = _RULE_DILUTION * len(rules)
-        return [self.passage("user", spot, texts[spot], span, place) for spot, span in rules]
+        found = ((p.spot, span) for p in pastes for span in _rule_spans(texts[p.spot], p.span))
+        rules = [self.passage("user", spot, texts[spot], span) for spot, span in found]
+        if len(rules) > _MOST_BURIED_RULES:
+            return ()
+        return [rule for rule in rules if not leads_in(rule.text)]
 
     def _results(self, action: Action) -> Iterator[tuple[Spot, str]]:
         place = action.ref - self.group.start

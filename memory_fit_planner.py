@@ -27,8 +27,8 @@ from memory_text import clip, masked
 
 __all__: list[str] = []  # for the library's own use
 
-HEADROOM = 0.64  # of a large room, beside the newest step, that a compaction leaves free
-CACHED_ROOM = 13000  # a room of about this size or less leaves less: short prompts gain little
+HEADROOM = 0.58  # of a large room, beside the newest step, that a compaction leaves free
+CACHED_ROOM = 14000  # a room of about this size or less leaves less: short prompts gain little
 REPEATED_SHARE = 0.25  # of the room, for what a question asks about. Of no more than CACHED_ROOM
 SUMMARY_SHARE, _MOST_SUMMARY, _LEAST_SUMMARY = 0.12, 2000, 10
 
@@ -86,7 +86,7 @@ class _Due(NamedTuple):
 def _due_at(point: _Point, max_tokens: int) -> _Due:
     room, step = max(1, max_tokens - point.fixed_tokens), point.step
     beside = max(0, room - (0 if step.group.is_fixed else arrival_tokens(step, room)))
-    share = HEADROOM * (1 - math.exp(-room / CACHED_ROOM))
+    share = HEADROOM * math.tanh(room / CACHED_ROOM)
     return _Due(point, max_tokens, max_tokens - int(beside * share))
 
 
