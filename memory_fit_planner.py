@@ -27,7 +27,7 @@ from memory_text import clip, masked
 
 __all__: list[str] = []  # for the library's own use
 
-HEADROOM = 0.58  # of a large room, beside the newest step, that a compaction leaves free
+HEADROOM = 0.6  # of a large room, beside the newest step, that a compaction leaves free
 CACHED_ROOM = 14000  # a room of about this size or less leaves less: short prompts gain little
 REPEATED_SHARE = 0.25  # of the room, for what a question asks about. Of no more than CACHED_ROOM
 SUMMARY_SHARE, _MOST_SUMMARY, _LEAST_SUMMARY = 0.12, 2000, 10

@@ -30,15 +30,21 @@ CACHE: Any = {"type": "ephemeral"}
 def with_anthropic(url: str) -> None:
     from anthropic import Anthropic
 
-    messages = MemoryContext(BUDGET).fit([{"role": "user", "content": TASK}])
+    # The second breakpoint keeps the system prompt cached across a compaction.
+    system: Any = [{"type": "text", "text": "You count crates.", "cache_control": CACHE}]
+    history = [{"role": "user", "content": TASK}]
+    messages = MemoryContext(BUDGET, model=MODEL).fit(history, system=system)
     client = Anthropic(base_url=url, api_key="none")
-    client.messages.create(model=MODEL, max_tokens=100, messages=messages, cache_control=CACHE)
+    client.messages.create(
+        model=MODEL, max_tokens=100, system=system, messages=messages, cache_control=CACHE
+    )
 
 
 def with_bedrock(url: str) -> None:
     import boto3
 
-    *earlier, last = MemoryContext(BUDGET).fit([{"role": "user", "content": [{"text": TASK}]}])
+    history = [{"role": "user", "content": [{"text": TASK}]}]
+    *earlier, last = MemoryContext(BUDGET, model=MODEL).fit(history)
     marked = last | {"content": [*last["content"], {"cachePoint": {"type": "default"}}]}  # a copy
     keys = {"aws_access_key_id": "none", "aws_secret_access_key": "none"}
     client = boto3.client("bedrock-runtime", "us-east-1", endpoint_url=url, **keys)

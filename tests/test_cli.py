@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -91,6 +92,21 @@ class TestReplay(Case):
         self.assertRegex(self.ok("replay"), r"(?s)invented.*What would be lost.*replay LOG")
         sent = json.loads(self.ok("--json", "replay"))
         self.assertIn("Currency conversion is ruled out", json.dumps(sent))
+
+    def test_the_verdict_comes_first_and_follows_the_price_and_the_model(self):
+        def replayed(*options):
+            return self.ok("replay", ROOT / "examples" / "support_log.json", *options)
+
+        usual = replayed("--max-tokens", 600)
+        self.assertRegex(usual, r"\A== Verdict: fit keeps more than masking")
+        self.assertIn("do not trim", usual)
+        self.assertNotIn("do not trim", replayed("--max-tokens", 600, "--cached-price", 1))
+        largest = [
+            re.search(r"over budget\n +1 +\d+ +\d+ +([\d,]+)", replayed("--model", model))[1]
+            for model in ("gpt-5", "claude-opus-4-7")
+        ]
+        for_gpt, for_claude = (int(number.replace(",", "")) for number in largest)
+        self.assertGreater(for_claude, 1.4 * for_gpt)
 
     def test_every_layout_with_no_budget_given(self):
         for path in LOGS.iterdir():

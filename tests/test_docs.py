@@ -44,7 +44,7 @@ class TestDocs(unittest.TestCase):
 
     def test_the_readmes_note_is_what_fit_writes(self):
         (log,) = load_log(ROOT / "examples" / "support_log.json")
-        note = MemoryContext(600).fit(log)[4]["content"]
+        note = MemoryContext(600).fit(log)[2]["content"]
         self.assertIn(f"```text\n{note}\n```", PAGES[0].read_text(encoding="utf-8"))
 
     def test_links_lead_somewhere(self):

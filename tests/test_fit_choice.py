@@ -125,7 +125,8 @@ class TestTheWorkInHand(unittest.TestCase):
         source = "".join(f"def {word}_of(boat):\n    return boat.{word}\n" for word in WORDS)
         edit = {"path": "boat.py", "old_text": "return boat.keel", "new_text": "return None"}
         history = [TASK, *step("read", {"path": "boat.py"}, source), *step("edit", edit, "ok")]
-        for n in range(30):
-            history += step("bash", {"command": f"pytest -k t{n}"}, LONG[:900])
+        for n in range(8):
+            history += step("bash", {"command": f"pytest -k t{n}"}, LONG[:2000])
         texts = [text for _, text in passages(MemoryContext(3000).fit(history))]
+        self.assertLess(texts.count(LONG[:2000]), 8)
         self.assertIn("return None", "".join(texts[texts.index(source) :]))

@@ -19,7 +19,7 @@ class TestConclusions(unittest.TestCase):
     def test_a_finding_beside_a_call_outlasts_a_short_announcement(self):
         finding, aside = f"{FINDING} Now let me run the tests:", "Perfect! Let me check the logs."
         history = [TASK, *remark(finding), *remark(aside), *remarks(40)]
-        texts = [shown(MemoryContext(budget).fit(history)) for budget in range(1000, 2600, 200)]
+        texts = [shown(MemoryContext(budget).fit(history)) for budget in range(1000, 2600, 50)]
         self.assertGreater(sum(finding in t for t in texts), sum(aside in t for t in texts))
 
     def test_paragraphs_stay_whole_and_a_gap_between_them_is_marked(self):

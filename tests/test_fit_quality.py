@@ -57,7 +57,8 @@ class TestFloors(unittest.TestCase):
 
     def test_coding(self):
         ours = self.check(coding_log, 3000, {"said": 0.95, "acted": 0.95, "quoted": 0.8})
-        self.assertLess(ours["bill"], 0.75)
+        window = measure([(coding_log(seed), 3000) for seed in range(2)], TRIMMERS["window"])
+        self.assertLess(ours["bill"], 0.7 * window["bill"])
 
 
 class TestRanking(unittest.TestCase):

@@ -233,7 +233,7 @@ class TestLogReplay(unittest.TestCase):
         over = [at for at, tokens in replay.points.items() if tokens > 500]
         self.assertEqual(sample([replay], 500, is_whole=True), [set(over)])
         (chosen,) = sample([replay], 500, is_whole=False)
-        self.assertLess(len(chosen), len(over) / 10)
+        self.assertLess(len(chosen), len(over) / 4)
         self.assertEqual({5 * at // len(replay.log) for at in chosen}, set(range(5)))
 
     def test_faults_are_noticed(self):

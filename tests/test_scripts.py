@@ -112,7 +112,7 @@ class TestScripts(unittest.TestCase):
             env={"PYTHONIOENCODING": "ascii"},
         )
         self.assertRegex(text, r"Kept: .* 8 of 8(?: .* [0-7] of 8){3}")
-        self.assertIn("Trimming costs more than it saves", text)
+        self.assertIn("If the model has the room, do not trim.", text)
         self.assertIn("&lt;b&gt;", self.out.read_text(encoding="utf-8"))
 
     def test_the_demo_prints_the_real_prompt_of_a_call(self):
