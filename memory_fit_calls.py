@@ -17,7 +17,8 @@ from typing import Any, Literal, NamedTuple
 
 from memory_messages import Part, Result, arguments_parts, parsed
 from memory_messages_groups import Group
-from memory_text import SCAN_LIMIT, Span, clip, is_secret_field, is_secret_name, line_at, one_line
+from memory_secrets import is_secret_field, is_secret_name, one_line
+from memory_text import SCAN_LIMIT, Span, clip, line_at
 
 __all__: list[str] = []  # for the library's own use
 

@@ -31,17 +31,8 @@ from memory_messages import Entry, Part, size
 from memory_messages_groups import Group, repaired, split_thinking
 from memory_ranking import Passage, passages
 from memory_search import terms_of
-from memory_text import (
-    LONG_LINE,
-    SCAN_LIMIT,
-    Span,
-    are_prose,
-    is_code,
-    leads_in,
-    masked,
-    one_line,
-    paragraphs,
-)
+from memory_secrets import masked, one_line
+from memory_text import LONG_LINE, SCAN_LIMIT, Span, are_prose, is_code, leads_in, paragraphs
 
 __all__: list[str] = []  # for the library's own use
 

@@ -23,7 +23,8 @@ from memory_fit_pieces import Piece, Step
 from memory_fit_writing import SUMMARY, Form, Settings, water_level
 from memory_messages import Entry, common_length, dump, size
 from memory_messages_groups import Group
-from memory_text import clip, masked
+from memory_secrets import masked
+from memory_text import clip
 
 __all__: list[str] = []  # for the library's own use
 

@@ -13,7 +13,8 @@ from typing import Any
 
 from memory_fit_calls import Action
 from memory_messages import Number
-from memory_text import SCAN_LIMIT, clip, is_secret_field, is_secret_name
+from memory_secrets import is_secret_field, is_secret_name
+from memory_text import SCAN_LIMIT, clip
 
 __all__: list[str] = []  # for the library's own use
 

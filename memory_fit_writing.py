@@ -25,7 +25,8 @@ from memory_messages_groups import (
     repaired,
     reseated,
 )
-from memory_text import Span, clip, end_before, one_line, start_after
+from memory_secrets import one_line
+from memory_text import Span, clip, end_before, start_after
 
 __all__: list[str] = []  # for the library's own use
 

@@ -20,8 +20,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from memory_cli_store import is_switched_off, memory_options, project_of, store_of
 from memory_engine import estimate_tokens
+from memory_secrets import masked
 from memory_store import MemoryStore, database_of
-from memory_text import masked, own_words
+from memory_text import own_words
 from memory_user_asking import QUERY_LIMIT, bearing_on, flat, recap
 from memory_user_tables import (
     Record,

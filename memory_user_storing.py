@@ -31,18 +31,8 @@ from memory_engine import (
 from memory_messages import Message, MessageError, check_known
 from memory_messages_formats import read, snapshot
 from memory_messages_groups import judged, split_thinking, stored_in
-from memory_text import (
-    MASK,
-    Span,
-    is_code,
-    is_command,
-    is_secret_name,
-    masked,
-    own_words,
-    paragraphs,
-    secrets_in,
-    stretches,
-)
+from memory_secrets import MASK, is_secret_name, masked, secrets_in
+from memory_text import Span, is_code, is_command, own_words, paragraphs, stretches
 from memory_user_asking import CachedIndex, revisions_of
 from memory_user_tables import (
     PINNED,

@@ -2,7 +2,7 @@
 
 import unittest
 
-from memory_text import masked, secrets_in
+from memory_secrets import masked, secrets_in
 
 WITH_A_DIGIT = (
     "pw: {}",
@@ -52,6 +52,21 @@ ORDINARY = (
     "My boarding pass is 14C.",
     "I'm the bearer of bad news.",
     "I forgot my password - again.",
+    "Always pin numpy==1.26.4, and pin react to 18.2.",
+    "Connect the LED to pin 13, and set pin=4.",
+    "The bug is that token=None reaches refresh.",
+    "Call login(password=password, token=response.token) first.",
+    'Use password=os.environ["DB_PASS"] or PASSWORD=${DB_PASS}.',
+    "The password is stored in the vault.",
+    "The passphrase is stored in the vault.",
+    "The token is JWT, and the cookie: session.",
+    "Run 20260105143004_add_users.sql, then 20260105143012.",
+    "Open http://localhost:3000/@ana/posts now.",
+    "Log in with Google/GitHub.",
+    "The login is at /auth/login.",
+    "Ich habe mein Passwort vergessen.",
+    "パスワードを忘れました。",
+    "Esqueci minha senha do banco.",
 )
 
 
@@ -74,6 +89,35 @@ class TestSecrets(unittest.TestCase):
                 masked(f"My password is {secret} I think"), "My password is *** I think"
             )
 
+    def test_a_value_is_masked_whole(self):
+        for form, secret in (
+            ("DB_PASSWORD={}", "no&treal;77x"),
+            ("password={} is set", "Not(real77x"),
+            ("Use postgres://app:{}@db/app", "not@real/77x"),
+            ("connect(password={})", "notreal77x"),
+            ("Open https://example.com/?token={}&page=2", "notreal77x"),
+            ("My passphrase is {}. Keep it.", "purple otter lantern tide"),
+            ("My password is {}.", "correct horse battery staple"),
+            ("Log in with admin / {}", "Notreal77!"),
+            ("The creds are admin:{}", "Notreal77!"),
+            ("The login for staging is ana@example.com / {}.", "tulip"),
+        ):
+            self.assertEqual(masked(form.format(secret)), form.format("***"))
+
+    def test_in_the_languages_whose_rules_are_known(self):
+        passwords = (
+            "Mi contraseña es {}|Minha senha do banco é {}|Mon mot de passe est {}"
+            "|Mein Kennwort lautet {}.|La mia password è {}|Mijn wachtwoord is {}"
+            "|Mitt lösenord är {}|Мой пароль: {}|Moje hasło to {}|Moje heslo je {}|Şifrem: {}"
+            "|我的密码是{}，别忘了|パスワードは{}です|비밀번호는 {}입니다|मेरा पासवर्ड: {} है"
+            "|كلمة المرور هي {}|رمز عبور: {}|הסיסמה שלי היא {}|รหัสผ่านคือ {}"
+        )
+        codes = "meine Geheimzahl lautet {}|暗証番号は{}です|Мой пин-код {}|Mi PIN es {}"
+        for forms, secrets in ((passwords, ("notreal2026!", "tulip")), (codes, ("5931",))):
+            for form in forms.split("|"):
+                for secret in secrets:
+                    self.assertEqual(masked(form.format(secret)), form.format("***"))
+
     def test_ordinary_text_is_left(self):
         self.assertEqual([masked(text) for text in ORDINARY], list(ORDINARY))
 
@@ -82,6 +126,7 @@ class TestSecrets(unittest.TestCase):
             for after in (".", " 12/29", " 09/28 123", " 00/00"):
                 self.assertEqual(masked(f"Pay with {card}{after}"), f"Pay with ***{after}")
         self.assertEqual(masked("My PIN is 4821."), "My PIN is ***.")
+        self.assertEqual(masked("my pin is 4821"), "my pin is ***")
 
     def test_a_private_key_ends_with_its_last_line(self):
         begin, end = (f"-----{edge} RSA PRIVATE KEY-----" for edge in ("BEGIN", "END"))
