@@ -319,6 +319,13 @@ class _SQLite(Database):
 _ONE_SCHEMA = "fading-memory: for this schema alone"  # release 0.1 set no such comment
 
 
+def _first_schema(search_path: str) -> str:
+    """As PostgreSQL spells it: in lower case unless it is quoted, and in at most 63 characters."""
+    quoted = re.match(r'\s*"((?:[^"]|"")*)"', search_path)
+    name = quoted[1].replace('""', '"') if quoted else search_path.split(",")[0].strip().lower()
+    return name[:63]
+
+
 class _PostgreSQL(Database):
     row_lock, clustered = " FOR UPDATE", ""
 
@@ -337,6 +344,7 @@ class _PostgreSQL(Database):
         self._wait = str(max(1, round(timeout * 1000)))
         self._is_psycopg3 = hasattr(connection, "row_factory")
         self._opened_in: str | None = None  # the current schema at the time
+        self._schemas: list[str] = []  # on the connection's own search path
 
     def _cursor(self) -> Any:
         if not self._is_psycopg3:
@@ -368,14 +376,25 @@ class _PostgreSQL(Database):
     def _begin(self, write: bool) -> None:
         opening = "BEGIN" if self._autocommits() else "SET TRANSACTION"
         self.run(f"{opening} ISOLATION LEVEL {'READ COMMITTED' if write else 'REPEATABLE READ'}")
-        ((schema, table, _),) = self.run(
-            "SELECT current_schema() AS a, "
-            "to_regclass(quote_ident(current_schema()) || '.fading_memory') AS b, "
-            "set_config('lock_timeout', ?, true) AS c",
+        # For this transaction the path is one schema, so that no name reaches another's table.
+        ((path, schemas, table, _, _),) = self.run(
+            "SELECT current_setting('search_path') AS a, current_schemas(false)::text[] AS b, "
+            "to_regclass(quote_ident(current_schema()) || '.fading_memory') AS c, "
+            "set_config('search_path', COALESCE(quote_ident(current_schema()), ''), true) AS d, "
+            "set_config('lock_timeout', ?, true) AS e",
             (self._wait,),
         )
+        if isinstance(path, bytes):  # psycopg decodes nothing in SQL_ASCII, which setup refuses
+            return
+        self._schemas = schemas
+        schema, first = next(iter(schemas), None), _first_schema(path)
+        if first not in ("$user", schema):
+            raise StoreError(
+                f"the schema {first!r} is missing or closed to this role, so the tables would be "
+                "shared with others; run CREATE SCHEMA, or take it off the search_path"
+            )
         self._opened_in = self._opened_in or schema
-        if schema != self._opened_in and table is None:  # we would reach a later schema's tables
+        if schema != self._opened_in and table is None:
             raise StoreError(f"the current schema is now {schema!r}; open a new store for it")
 
     def _end(self, how: str) -> None:
@@ -389,36 +408,22 @@ class _PostgreSQL(Database):
                 getattr(self.connection, how)()
 
     def tables(self) -> list[str]:
-        """Those in the current schema. Release 0.1 took any on the path, so its own still count."""
-        ((path, client),) = self.run(
-            "SELECT current_setting('search_path') AS a, current_setting('client_encoding') AS b"
-        )
-        if isinstance(client, bytes):  # psycopg decodes nothing in SQL_ASCII
-            return []
-        if path.partition(",")[0].strip('" ').lower() not in (
-            "$user",
-            str(self._opened_in).lower(),
-        ):
-            _STORE_LOG.warning("the first schema of %s is missing; using %s", path, self._opened_in)
+        """Those in the current schema. Release 0.1 took any on the path, and may have left data."""
         found = self.run(
             "SELECT nspname, relname, obj_description(c.oid, 'pg_class') AS comment "
             "FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace "
-            "WHERE nspname = ANY(current_schemas(false)) AND relkind = 'r' "
-            "AND starts_with(relname, 'fading_memory') "
-            "ORDER BY array_position(current_schemas(false), nspname)"
+            "WHERE nspname = ANY(?) AND relkind = 'r' AND starts_with(relname, 'fading_memory')",
+            (self._schemas,),
         )
-        if own := [table for schema, table, _ in found if schema == self._opened_in]:
-            return own
-        schema, _, comment = next((row for row in found if row[1] == "fading_memory"), (None,) * 3)
-        if schema is None or comment == _ONE_SCHEMA:
-            return []
-        _STORE_LOG.warning(
-            "using the tables that an earlier release made in the schema %s, which others may "
-            "share; for tables of its own, open a store once with only %s on the search_path",
-            schema,
-            self._opened_in,
-        )
-        return ["fading_memory"]
+        own = [table for schema, table, _ in found if schema == self._opened_in]
+        for schema, table, comment in found:
+            if not own and table == "fading_memory" and comment != _ONE_SCHEMA:
+                raise StoreError(
+                    f"an earlier release left tables in the schema {schema!r}, which others may "
+                    f"share; to go on with them, put {schema} first on the search_path, or for "
+                    f"tables of its own, open a store once with only {self._opened_in} on it"
+                )
+        return own
 
     def has_table(self, name: str) -> bool:
         query = "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = ?"

@@ -452,15 +452,21 @@ class TestPostgreSQL(Suite, unittest.TestCase):
         connection.commit()
         self.assertRaisesRegex(StoreError, "open a new store", tenant.sessions)
 
-    def test_what_the_first_release_wrote_further_down_the_path_still_opens(self):
+    def test_the_first_releases_tables_further_down_the_path_are_refused_with_both_steps(self):
         self.saved()
         self.admin.execute(f"COMMENT ON TABLE {self.schema}.fading_memory IS NULL")  # as it left it
         tenant = self.new("SCHEMA", "CASCADE")
-        with self.assertLogs("memory_store", "WARNING") as logged:
-            self.assertEqual(self.store_on(f"{tenant},{self.schema}").sessions(), ["s"])
-        self.assertIn(self.schema, logged.output[0])
+        with self.assertRaisesRegex(StoreError, f"put {self.schema} first.*only {tenant}"):
+            self.store_on(f"{tenant},{self.schema}")
+        self.assertEqual(self.store_on(f"{self.schema},{tenant}").sessions(), ["s"])
         self.store_on(tenant)
         self.assertEqual(self.store_on(f"{tenant},{self.schema}").sessions(), [])
+
+    def test_a_tenant_without_a_schema_is_refused_and_the_default_path_works(self):
+        self.saved()
+        with self.assertRaisesRegex(StoreError, "'nobody' is missing.*CREATE SCHEMA"):
+            self.store_on(f"nobody,{self.schema}")
+        self.assertEqual(self.store_on(f'"$user",{self.schema}').sessions(), ["s"])
 
     def test_a_database_that_cannot_hold_every_text(self):
         for encoding in ("LATIN1", "SQL_ASCII"):
