@@ -59,12 +59,9 @@ def _replay(args: Namespace) -> None:
 
 def _serve(args: Namespace) -> None:
     from memory_cli_commands import opened
-    from memory_cli_store import OFF_SWITCH, is_switched_off
     from memory_mcp import serve
 
-    if args.project and is_switched_off(args.project):
-        raise ValueError(f"the memory is switched off for this repository, by {OFF_SWITCH}")
-    serve(lambda: opened(args, creates=True, searches=True))
+    serve(lambda: opened(args, creates=True, searches=True), args.project)
 
 
 def replay_arguments(parser: ArgumentParser, about_log: str, default_budget: str) -> None:
@@ -102,8 +99,11 @@ def _filter_options(parser: ArgumentParser) -> ArgumentParser:
 
 def _parser() -> ArgumentParser:
     import memory_cli_commands as user
+    from memory_cli_import import import_logs
+    from memory_cli_status import shown, status
     from memory_cli_store import memory_options
     from memory_engine import __version__
+    from memory_setup import AGENTS, setup
 
     parser = _Parser(
         prog="fading-memory",
@@ -163,7 +163,7 @@ def _parser() -> ArgumentParser:
     add("--yes", action="store_true", help="do not ask first")
 
     add = command(
-        "import", user.import_logs, "store a log's conversations, with their dates"
+        "import", import_logs, "store a log's conversations, with their dates"
     ).add_argument
     add(
         "logs",
@@ -171,15 +171,16 @@ def _parser() -> ArgumentParser:
         metavar="LOG",
         help="an unzipped ChatGPT or Claude.ai export, any log, or what export printed",
     )
-    add("--time", help=f"for conversations that have no date, in {_TIME}; default: now")
+    add("--time", help=f"for conversations that have no date, in {_TIME}; default: the file's")
 
     command("mcp", _serve, "serve the memory to an MCP client, over stdio")
 
-    add = command("setup", user.setup, "have a coding agent remember each repository").add_argument
-    add("agent", choices=("claude", "codex", "gemini"))
+    add = command("setup", setup, "have a coding agent remember each repository").add_argument
+    add("agent", choices=AGENTS)
     add("--remove", action="store_true", help="take our hooks and server out again")
     command("hook", lambda _: None, "what a coding agent runs at its events, as setup has it do")
-    command("shown", user.shown, "print what the hook added in the latest session")
+    command("status", status, "show what is set up and stored for this repository")
+    command("shown", shown, "print what the hook added in the latest session")
     return parser
 
 

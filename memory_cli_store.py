@@ -1,8 +1,10 @@
-"""Which memory a command or a hook means: its user, its store and its project."""
+"""Which memory a command or a hook means: its user and its store."""
 
 from __future__ import annotations
 
 import os
+import re
+import shlex
 import sys
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Iterator
@@ -12,12 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from memory_report import why_no_file
-from memory_user_asking import flat
+from memory_user_records import flat
 
 __all__: list[str] = []  # for the library's own use
 
 DEFAULT = "me"  # the user
-OFF_SWITCH = ".fading-memory-off"  # a file
 
 
 def memory_options(parser: ArgumentParser, is_main: bool = False) -> ArgumentParser:
@@ -57,30 +58,6 @@ def data_folder() -> Path:
         "darwin": ("XDG_DATA_HOME", "~/Library/Application Support"),
     }.get(sys.platform, ("XDG_DATA_HOME", "~/.local/share"))
     return Path(os.environ.get(given) or os.path.expanduser(usual), "fading-memory")
-
-
-def project_of(folder: str) -> str:
-    """A repository's main folder, from any of its worktrees and subfolders. Or else the folder."""
-    start = Path(os.path.expanduser(folder)).resolve()
-    for parent in (start, *start.parents):
-        if (git := parent / ".git").is_dir():
-            return str(parent)
-        if git.is_file():  # a worktree's names its common folder. A submodule's does not
-            own = parent / os.fsdecode(git.read_bytes()).removeprefix("gitdir:").strip()
-            if not (own / "commondir").is_file():
-                return str(parent)
-            common = (own / os.fsdecode((own / "commondir").read_bytes()).strip()).resolve()
-            return str(common.parent if common.name == ".git" else common)
-    return str(start)
-
-
-def is_switched_off(folder: str) -> bool:
-    """By a file in it, above it, or in the main folder of its repository."""
-    start = Path(os.path.expanduser(folder)).resolve()
-    return any(
-        Path(each, OFF_SWITCH).exists()
-        for each in (Path(project_of(folder)), start, *start.parents)
-    )
 
 
 def is_url(args: Namespace) -> bool:
@@ -131,3 +108,31 @@ def store_of(args: Namespace, creates: bool) -> Iterator[Any]:
         yield path
     else:
         yield None
+
+
+def own_command(args: Namespace, *words: str) -> list[str]:
+    """With its full path, since an agent's PATH may differ, and with the memory that was chosen."""
+    program = Path(sys.argv[0]).absolute()
+    script = Path(__file__).absolute().with_name("memory_cli.py")
+    if program.stem == "fading-memory" and program.exists():
+        command = [str(program), *words]
+    elif script.exists():
+        command = [sys.executable, str(script), *words]
+    else:
+        command = [sys.executable, "-m", "memory_cli", *words]
+    if args.user != DEFAULT:
+        command += ["--user", args.user]
+    store = store_option(args)
+    return [*command, "--store", store] if store else command
+
+
+def store_option(args: Namespace) -> str | None:
+    """The store that was chosen, as another process can be given it. Not if it has a password."""
+    if not is_url(args):
+        return args.store and store_name(args)
+    return None if re.search(r"://[^/@]*:[^/]*@|password=", args.store) else str(args.store)
+
+
+def search_command(args: Namespace) -> str:
+    """For a model that has a shell, and not our tools."""
+    return shlex.join(own_command(args, "search", "WORDS", "--project", "."))

@@ -17,24 +17,34 @@ from __future__ import annotations
 import asyncio
 import json
 import logging
+import math
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import takewhile
 from typing import Annotated, Any, TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from memory_context import MemoryContext
 from memory_messages_formats import with_own_reasoning, without_thinking
 from memory_messages_models import traits_of
-from memory_user import MESSAGE_LIMIT, TOOLS, AddOptions, UserMemory, account_of
-from memory_user_asking import QUERY_LIMIT
-from memory_user_storing import FORGET_TOOL, Turn, mute_forgetting, read_all, turns_of
-from memory_user_tables import read_time
+from memory_user import UserMemory, account_of
+from memory_user_progress import AddOptions
+from memory_user_records import QUERY_LIMIT, read_time
+from memory_user_tools import TOOLS
+from memory_user_turns import (
+    FORGET_TOOL,
+    Turn,
+    forget_call,
+    read_all,
+    secrets_of,
+    turns_of,
+    within_limit,
+)
 
 __all__ = ["for_langchain", "for_openai_agents", "for_pydantic_ai", "for_strands"]
 
@@ -43,6 +53,7 @@ T = TypeVar("T")
 
 _MOST_CONVERSATIONS = 32
 _PROMPT_SHARE, _MOST_PROMPT_TOKENS = 1 / 8, 2000  # of the budget
+_MOST_RUNS = 5000  # that may be under way at once
 _EDGE_MESSAGES = 20  # a conversation's first and newest request are looked for among so many
 _ADAPTER_LOG = logging.getLogger("memory_frameworks")
 
@@ -112,11 +123,10 @@ class _Visible:
 class Exchange:
     """What one run was given and what it gave, as the framework tells them."""
 
-    asked: Sequence[Any] = ()  # the user's messages among its input
+    given: Sequence[Any] | None = None  # the user's messages among its input, if that is known
+    asked: Sequence[Any] = ()  # what stood in their place, after other code had changed or added
     reply: Sequence[Any] = ()  # its final output, as a message
-    history: Sequence[
-        Any
-    ] = ()  # only to see whether the model forgot something, and on what request
+    history: Sequence[Any] = ()  # it shows which conversation this is, and what the model did
     thread: str | None = None  # the framework's id for the conversation
     has_forgotten: bool = False
 
@@ -165,7 +175,7 @@ class Remembering:
         with _carrying_on("give its prompt"):
             opening, ending = history[:_EDGE_MESSAGES], history[-_EDGE_MESSAGES:]
             first, newest = (
-                [turn.words for turn in turns_of(edge) if turn.voice == "person" and turn.words]
+                [turn.words for turn in turns_of(read_all(edge)) if turn.is_request]
                 for edge in (opening, ending)
             )
             request = "".join(newest[-1:] or first[:1])[-QUERY_LIMIT:]
@@ -182,11 +192,8 @@ class Remembering:
     def store(self, run: Any, exchange: Exchange) -> None:
         if self._source is not None:
             with _carrying_on("store an exchange"):
-                earlier = turns_of(exchange.history)
-                if turns := _turns_to_store(exchange, earlier):
-                    name = exchange.thread or " ".join(t.mark for t in (*earlier, *turns[1:])[:2])
-                    options = AddOptions("run", name or turns[0].mark, context=earlier)
-                    account_of(self._memory(run)).store(turns, options)
+                turns, options = _to_store(exchange)
+                account_of(self._memory(run)).store(turns, options)
 
     def answer(self, name: str, run: Any, arguments: Any) -> str:
         with _carrying_on("answer a tool"):
@@ -194,23 +201,45 @@ class Remembering:
         return "Error: the memory cannot be reached now, and nothing was changed."
 
 
-def _turns_to_store(exchange: Exchange, earlier: list[Turn]) -> list[Turn]:
-    """A greeting comes with its answer, and a request to forget with all that was said for it."""
-    given = turns_of([*exchange.asked, *exchange.reply])
-    asked = [turn for turn in given if turn.voice == "person"]
-    if not asked:
-        return []
-    start = max((k for k, turn in enumerate(earlier) if turn.mark == asked[0].mark), default=0)
-    before = [replace(turn, is_retracted=False) for turn in earlier[max(0, start - 2) : start]]
-    turns = [*before, *given]
-    has_forgotten = exchange.has_forgotten or any(turn.is_retracted for turn in earlier[start:])
-    mute_forgetting(turns, [len(turns) - 1] * has_forgotten)
-    is_greeting = start == 1 and earlier[0].voice == "reply"
-    turns = [turn for turn in turns if turn not in before or turn.is_retracted or is_greeting]
-    now = read_time("time", None).isoformat()
-    if any(len(turn.text) > MESSAGE_LIMIT for turn in turns):
-        _ADAPTER_LOG.warning("a message of over %d characters is not remembered", MESSAGE_LIMIT)
-    return [replace(turn, time=now) for turn in turns if len(turn.text) <= MESSAGE_LIMIT]
+def _to_store(exchange: Exchange) -> tuple[list[Turn], AddOptions]:
+    messages = read_all(exchange.history)
+    history, asked = turns_of(messages), turns_of(read_all(exchange.asked))
+    marks = [turn.mark for turn in history]
+    start = len(history)
+    if asked and asked[0].mark in marks:
+        start -= 1 + marks[::-1].index(asked[0].mark)
+    earlier, turns = history[:start], _own_input(exchange.given, asked)
+    if not turns:
+        return [], AddOptions("run")
+    if exchange.has_forgotten or any(turn.forgets for turn in history[start:]):
+        turns.append(forget_call())
+    turns += turns_of(read_all(exchange.reply))
+    if [turn.voice for turn in earlier] == ["reply"]:  # a greeting comes with its answer
+        turns.insert(0, earlier.pop())
+    for turn in within_limit(turns):
+        turn.time = read_time("time", None).isoformat()
+    secrets = secrets_of([*earlier, *turns], messages)
+    return turns, AddOptions("run", exchange.thread, earlier=earlier, secrets=secrets)
+
+
+def _own_input(given: Sequence[Any] | None, asked: list[Turn]) -> list[Turn]:
+    """What was added to the user's messages is left out, and what was redacted stays so."""
+    if given is None:
+        return [replace(turn, voice="unknown") for turn in asked]
+    waiting, found, changed = turns_of(read_all(given)), [], []
+    for turn in asked:
+        own = next((each for each in waiting if each.text in turn.text), None)
+        if own:
+            waiting.remove(own)
+        else:
+            changed.append(turn)
+        found.append(own or turn)
+    if not waiting:
+        return [turn for turn in found if turn not in changed]
+    if len(changed) > len(waiting):
+        for turn in changed:
+            turn.voice = "unknown"
+    return found
 
 
 def _trailing(messages: Sequence[T], is_users: Callable[[T], object]) -> list[T]:
@@ -218,7 +247,7 @@ def _trailing(messages: Sequence[T], is_users: Callable[[T], object]) -> list[T]
     return list(takewhile(is_users, reversed(messages)))[::-1]
 
 
-def _reply(output: Any) -> list[Any]:
+def _as_reply(output: Any) -> list[Any]:
     return [{"role": "assistant", "content": output}] if isinstance(output, str) else []
 
 
@@ -234,7 +263,7 @@ def _with_text(system: Any, text: str, block: dict[str, str]) -> Any:
 # ---- LangChain ---------------------------------------------------------------------------------
 
 
-_ASKED = "fading_memory_asked"  # in the state: the ids of the messages that the run was given
+_ASKED = "fading_memory_asked"  # in the state: its input's ids, and whether a user wrote it
 
 
 def for_langchain(max_tokens: int, *, memory: MemorySource = None, **options: Any) -> Any:
@@ -292,43 +321,118 @@ def _thread_of(runtime: Any) -> str | None:
     return None if thread is None else str(thread)
 
 
+@dataclass
+class _Chain:
+    """A run of LangChain's that is under way: a graph, one of its nodes, or a tool."""
+
+    parent: Any
+    is_in_tool: bool
+    given: list[Any] | None = None  # the user's messages that ended its first node's state
+    finish: Callable[[Any], None] | None = None  # it gets the final state
+
+
+_CHAINS: dict[Any, _Chain] = {}  # by the run's id
+
+
+def _is_human(message: Any) -> bool:
+    is_human = getattr(message, "type", None) == "human"
+    return is_human and "lc_source" not in message.additional_kwargs  # which a summary has
+
+
+@cache
+def _watch_chains() -> None:
+    """Other middleware runs before and after ours. Only a callback sees both ends of a run."""
+    from langchain_core.callbacks import BaseCallbackHandler
+    from langchain_core.tracers.context import register_configure_hook
+
+    def begin(ids: dict[str, Any], state: Any = None, is_tool: bool = False) -> None:
+        parent = _CHAINS.get(ids.get("parent_run_id"))
+        is_in_tool = is_tool or bool(parent and parent.is_in_tool)
+        _CHAINS[ids["run_id"]] = _Chain(ids.get("parent_run_id"), is_in_tool)
+        messages = state.get("messages") if isinstance(state, dict) else None
+        if parent and parent.given is None and isinstance(messages, list):
+            parent.given = list(map(copy, _trailing(messages, _is_human)))
+        if len(_CHAINS) > 2 * _MOST_RUNS:  # some were dropped, with no end
+            for run_id in list(_CHAINS)[:-_MOST_RUNS]:
+                _CHAINS.pop(run_id, None)
+
+    class Watcher(BaseCallbackHandler):
+        ignore_llm = ignore_chat_model = ignore_retriever = ignore_custom_event = True
+
+        def on_chain_start(self, serialized: Any, inputs: Any, **ids: Any) -> None:
+            begin(ids, inputs)
+
+        def on_tool_start(self, serialized: Any, input_str: str, **ids: Any) -> None:
+            begin(ids, is_tool=True)
+
+        def on_chain_end(self, outputs: Any, **ids: Any) -> None:
+            chain = _CHAINS.pop(ids["run_id"], None)
+            if chain and chain.finish:
+                chain.finish(outputs)
+
+        def on_chain_error(self, error: Any, **ids: Any) -> None:
+            _CHAINS.pop(ids["run_id"], None)
+
+        on_tool_end = on_tool_error = on_chain_error  # type: ignore[assignment]
+
+    watcher: Any = Watcher()
+    register_configure_hook(ContextVar("fading_memory_watcher", default=watcher), inheritable=True)
+
+
+def _graph_of(config: Any) -> _Chain | None:
+    """The run of the graph, from the configuration of one of its nodes."""
+    node = _CHAINS.get(getattr(config.get("callbacks"), "parent_run_id", None))
+    return _CHAINS.get(node.parent) if node else None
+
+
 def _storing_middleware(user: Remembering) -> tuple[Any, Callable[[Any, Any], object]]:
-    """It stores a run's input as the run leaves it. The function must see each model call."""
+    """It stores a run's input and output as the run leaves them. The function sees each call."""
     from langchain.agents.middleware import AgentMiddleware, AgentState
     from langchain.agents.middleware.types import PrivateStateAttr
+    from langchain_core.runnables import RunnableConfig
 
-    last_seen: dict[str, Any] = {}  # by id: a summary may remove input, and middleware add a reply
+    _watch_chains()
+    # These two are by a message's id. A summary may remove input, and middleware add a reply.
+    as_given, last_seen = dict[str, Any](), dict[str, Any]()
 
-    def store(state: Any, runtime: Any) -> None:
-        history = state["messages"]
-        messages = {message.id: message for message in history}
-        pairs = ((messages.get(key), last_seen.pop(key, None)) for key in state.get(_ASKED, ()))
-        asked = [now or before for now, before in pairs if now or before]
+    def store(state: Any, runtime: Any, final: Any) -> None:
+        history = final.get("messages") if isinstance(final, dict) else None
+        history = history or state["messages"]
+        ids, is_own = state.get(_ASKED) or ([], False)
+        messages = {key: last_seen.pop(key) for key in ids if key in last_seen}
+        messages |= {message.id: message for message in history}
+        asked = [messages[key] for key in ids if key in messages]
+        given = [as_given.pop(message.id, message) for message in asked] if is_own else None
         reply = [m for m in history[-1:] if m.type == "ai" and last_seen.pop(m.id, None)]
-        user.store(runtime.context, Exchange(asked, reply, history, _thread_of(runtime)))
+        user.store(runtime.context, Exchange(given, asked, reply, history, _thread_of(runtime)))
 
     def note(state: Any, response: Any) -> None:
-        last_seen.update({m.id: m for m in state["messages"] if m.id in state.get(_ASKED, ())})
+        ids, _ = state.get(_ASKED) or ([], False)
+        last_seen.update({m.id: m for m in state["messages"] if m.id in ids})
         last_seen.update({m.id: m for m in response.result if m.type == "ai" and not m.tool_calls})
-        for key in list(last_seen)[: -100 * _MOST_CONVERSATIONS]:  # of runs that failed
-            last_seen.pop(key, None)
+        for held in (as_given, last_seen):
+            for key in list(held)[:-_MOST_RUNS]:  # of runs that failed
+                held.pop(key, None)
 
-    def is_users(message: Any) -> bool:
-        return message.type == "human" and "lc_source" not in message.additional_kwargs
-
-    fields = {"__annotations__": {_ASKED: Annotated[list[str], PrivateStateAttr]}}
+    fields = {"__annotations__": {_ASKED: Annotated[list[Any], PrivateStateAttr]}}
 
     class Storing(AgentMiddleware):
         state_schema = type(AgentState)("State", (AgentState,), fields, total=False)  # type: ignore[misc]
 
-        def before_agent(self, state: Any, runtime: Any) -> dict[str, Any]:
-            return {_ASKED: [message.id for message in _trailing(state["messages"], is_users)]}
+        def before_agent(self, state: Any, runtime: Any, config: RunnableConfig) -> Any:  # type: ignore[override]
+            graph = _graph_of(config)
+            is_own = bool(graph and graph.given is not None and not graph.is_in_tool)
+            given = graph.given if graph and is_own else _trailing(state["messages"], _is_human)
+            as_given.update({message.id: message for message in given or ()})
+            return {_ASKED: [[message.id for message in given or ()], is_own]}
 
-        def after_agent(self, state: Any, runtime: Any) -> None:
-            store(state, runtime)
-
-        async def aafter_agent(self, state: Any, runtime: Any) -> None:
-            await asyncio.to_thread(store, state, runtime)
+        def after_agent(self, state: Any, runtime: Any, config: RunnableConfig) -> Any:  # type: ignore[override]
+            graph = _graph_of(config)
+            if graph:
+                graph.finish = partial(store, state, runtime)
+            else:
+                store(state, runtime, state)
+            return {_ASKED: []}
 
     return Storing, note
 
@@ -356,7 +460,7 @@ def _langchain_tools(request: Any) -> list[Any]:
 def for_pydantic_ai(max_tokens: int, *, memory: MemorySource = None, **options: Any) -> Any:
     """A capability, for an agent or for one run."""
     from pydantic_ai import FunctionToolset, Tool
-    from pydantic_ai.capabilities import AbstractCapability
+    from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, CombinedCapability
     from pydantic_ai.messages import InstructionPart
 
     contexts, user = _Contexts(max_tokens, options), Remembering(memory, max_tokens, options)
@@ -392,11 +496,18 @@ def for_pydantic_ai(max_tokens: int, *, memory: MemorySource = None, **options: 
             # This hook changes one request. `process_history` would overwrite the run's history.
             return await asyncio.to_thread(fitted, ctx, request_context)
 
+    class Storing(AbstractCapability[Any]):
+        def get_ordering(self) -> Any:
+            return CapabilityOrdering(position="outermost")  # so it sees what the others redact
+
         async def after_run(self, ctx: Any, *, result: Any) -> Any:
             await asyncio.to_thread(user.store, ctx.deps, _pydantic_exchange(ctx, result))
             return result
 
-    return FadingMemory()
+    class Both(_Visible, CombinedCapability[Any]):
+        _contexts = contexts
+
+    return FadingMemory() if memory is None else Both([Storing(), FadingMemory()])
 
 
 def _pydantic_exchange(run: Any, result: Any) -> Exchange:
@@ -406,10 +517,11 @@ def _pydantic_exchange(run: Any, result: Any) -> Exchange:
     history, own = result.all_messages(), {"user-prompt", "system-prompt"}
     start = len(history) - len(result.new_messages())  # the request may end the history given
     opening = history[max(0, start - 1) : start + 1]
-    asked = [m for m in opening if all(part.part_kind in own for part in m.parts)]
+    given = asked = [m for m in opening if all(part.part_kind in own for part in m.parts)]
     if run.prompt is not None:
-        asked = [ModelRequest([UserPromptPart(run.prompt)])]
-    return Exchange(asked, _reply(result.output), history, run.conversation_id)
+        given = [ModelRequest([UserPromptPart(run.prompt)])]
+        asked = [m for m in asked if m.run_id == run.run_id] or given
+    return Exchange(given, asked, _as_reply(result.output), history, run.conversation_id)
 
 
 # ---- Strands -----------------------------------------------------------------------------------
@@ -458,8 +570,8 @@ def for_strands(max_tokens: int, *, memory: MemorySource = None, **options: Any)
                 spec: Any = {"name": name, "description": about, "inputSchema": {"json": schema}}
                 agent.tool_registry.process_tools([PythonAgentTool(name, deepcopy(spec), answer)])
             agent.add_middleware(InvokeModelStage.Input, before_call)
-            agent.hooks.add_callback(BeforeInvocationEvent, runs.begin)
-            agent.hooks.add_callback(AfterInvocationEvent, runs.store)
+            agent.hooks.add_callback(BeforeInvocationEvent, runs.begin, order=-math.inf)
+            agent.hooks.add_callback(AfterInvocationEvent, runs.store, order=math.inf)
             # Another kind of manager would refuse the state in sessions that this one saved.
             if hasattr(agent.conversation_manager, "window_size"):
                 agent.conversation_manager.reduce_context = _keep_everything
@@ -468,33 +580,41 @@ def for_strands(max_tokens: int, *, memory: MemorySource = None, **options: Any)
 
 
 class _StrandsRuns:
-    """A run's input is taken at its first model call: other hooks may change it until then."""
+    """Other hooks may change a run's input until its first model call."""
 
     def __init__(self, user: Remembering) -> None:
         self._user = user
-        self._asked = WeakKeyDictionary[Any, list[Any] | None]()  # by agent
+        self._exchanges = WeakKeyDictionary[Any, Exchange]()  # by agent
+        self._resumed = WeakSet[Any]()  # the agents whose next input is a hook's
 
     def begin(self, event: Any) -> None:
-        self._asked[event.agent] = None
+        given = _trailing([*event.agent.messages, *(event.messages or ())], _is_strands_user)
+        is_hooks = event.agent in self._resumed
+        self._resumed.discard(event.agent)
+        self._exchanges[event.agent] = Exchange(None if is_hooks else deepcopy(given))
 
     def prepared(self, call: Any) -> tuple[str, Sequence[Any]]:
-        def is_users(message: Any) -> bool:
-            return message["role"] == "user" and all(
-                "toolResult" not in b for b in message["content"]
-            )
-
-        if self._asked.get(agent := call.agent, ()) is None:
-            self._asked[agent] = _trailing(agent.messages, is_users)
-        return self._user.prepared(
-            agent, call.messages, _session_of(agent), agent.session_id, _model_of(call)
-        )
+        agent = call.agent
+        exchange = self._exchanges.get(agent)
+        if exchange and not exchange.history:
+            exchange.history = agent.messages
+            exchange.asked = _trailing(agent.messages, _is_strands_user)
+        thread = _session_of(agent)
+        return self._user.prepared(agent, call.messages, thread, agent.session_id, _model_of(call))
 
     async def store(self, event: Any) -> None:
         agent, result = event.agent, event.result
-        is_given = result and result.stop_reason not in ("guardrail_intervened", "content_filtered")
-        asked, reply = self._asked.pop(agent, None) or [], [result.message] if is_given else []
-        exchange = Exchange(asked, reply, list(agent.messages), _session_of(agent))
+        exchange = self._exchanges.pop(agent, None) or Exchange()
+        if result and result.stop_reason not in ("guardrail_intervened", "content_filtered"):
+            exchange.reply = [result.message]
+        exchange.history, exchange.thread = list(agent.messages), _session_of(agent)
+        if event.resume is not None:
+            self._resumed.add(agent)
         await asyncio.to_thread(self._user.store, agent, exchange)
+
+
+def _is_strands_user(message: Any) -> bool:
+    return message["role"] == "user" and all("toolResult" not in b for b in message["content"])
 
 
 def _model_of(call: Any) -> str | None:
@@ -613,7 +733,7 @@ async def _on_llm_start(context: Any, agent: Any, system: Any, items: Any) -> No
         given = list(context.turn_input)
         asked = _trailing(given, lambda item: item.get("role") == "user")
         if not isinstance(context, ToolContext):
-            _RUNS[context] = _Run(own, Exchange(asked, (), given, own.config.group_id))
+            _RUNS[context] = _Run(own, Exchange(asked, asked, (), given, own.config.group_id))
 
 
 async def _on_llm_end(context: Any, agent: Any, response: Any) -> None:
@@ -629,7 +749,7 @@ async def _on_end(ending: Any, agent: Any, output: Any) -> None:
         if context.turn_input is ending.turn_input:
             if any(await asyncio.gather(*map(asyncio.shield, _SCREENINGS.get(context, ())))):
                 return
-            run.exchange.reply = () if run.has_called else _reply(output)
+            run.exchange.reply = () if run.has_called else _as_reply(output)
             run.guardrails = len(
                 [*agent.output_guardrails, *(run.own.config.output_guardrails or ())]
             )

@@ -11,9 +11,10 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import count
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from memory_messages import dump
 from memory_messages_formats import from_langchain, read
@@ -31,11 +32,26 @@ History = list[dict[str, Any]]
 Records = list[tuple[str, Any]]  # each JSON value, after the place where it stands
 
 
+class Words(NamedTuple):
+    """Some of a message's text, with who wrote it."""
+
+    speaker: Literal["person", "model"]
+    text: str
+    is_answer: bool = False  # to the words before it, in a dialog
+
+
 class Dated(NamedTuple):
     message: dict[str, Any]
     time: Any = None  # as the file has it
     is_private: bool = False  # no person spoke in its conversation, or they want none of it kept
-    folder: str = ""  # that a coding agent worked in
+    # The rest are known only of a coding agent's session.
+    folder: str = ""  # that it worked in
+    branch: str = ""
+    session: str = ""
+    id: str = ""
+    words: Sequence[Words] | None = None  # all that was said in a message with the user's role
+    is_scripted: bool = False  # a program gave the prompts
+    is_added: bool = False  # releases up to 0.4.0 did not read it
 
 
 Chat = list[Dated]
@@ -137,20 +153,34 @@ def _record(place: str, value: Any) -> Any:
     return value
 
 
-def lines_from(path: FilePath, offset: int) -> tuple[Records, int]:
-    """The records of a growing file's whole lines, and their end. A damaged line is skipped."""
+class Lines(NamedTuple):
+    """Some whole lines of a file that may still grow."""
+
+    records: Records  # without the lines that are damaged
+    data: bytes
+    start: int
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.data)
+
+
+def lines_from(path: FilePath, start: int, most_bytes: int) -> Lines:
+    """The last line may reach past `most_bytes`."""
     with open(path, "rb") as file:
-        file.seek(offset)
-        data = file.read(MAX_BYTES)
-    records = Records()
+        file.seek(start)
+        data = file.read(most_bytes)
+        if not data.endswith(b"\n"):
+            data += file.readline(MAX_BYTES)
+    records, size = Records(), 0
     for line in data.splitlines(keepends=True):
         try:
-            records.append((f"{path}, byte {offset}", _record("", json.loads(line))))
+            records.append((f"{path}, byte {start + size}", _record("", json.loads(line))))
         except (ValueError, RecursionError):
-            if not line.endswith(b"\n"):  # it is being written
+            if not line.endswith(b"\n") and len(line) < MAX_BYTES:  # it is being written
                 break
-        offset += len(line)
-    return records, offset
+        size += len(line)
+    return Lines(records, data[:size], start)
 
 
 def read_records(path: FilePath) -> Records:
@@ -190,6 +220,10 @@ def optional(place: str, record: Any, key: str, kind: type) -> Any:
     """A field that may be absent or null, and is then empty."""
     is_absent = isinstance(record, dict) and record.get(key) is None
     return kind() if is_absent else required(place, record, key, kind)
+
+
+def has_keys(records: Records, *keys: str) -> bool:
+    return any(isinstance(record, dict) and record.keys() >= {*keys} for _, record in records)
 
 
 def lower_keys(record: Any) -> Any:
@@ -252,6 +286,31 @@ def system_of(prompt: Any) -> Chat:
     if isinstance(prompt, dict):  # as Gemini and Codex have it
         prompt = prompt.get("parts") or prompt.get("text")
     return [Dated({"role": "system", "content": prompt})] if prompt else []
+
+
+class ChatBuilder:
+    """Builds OpenAI Chat messages from a layout whose calls have no ids."""
+
+    def __init__(self, system: Any = None) -> None:
+        self.chat, self.waiting, self._ids = system_of(system), list[str](), count()
+        self.time: Any = None  # of what is said next
+
+    def call(self, calls: Sequence[tuple[str, Any]]) -> None:
+        made = [tool_call(f"call_{next(self._ids)}", *call) for call in calls]
+        if self.waiting and self.chat[-1].message["role"] == "assistant":  # they are made together
+            self.chat[-1].message["tool_calls"] += made
+        else:
+            self.chat.append(Dated({"role": "assistant", "content": None, "tool_calls": made}))
+            self.waiting = []
+        self.waiting += [call["id"] for call in made]
+
+    def say(self, role: str, content: Any) -> None:
+        message = {"role": role, "content": content}
+        if role != "tool":
+            self.waiting = []
+        elif self.waiting:
+            message["tool_call_id"] = self.waiting.pop(0)
+        self.chat.append(Dated(message, self.time))
 
 
 def _request(record: Any) -> Any:

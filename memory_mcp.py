@@ -7,13 +7,18 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from memory_engine import __version__
+from memory_hooks_recall import laid_down, recap_of, sessions
+from memory_repository import OFF_SWITCH, checkout_at, is_switched_off, project_of, register
 from memory_store import StoreError
-from memory_user import REMEMBER_TOOL, SEARCH_TOOL, TOOLS, Account, Tool, UserMemory, account_of
-from memory_user_asking import latest_conversations
-from memory_user_storing import FORGET_TOOL
+from memory_user import UserMemory, account_of
+from memory_user_account import Account
+from memory_user_records import QUERY_LIMIT, check_size, read_time
+from memory_user_tools import REMEMBER_TOOL, SEARCH_TOOL, TOOLS, Tool
+from memory_user_turns import FORGET_TOOL
 
 if TYPE_CHECKING:
     from mcp.server import Server
@@ -22,12 +27,11 @@ __all__: list[str] = []  # the command is the interface
 
 _PROMPT = "memory"
 _INSTRUCTIONS = (
-    f"The user's memory across conversations. Call {SEARCH_TOOL} when a request may depend on "
-    f"what they told you before, and {REMEMBER_TOOL} when they state a lasting fact or preference."
+    f"The user's memory across conversations. Call {SEARCH_TOOL} when a request may depend on what "
+    f"was said, found or decided before. Call {REMEMBER_TOOL} when the user states a lasting fact "
+    "or preference, or corrects you in a way that should hold in later sessions too."
 )
-_OPENING_TOKENS = 400  # clients cut long instructions
-
-
+_OPENING_TOKENS, _MCP_PROMPT_TOKENS = 400, 1000  # clients cut long instructions
 _RECENT_TOOL, _MOST_RECENT = "recent_sessions", 20
 
 
@@ -41,8 +45,12 @@ def _remember_for(account: Account, text: str, key: str, scope: str) -> str:
 def _recent_sessions(account: Account, count: str) -> str:
     with account.reading() as tables:
         most = min(_MOST_RECENT, int(count) if count.isdecimal() else 5)
-        found = latest_conversations(tables, lambda _: True, most)
-    return "\n".join(told for told, _ in found) or "No session of this project is stored."
+        found = [
+            recap_of(said, account.branch, "A session") for said in islice(sessions(tables), most)
+        ]
+    return (
+        "\n".join(told.text for told in reversed(found)) or "No session of this project is stored."
+    )
 
 
 _PROJECT_TOOLS = {
@@ -62,11 +70,56 @@ _PROJECT_TOOLS = {
 }
 
 
-def serve(open_memory: Callable[[], AbstractContextManager[UserMemory]]) -> None:
+class _Served:
+    """A memory as seen from a folder. Only with a `project` does what is stored get its label."""
+
+    def __init__(self, memory: UserMemory, project: str | None) -> None:
+        self._account, self._labels = account_of(memory), project is not None
+        self._folder = project or "."
+        self.tools = TOOLS | (_PROJECT_TOOLS if self._labels else {})
+
+    def _here(self, is_storing: bool = False) -> Account:
+        """The switch, the branch and the repository's id may all change while the server runs."""
+        if is_switched_off(self._folder):
+            raise ValueError(f"the memory is switched off for this repository, by {OFF_SWITCH}")
+        if is_storing and not self._labels:
+            return self._account
+        checkout = checkout_at(self._folder)
+        with self._account.writing() if is_storing else self._account.reading() as tables:
+            project = register(tables, checkout) if is_storing else project_of(tables, checkout)
+        return replace(self._account, project=project, branch=checkout.branch)
+
+    def answer(self, name: str, arguments: Any) -> str:
+        try:
+            return self.tools[name].answer(name, self._here(name == REMEMBER_TOOL), arguments)
+        except (ValueError, StoreError) as error:
+            return f"Error: {error}"
+
+    def prompt(self, request: str) -> str:
+        check_size("request", request, QUERY_LIMIT)
+        return self._here().prompt(request, _MCP_PROMPT_TOKENS, read_time("time", None))
+
+    def instructions(self) -> str:
+        """What was said in a repository's sessions is for the model to fetch."""
+        if is_switched_off(self._folder):
+            return _INSTRUCTIONS
+        now = read_time("time", None)
+        if self._labels:
+            with self._here().reading() as tables:
+                known = laid_down(tables, now).text
+        else:
+            known = replace(self._account, project="").prompt("", _OPENING_TOKENS, now)
+        return f"{_INSTRUCTIONS}\n\n{known}".strip()
+
+
+def serve(
+    open_memory: Callable[[], AbstractContextManager[UserMemory]], project: str | None
+) -> None:
     """Until the client closes standard input."""
     _check_sdk()
     with open_memory() as memory:
-        asyncio.run(_run(_server(memory)))
+        account_of(memory).project = None
+        asyncio.run(_run(_server(_Served(memory, project))))
 
 
 def sdk_version() -> str:
@@ -91,12 +144,11 @@ async def _run(server: Server[Any]) -> None:
         await server.run(reader, writer, server.create_initialization_options())
 
 
-def _server(memory: UserMemory) -> Server[Any]:
+def _server(memory: _Served) -> Server[Any]:
     from mcp import MCPError, types
     from mcp.server import Server
 
-    account = account_of(memory)
-    served = TOOLS | (_PROJECT_TOOLS if account.project else {})
+    served = memory.tools
 
     async def list_tools(*_: Any) -> types.ListToolsResult:
         tools = [
@@ -117,12 +169,7 @@ def _server(memory: UserMemory) -> Server[Any]:
     async def call_tool(_: Any, call: types.CallToolRequestParams) -> types.CallToolResult:
         if call.name not in served:
             raise MCPError(types.INVALID_PARAMS, f"the tools are {', '.join(served)}")
-        try:
-            text = await asyncio.to_thread(
-                served[call.name].answer, call.name, account, call.arguments
-            )
-        except StoreError as error:
-            text = f"Error: {error}"
+        text = await asyncio.to_thread(memory.answer, call.name, call.arguments)
         content = types.TextContent(text=_sendable(text))
         return types.CallToolResult(content=[content], is_error=text.startswith("Error:"))
 
@@ -147,7 +194,7 @@ def _server(memory: UserMemory) -> Server[Any]:
     return Server(
         "fading-memory",
         version=__version__,
-        instructions=_sendable(f"{_INSTRUCTIONS}\n\n{memory.prompt('', _OPENING_TOKENS)}".strip()),
+        instructions=_sendable(memory.instructions()),
         on_list_tools=list_tools,
         on_call_tool=call_tool,
         on_list_prompts=list_prompts,

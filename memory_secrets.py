@@ -26,7 +26,7 @@ _WEAK_NAME = (
     r"(?<!page_)(?<!page)(?<!next_)(?<!next)token|credentials?|authorization|cookie|(?<![a-z])pass"
     r"|card[ _-]?(?:number|no)"
 )
-_NAME = (
+_SECRET_NAME = (
     rf"(?:(?P<phrase>{_PHRASE_NAME})|(?P<password>{_PASSWORD_NAME})|(?P<code>{_CODE_NAME})"
     rf"|(?P<key>{_KEY_NAME})|{_WEAK_NAME})(?![a-z]|_(?:count|limit|type))"
 )
@@ -59,7 +59,7 @@ def _compiled(pattern: str) -> re.Pattern[str]:
 
 @lru_cache(1024)
 def is_secret_name(text: str) -> bool:
-    return bool(_compiled(f"{_NAME}|{_FOREIGN_PASSWORD}").search(text))
+    return bool(_compiled(f"{_SECRET_NAME}|{_FOREIGN_PASSWORD}").search(text))
 
 
 def is_secret_field(key: str, record: Mapping[str, Any]) -> bool:
@@ -168,7 +168,7 @@ def _by_place(text: str) -> Iterator[_Where]:
 # ---- By the name before it ----------------------------------------------------------------------
 
 _NAMED = (
-    rf"""{_NAME}(?:_\w{{1,20}})?(?:(?P<assigned>["'*]*\s?[:=：是]\**(?!=))|(?P<said>"""
+    rf"""{_SECRET_NAME}(?:_\w{{1,20}})?(?:(?P<assigned>["'*]*\s?[:=：是]\**(?!=))|(?P<said>"""
     r"(?: (?:for|to|on|of)(?: [\w'.-]+){1,3}?)?"
     r"(?: (?:is|was|to|ist|lautet|es|est|[éè]|är|je|-)|'s):?(?: now| still)?)?"
     rf"(?=\s))\s*(?:bearer |basic )?(?={_VALUE})"

@@ -7,7 +7,7 @@ import string
 import zlib
 from collections.abc import Iterator, Sequence
 
-from memory_engine import sentences, stripped_span
+from memory_engine import is_foreign_rule, sentences, stripped_span
 
 __all__: list[str] = []  # for the library's own use
 
@@ -162,36 +162,75 @@ is_command = re.compile(  # what Claude Code sends in place of a message
     r"\s*(?:<command-(?:name|message)>|\[Request interrupted by user|Base directory for this skill:"
     r"|This session is being continued from a previous conversation)"
 ).match
-_AFTER_A_PLAN = "If you need specific details from before exiting plan mode"  # Claude Code's
-_TAG = r"[a-z]+(?:[_-][a-z]+){1,4}|skill|INSTRUCTIONS"  # a person's own tags are mostly one word
+_TAG = (  # those that harnesses are known to write. Any other is the person's own
+    r"(?:system|ide|bash|local-command|command|user|task|teammate|hook|session|environment|codex"
+    r"|turn|subagent|additional|tool|function|permissions|collaboration|state|workspace"
+    r"|recommended)"
+    r"[_-][a-z_-]{1,40}|skill|INSTRUCTIONS|heartbeat"
+)
 _OPENING_TAG = re.compile(
-    rf"\s*(?:# \w+\.md instructions.*\s*)?<({_TAG})(?: [^<>]{{0,200}})?>"
+    rf"\s*(?:# \w+\.md instructions.*\s*)?"
+    rf"<(?!user[_-](?:profile|info|data|bio))({_TAG})(?: [^<>]{{0,200}})?>"
 ).match
 _CLOSING_TAG = re.compile(rf"</({_TAG})>\s*\Z").search
 _HOLDS_REQUEST = re.compile(r"user[_-](?:query|message|request|input|prompt)").fullmatch
 _ENVELOPE = re.compile(  # a chat gateway's fields, or all that an editor puts before the request
-    r"\s*[^\n]{0,80}(?:metadata|context)\)?:\n```json\n.*?\n```|\s*# .*?\n## My request for \w+:",
+    r"\s*[^\n]{0,80}(?:metadata|context)\)?:\n```json\n.*?\n```"
+    r"|\s*# .*?\n## My request(?: for \w+)?:",
     re.DOTALL,
 ).match
 
 
 def own_words(text: str) -> str:
-    """What a person wrote of a text in the user's role. In doubt, it is not theirs."""
-    if is_output(text) or is_command(text):
+    """A text in the user's role, without what a harness has marked as its own."""
+    if is_command(text):
         return ""
-    start, end = 0, len(text.partition(_AFTER_A_PLAN)[0])
+    start, end = 0, len(text)
     while found := _ENVELOPE(text, start) or _OPENING_TAG(text, start):
         start = found.end()
-        if found.lastindex and (closing := text.find(f"</{found[1]}>", start)) < 0:
-            return text[found.start() :].strip()
-        if found.lastindex and _HOLDS_REQUEST(found[1]):
-            return text[start:closing].strip()
-        start = closing + len(found[1]) + 3 if found.lastindex else start
+        if found.lastindex:
+            closing = text.find(f"</{found[1]}>", start)
+            if closing < 0:
+                return text[found.start() :].strip()
+            if _HOLDS_REQUEST(found[1]):
+                return text[start:closing].strip()
+            if "notification" in found[1] and is_output(text):
+                return ""
+            start = closing + len(f"</{found[1]}>")
     while found := _CLOSING_TAG(text, max(start, end - 100), end):
         if (opening := text.rfind(f"\n<{found[1]}>", start, end)) < 0:
             break
         end = opening
     return text[start:end].strip()
+
+
+_PRIVATE = re.compile(r"<private>(.*?)(?:</private>|\Z)", re.DOTALL | re.IGNORECASE)
+_PASTE = re.compile(r"<pasted_content[^<>]*>(.*?)(?:</pasted_content[^<>]*>|\Z)", re.DOTALL)
+_OPENS_AS_RULE = re.compile(
+    r"\W*(?:(?:and|but|also|so|please|remember(?: to)?|we|you)[,:]? )*(?:should |must )?"
+    r"(?:always|never(?! ?mind)|from now on|going forward|in (?:the )?future|as a rule|by default"
+    r"|(?:every|each|any) ?time (?:you|we)|whenever|in this (?:repo\w*|project|codebase))\b",
+    re.IGNORECASE,
+).match
+
+
+def private_in(text: str) -> set[str]:
+    return {words.strip() for words in _PRIVATE.findall(text)}
+
+
+def without_private(text: str) -> str:
+    return _PRIVATE.sub("", text)
+
+
+def pastes_apart(text: str) -> Iterator[tuple[str, bool]]:
+    """Its parts, each with whether a log's tags mark it as pasted."""
+    return ((part, k % 2 == 1) for k, part in enumerate(_PASTE.split(text)) if part.strip())
+
+
+def opens_as_rule(sentence: str) -> bool:
+    """Whether its first words say that it is meant to last."""
+    is_short = len(sentence) <= LONG_LINE // 2
+    return bool(_OPENS_AS_RULE(sentence)) or (is_short and is_foreign_rule(sentence))
 
 
 def is_output(text: str) -> bool:

@@ -1,413 +1,39 @@
-"""What `UserMemory` stores: the record, the index, the vectors, and one user's rows of each.
-
-docs/storage.md describes the tables.
-"""
+"""One user's rows, within one transaction."""
 
 from __future__ import annotations
 
-import hashlib
-import heapq
 import json
 import operator
 import re
 import secrets
-import struct
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, fields
-from datetime import date, datetime, timezone
-from functools import cached_property
+from datetime import datetime
+from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
-from memory_engine import ScoringError, check_text, moment, unit_vectors
-from memory_search import terms_of
 from memory_store import Database, StoreError, escape, unescape
+from memory_user_index import StoredIndex
+from memory_user_records import (
+    PINNED,
+    SESSION_PLACES,
+    Record,
+    Thread,
+    fingerprint,
+    in_utc,
+    read_time,
+    tombstone_of,
+)
+from memory_user_schema import LASTING, OWNED_TABLES, RECORDS
 
 __all__: list[str] = []  # for the library's own use
 
-# ---- One thing that was said -------------------------------------------------------------------
-
-Time = str | date | datetime | None
-Voice = Literal[
-    "person",  # the user's own words
-    "pasted",  # a document in a message of theirs
-    "note",  # what the model chose to remember
-    "reply",
-]
-RecordKind = Literal[
-    "",
-    "question",
-    "request",  # it opened a conversation, and was for the moment
-    "fact",  # these two are lasting
-    "taste",
-]
-LayerName = Literal["top", "repeated", "replaced"]  # a lower layer was said again, or gave way
-Address = tuple[int, int]  # a record's place and part
-
-PINNED = 2.0  # above the strength of any rule
-SESSION_PLACES = 40  # a longer conversation moves on to other things
-_LONGEST_TERM = 60
-refers_back = re.compile(
-    r"(?:(?!my |our )[^\s,]+,? ){0,3}?(?:he|she|him|her|his|they|them|their|it|its)\b"
-    r"|(?:(?!my |our )[^\s,]+,? )*?(?:he|she|him|her|(?:that|those) (?:kind|sort|type)s?)\b"
-    r"|(?:(?:and|but|so),? )?(?:that|this|these|those)(?:'s| is| was| are| were| one)\b",
-    re.IGNORECASE,
-).match
-_INITIALS = re.compile(r"\b[A-Z]{2,3}\b").findall
-_IS_ENGLISH = re.compile(
-    r"\b(?:the|and|you|that|with|this|my|to|of|is|it|for|what|have|are|always|never|please|can|when"
-    r"|where|which|who|how|at|from)\b|\bI\b",
-    re.IGNORECASE,
-).search
-
-
-@dataclass(eq=False)
-class Record:
-    """A sentence of the user's, a paragraph of a reply, or a text that the caller gave as one."""
-
-    text: str
-    voice: Voice
-    name: str  # its sender's, if the message had one
-    time: str  # ISO 8601, in the zone that it was given in
-    kind: RecordKind = ""
-    worth: float = 0.0  # admission's score
-    standing: float = 0.0  # how surely it is a rule, or `PINNED`
-    expires: str | None = None
-    place: int = 0  # the number of its passage: a message, or a stretch of a long one
-    part: int = 0  # its number within that
-    session: int = 0  # the first place of the exchanges that it belongs to
-    answers: int | None = None  # the place of the question, if it says little without that
-    slot: int | None = None  # shared by the layers of one statement; positive if named by a key
-    layer: LayerName = "top"
-    repeats: int = 0
-    tokens: int = 0
-    owner: int = 0
-    returns: int = 0  # how many other conversations have spoken of its subject
-    conversation: str | None = None  # these three as the caller gave them
-    project: str | None = None
-    key: str | None = None
-
-    @property
-    def mem_id(self) -> str:
-        """It starts with a piece of the owner, so that another user's id names nothing here."""
-        return f"{self.owner % 16**6:06x}-{self.place}-{self.part}"
-
-    @property
-    def day(self) -> str:
-        return self.time[:10]
-
-    @property
-    def address(self) -> Address:
-        return self.place, self.part
-
-    @cached_property
-    def at(self) -> float:
-        return datetime.fromisoformat(self.time).timestamp()
-
-    @property
-    def order(self) -> tuple[float, int, int]:
-        return self.at, self.place, self.part
-
-    @cached_property
-    def text_id(self) -> int | None:
-        """The same for the same words, and none for a reply. Its column is named wording."""
-        return None if self.voice == "reply" else fingerprint(" ".join(self.text.lower().split()))
-
-    @cached_property
-    def terms(self) -> Counter[str]:
-        return terms_in(self.text)
-
-    @property
-    def name_terms(self) -> Collection[str]:
-        return terms_in(self.name) if self.name else ()
-
-    @property
-    def role(self) -> str:
-        return "user" if self.voice in ("person", "pasted") else "assistant"
-
-    @property
-    def own_slot(self) -> int:
-        """For the layers that come to lie on it, if it has no key."""
-        return -1 - (self.place << 8 | self.part)
-
-    @property
-    def mark(self) -> int:
-        """By which it is known once it is forgotten. It is too short to tell much of the text."""
-        return fingerprint(" ".join(self.text.lower().split())) % 2**32
-
-    @property
-    def opens(self) -> bool:
-        """Whether it is the first sentence of a session."""
-        return self.address == (self.session, 0)
-
-    @property
-    def thread(self) -> str | int:
-        """The same for all of one conversation."""
-        return self.conversation or self.session
-
-    @property
-    def refers_back(self) -> bool:
-        """Whether it has a pronoun that may stand for something said just before."""
-        return self.voice != "reply" and bool(refers_back(self.text, 0, 600))
-
-    @property
-    def is_statement(self) -> bool:
-        return self.voice in ("person", "note") and self.kind != "question"
-
-    @property
-    def is_lasting(self) -> bool:
-        return self.kind in ("fact", "taste") or self.standing > 0
-
-    def has_expired(self, now: datetime) -> bool:
-        return self.expires is not None and datetime.fromisoformat(self.expires) <= now
-
-    def holds(self, now: datetime) -> bool:
-        return self.layer == "top" and not self.has_expired(now)
-
-
-def fingerprint(text: str) -> int:
-    """A positive number that fits in a BIGINT."""
-    digest = hashlib.blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest()
-    return int.from_bytes(digest, "big") >> 1
-
-
-def terms_in(text: str) -> Counter[str]:
-    """Outside English, a word is also known by its start, since its ending may change.
-
-    The stored index is made of these, so a change here needs a migration that rebuilds it. That is
-    why it has a test for English of its own.
-    """
-    terms = terms_of(text)
-    for term in [term for term in terms if len(term) > _LONGEST_TERM or term.endswith("er")]:
-        times = terms.pop(term)
-        if len(term) <= _LONGEST_TERM:  # the stem of "answering" is "answer", which has its own
-            terms[next(iter(terms_of(term)), term)] += times
-    terms.update({word.lower() for word in _INITIALS(text)} - terms.keys())  # IT is not "it"
-    if not _IS_ENGLISH(text):
-        terms.update([start_of(term) for term in terms if len(term) > 3 and term.isalpha()])
-    return terms
-
-
-def start_of(word: str) -> str:
-    start = word.rstrip("aeiouy")[:6] if word.isascii() else word[:5].rstrip("аеиоуыьэюяіαεηιουως")
-    return f"{start}*"
-
-
-def read_time(name: str, value: Time) -> datetime:
-    """Now, if there is none. A date is its first moment, and a time with no zone is in UTC."""
-    if isinstance(value, date) and not isinstance(value, datetime):
-        value = value.isoformat()
-    return moment(name, value) or datetime.now(timezone.utc)
-
-
-def in_utc(time: datetime) -> str:
-    """Such texts sort as their times do."""
-    try:
-        return time.astimezone(timezone.utc).isoformat(timespec="microseconds")
-    except OverflowError:
-        raise ValueError(f"{time} is beyond the years 1 to 9999 in UTC") from None
-
-
-# ---- The index ---------------------------------------------------------------------------------
-# A row lists one term's holders within one block of places. So a write touches only the newest
-# block, however much came before, and a read takes one row for each term and block.
-
-_BLOCK_PLACES = 256  # places
-_MOST_PARAMETERS = 500
-
-
-class Posting(NamedTuple):
-    place: int
-    times: int  # that the passage has the term
-    length: int  # of the passage, in terms; negative for a reply
-    offset: int  # of its place from its session's
-
-
-class PostingList:
-    """One term's postings, of which only the newest are parsed."""
-
-    def __init__(self, postings: str = "") -> None:
-        self._postings = postings
-        self.total = postings.count(";")
-
-    def newest(self, most: int | None = None) -> list[Posting]:
-        entries = self._postings.split(";")[:-1][-(most or 0) :]
-        try:
-            numbers = iter(json.loads(f"[{','.join(entries)}]"))
-        except ValueError:
-            raise StoreError("this user's index is damaged") from None
-        return list(map(Posting, numbers, numbers, numbers, numbers))
-
-
-def _passage_terms(passage: Sequence[Record]) -> Counter[str]:
-    """Its sender's name counts too, so that a request can ask what somebody said."""
-    terms = Counter(passage[0].name_terms)
-    for record in passage:
-        terms.update(record.terms)
-    return terms
-
-
-def _posting_text(posting: Iterable[int]) -> str:
-    return "{},{},{},{};".format(*posting)
-
-
-class StoredIndex:
-    def __init__(self, db: Database, owner: int) -> None:
-        self._db, self._owner = db, owner
-
-    def add(self, passages: Iterable[Sequence[Record]]) -> int:
-        """Return how many terms they have."""
-        rows, total = defaultdict[tuple[int, str], str](str), 0
-        for passage in passages:
-            first, terms = passage[0], _passage_terms(passage)
-            place, length = first.place, terms.total()
-            rest = (-length if first.voice == "reply" else length, place - first.session)
-            for term, times in terms.items():
-                rows[place // _BLOCK_PLACES, term] += _posting_text((place, times, *rest))
-            total += length
-        self._append(rows)
-        return total
-
-    def _append(self, rows: dict[tuple[int, str], str]) -> None:
-        self._db.run_many(
-            "INSERT INTO fading_user_index VALUES (?, ?, ?, ?) ON CONFLICT (owner, block, term) "
-            "DO UPDATE SET postings = fading_user_index.postings || excluded.postings",
-            [(self._owner, *key, postings) for key, postings in sorted(rows.items())],
-        )
-
-    def remove(self, passages: Iterable[Sequence[Record]]) -> int:
-        """Return how many terms they had."""
-        blocks, places = defaultdict[int, Counter[str]](Counter), set()
-        for passage in passages:
-            blocks[passage[0].place // _BLOCK_PLACES].update(_passage_terms(passage))
-            places.add(passage[0].place)
-        for block, terms in blocks.items():
-            rests = {
-                (block, term): "".join(
-                    _posting_text(p) for p in found.newest() if p.place not in places
-                )
-                for term, found in self._read(terms, [block]).items()
-            }
-            self._db.run_many(
-                "DELETE FROM fading_user_index WHERE owner = ? AND block = ? AND term = ?",
-                [(self._owner, *key) for key in rests],
-            )
-            self._append({key: rest for key, rest in rests.items() if rest})
-        return sum(terms.total() for terms in blocks.values())
-
-    def holders(self, terms: Collection[str], stop: int, start: int = 0) -> dict[str, PostingList]:
-        """For each term that is known, from about the place `start`. `stop` is the next place."""
-        return self._read(terms, range(max(0, start) // _BLOCK_PLACES, stop // _BLOCK_PLACES + 1))
-
-    def _read(self, terms: Collection[str], blocks: Iterable[int]) -> dict[str, PostingList]:
-        found, wanted = defaultdict[str, str](str), list(terms)
-        where = f"owner = ? AND block IN ({', '.join(map(str, blocks))})"
-        for start in range(0, len(wanted), _MOST_PARAMETERS):
-            some = wanted[start : start + _MOST_PARAMETERS]
-            query = (
-                f"SELECT term, postings FROM fading_user_index WHERE {where} "
-                f"AND term IN ({', '.join('?' * len(some))}) ORDER BY block"
-            )
-            for term, postings in self._db.run(query, (self._owner, *some)):
-                found[term] += postings
-        return {term: PostingList(postings) for term, postings in found.items()}
-
-
-# ---- The tables --------------------------------------------------------------------------------
-
-_FIRST_TABLES = {
-    "fading_user": """(
-        name TEXT PRIMARY KEY, owner BIGINT NOT NULL, next_place BIGINT NOT NULL,
-        passages BIGINT NOT NULL, terms BIGINT NOT NULL, tokens BIGINT NOT NULL,
-        dimensions BIGINT NOT NULL, embedded BIGINT NOT NULL)""",
-    "fading_user_records": """(
-        at DOUBLE PRECISION NOT NULL, wording BIGINT, text TEXT NOT NULL,
-        voice TEXT NOT NULL, name TEXT NOT NULL, time TEXT NOT NULL, kind TEXT NOT NULL,
-        worth DOUBLE PRECISION NOT NULL, standing DOUBLE PRECISION NOT NULL, expires TEXT,
-        place BIGINT NOT NULL, part BIGINT NOT NULL, session BIGINT NOT NULL, answers BIGINT,
-        slot BIGINT, layer TEXT NOT NULL, repeats BIGINT NOT NULL, tokens BIGINT NOT NULL,
-        owner BIGINT NOT NULL, PRIMARY KEY (owner, place, part))""",
-    "fading_user_index": """(
-        owner BIGINT NOT NULL, block BIGINT NOT NULL, term TEXT NOT NULL, postings TEXT NOT NULL,
-        PRIMARY KEY (owner, block, term)){clustered}""",
-    "fading_user_vectors": """(
-        owner BIGINT NOT NULL, wording BIGINT NOT NULL, signs BYTEA NOT NULL, vector BYTEA NOT NULL,
-        PRIMARY KEY (owner, wording))""",
-    "fading_user_conversations": """(
-        owner BIGINT NOT NULL, conversation BIGINT NOT NULL, seen TEXT NOT NULL,
-        place BIGINT NOT NULL, PRIMARY KEY (owner, conversation))""",
-    "fading_user_prompts": """(
-        owner BIGINT NOT NULL, conversation BIGINT NOT NULL, day TEXT NOT NULL, text TEXT NOT NULL,
-        since BIGINT NOT NULL, PRIMARY KEY (owner, conversation))""",
-}
-_RECORDS, _LABELS = "fading_user_records", ("conversation", "project", "key")
-_LASTING = "kind IN ('fact', 'taste')"
-_FIRST_INDEXES = {  # of the records: a column, and which of them it covers
-    "times": ("at", "voice <> 'reply'"),
-    "lasting": ("at", _LASTING),
-    "rules": ("standing", "standing > 0"),
-    "wordings": ("wording", "wording IS NOT NULL"),
-    "slots": ("slot", "slot IS NOT NULL"),
-}
-_MIGRATIONS = (  # each list makes the next version
-    [
-        *(f"CREATE TABLE {name} {columns}" for name, columns in _FIRST_TABLES.items()),
-        *(
-            f"CREATE INDEX fading_user_{name} ON {_RECORDS} (owner, {column}) WHERE {covers}"
-            for name, (column, covers) in _FIRST_INDEXES.items()
-        ),
-    ],
-    [
-        f"ALTER TABLE {_RECORDS} ADD COLUMN returns BIGINT NOT NULL DEFAULT 0",
-        *(f"ALTER TABLE {_RECORDS} ADD COLUMN {name} TEXT" for name in _LABELS),
-        "ALTER TABLE fading_user ADD COLUMN origin BIGINT NOT NULL DEFAULT 0",
-        f"""CREATE INDEX fading_user_threads ON {_RECORDS} (owner, conversation, place)
-            WHERE conversation IS NOT NULL""",
-        f"""CREATE INDEX fading_user_projects ON {_RECORDS} (owner, project, session)
-            WHERE project IS NOT NULL""",
-        """CREATE TABLE fading_user_forgotten (
-            owner BIGINT NOT NULL, mark BIGINT NOT NULL, place BIGINT NOT NULL,
-            part BIGINT NOT NULL, said DOUBLE PRECISION NOT NULL,
-            forgotten DOUBLE PRECISION NOT NULL, PRIMARY KEY (owner, mark, place, part))""",
-        """CREATE TABLE fading_user_sessions (
-            owner BIGINT NOT NULL, session BIGINT NOT NULL, project TEXT,
-            at DOUBLE PRECISION NOT NULL,
-            state TEXT NOT NULL, shown TEXT NOT NULL, PRIMARY KEY (owner, session))""",
-        "DELETE FROM fading_user_prompts",
-        "ALTER TABLE fading_user_prompts RENAME COLUMN day TO until",
-        "CREATE TABLE fading_user_version (version INTEGER NOT NULL)",
-        "INSERT INTO fading_user_version VALUES (2)",
-    ],
-)
 _COLUMNS = [field.name for field in fields(Record)]
 _values_of = operator.attrgetter("at", "text_id", *_COLUMNS)
+_LABELS = ("conversation", "project", "key", "branch")
 _SESSION_SECONDS = 30 * 24 * 3600
 _NEWEST_FIRST = "at DESC, place DESC, part DESC"
-
-
-def prepare_tables(db: Database) -> None:
-    """Make our tables, or bring them up to date in one transaction."""
-    with db.transaction(write=False):
-        if _version(db) == len(_MIGRATIONS):
-            return
-    with db.transaction(write=True):
-        db.lock_setup()
-        for statements in _MIGRATIONS[_version(db) :]:  # another worker may have been first
-            for statement in statements:
-                db.run(statement.format(clustered=db.clustered))
-
-
-def _version(db: Database) -> int:
-    if not db.has_table("fading_user_version"):
-        return int(db.has_table("fading_user"))
-    versions = [version for (version,) in db.run("SELECT version FROM fading_user_version")]
-    if versions != [len(_MIGRATIONS)]:
-        raise StoreError(
-            f"{db.name}: its users' tables have version {versions[0] if versions else 'none'}, and "
-            f"this release reads up to {len(_MIGRATIONS)}; upgrade fading-memory"
-        )
-    return len(_MIGRATIONS)
 
 
 def users_in(db: Database) -> list[str]:
@@ -449,17 +75,45 @@ class Forgotten(NamedTuple):
 class Progress(NamedTuple):
     """How much of a conversation has been stored."""
 
-    seen: list[str]  # the marks of its turns
-    place: int = -1  # of its last
+    seen: Sequence[str] = ()  # the marks of its turns
+    place: int = -1  # of its last record
+    at: float | None = None  # when it last went on. Versions 1 and 2 did not say
+    name: str | None = None  # that we gave it, if it came with no id
+    exchange: int = -1  # the place at which its last exchange starts
+
+
+# What became of a log's message. These marks hold no text, and outlast an erasure.
+SeenState = Literal["stored", "off", "erased"]
+
+
+class Repository(NamedTuple):
+    id: str  # as its .git has it
+    project: str  # the label of its memories
+    origin: str
+    folder: str  # where it was last seen
 
 
 class Session(NamedTuple):
     """What the hook knows of a coding agent's session."""
 
     conversation: str | None = None  # that it is stored as
-    offset: int = 0  # how far its transcript has been read, and a hash of the bytes before that
+    project: str = ""
+    folder: str = ""  # that it started in
+    transcript: str = ""
+    offset: int = 0  # how far that has been read, and a hash of the bytes before
     check: int = 0
+    last_id: str = ""  # of the lines that have been read
+    stored_to: Sequence[int] = (0, 0)  # the offset and the hash that version 2 had reached
+    secrets: Sequence[Sequence[int]] = ()  # the offset and length of each, in the transcript
+    was_off: bool = False  # at its last prompt
     given: Sequence[str] = ()  # the ids of the memories that it has been given
+
+
+def _session_from(state: str) -> Session:
+    stored = json.loads(state)
+    if isinstance(stored, list):  # version 2. Reading from the start marks what it has stored
+        return Session(conversation=stored[0], stored_to=stored[1:3], given=stored[3])
+    return Session(**stored)
 
 
 def _escaped(value: Any) -> Any:
@@ -470,8 +124,9 @@ def _record_from(row: Sequence[Any]) -> Record:
     record = Record(*row)
     try:
         record.text, record.name = unescape(record.text), unescape(record.name)
-        for name in _LABELS if row[-3:] != (None, None, None) else ():
-            setattr(record, name, getattr(record, name) and unescape(getattr(record, name)))
+        for name in _LABELS:
+            if getattr(record, name):
+                setattr(record, name, unescape(getattr(record, name)))
         for time in (record.time, record.expires or record.time):
             datetime.fromisoformat(time)
     except (TypeError, ValueError):
@@ -480,43 +135,53 @@ def _record_from(row: Sequence[Any]) -> Record:
 
 
 class UserTables:
-    """What is stored of one user, within one transaction.
+    """With a project, no query gives a record of another. With "", none gives any project's."""
 
-    With a project, the queries that choose among all records leave out those of other projects.
-    """
-
-    def __init__(self, db: Database, user: UserRow, project: str | None) -> None:
-        self.db, self.user, self.project = db, user, project
+    def __init__(self, db: Database, user_id: str, user: UserRow, project: str | None) -> None:
+        self.db, self.user_id, self.user, self.project = db, user_id, user, project
         self.index = StoredIndex(db, user.owner)
+
+    def of_project(self, project: str | None) -> UserTables:
+        return UserTables(self.db, self.user_id, self.user, project)
+
+    @property
+    def whole(self) -> UserTables:
+        """For what all projects share: the vectors, and an export."""
+        return self.of_project(None)
 
     def _run(self, sql: str, *values: Any) -> list[tuple[Any, ...]]:
         """Its first parameter is the owner."""
         return self.db.run(sql, (self.user.owner, *map(_escaped, values)))
 
     def _select(self, where: str, *values: Any) -> list[Record]:
-        query = f"SELECT {', '.join(_COLUMNS)} FROM {_RECORDS} WHERE owner = ? AND {where}"
-        return list(map(_record_from, self._run(query, *values)))
-
-    def _choose(self, where: str, *values: Any) -> list[Record]:
+        query = f"SELECT {', '.join(_COLUMNS)} FROM {RECORDS} WHERE owner = ?"
         if self.project is None:
-            return self._select(where, *values)
-        return self._select(f"(project IS NULL OR project = ?) AND {where}", self.project, *values)
-
-    def is_in_view(self, record: Record) -> bool:
-        return self.project is None or record.project in (None, self.project)
+            rows = self._run(f"{query} AND {where}", *values)
+        else:
+            in_view = "COALESCE(project, ?) = ?"
+            rows = self._run(
+                f"{query} AND {in_view} AND {where}", self.project, self.project, *values
+            )
+        return list(map(_record_from, rows))
 
     def other_sessions(self) -> set[int]:
         """Those of other projects."""
-        query = f"SELECT DISTINCT session FROM {_RECORDS} WHERE owner = ? AND project IS NOT NULL"
-        rows = self._run(f"{query} AND project <> ?", self.project) if self.project else []
-        return {session for (session,) in rows}
+        query = f"SELECT DISTINCT session FROM {RECORDS} WHERE owner = ? AND project IS NOT NULL"
+        if self.project is None:
+            return set()
+        return {session for (session,) in self._run(f"{query} AND project <> ?", self.project)}
+
+    def has_own_records(self) -> bool:
+        """Whether any has this project's label."""
+        query = f"SELECT 1 FROM {RECORDS} WHERE owner = ? AND project IS NOT NULL AND project = ?"
+        return bool(self.project and self._run(f"{query} LIMIT 1", self.project))
 
     def at_places(self, places: Iterable[int]) -> list[Record]:
         return self._select(f"place IN {listed(places)} ORDER BY place, part")
 
     def statements_from(self, first: int, stop: int) -> list[Record]:
         where = "place >= ? AND place < ? AND wording IS NOT NULL ORDER BY place, part"
-        return self._select(where, first, stop)
+        return self.whole._select(where, first, stop)  # noqa: SLF001
 
     def with_text_ids(
         self, text_ids: Iterable[int], layers: str = "top repeated replaced"
@@ -524,12 +189,23 @@ class UserTables:
         where = f"wording IS NOT NULL AND wording IN {listed(text_ids)}"
         return self._select(f"{where} AND layer IN ({str(layers.split())[1:-1]})")
 
-    def of_thread(self, thread: str | int) -> list[Record]:
+    def of_thread(self, thread: Thread) -> list[Record]:
         """Every layer, in the order in which they were stored."""
-        if isinstance(thread, str):
-            return self._select("conversation = ? ORDER BY place, part", thread)
-        where = "place >= ? AND place < ? AND session = ? ORDER BY place, part"
-        return self._select(where, thread, thread + 2 * SESSION_PLACES, thread)
+        project, name = thread
+        if isinstance(name, str):
+            found = self._select("conversation = ? ORDER BY place, part", name)
+        else:
+            where = "place >= ? AND place < ? AND session = ? ORDER BY place, part"
+            found = self._select(where, name, name + 2 * SESSION_PLACES, name)
+        return [record for record in found if record.project == project]
+
+    def places_of(self, conversation: str | None) -> set[int]:
+        query = f"SELECT DISTINCT place FROM {RECORDS} WHERE owner = ? AND conversation = ?"
+        return {place for (place,) in self._run(query, conversation)}
+
+    def projects_of(self, conversation: str) -> set[str | None]:
+        query = f"SELECT DISTINCT project FROM {RECORDS} WHERE owner = ? AND conversation = ?"
+        return {project and unescape(project) for (project,) in self._run(query, conversation)}
 
     def layers(self, slot: int) -> list[Record]:
         """Oldest first."""
@@ -550,27 +226,20 @@ class UserTables:
 
     def everything(self) -> list[Record]:
         """Every layer, in the order in which they were stored."""
-        return self._choose("TRUE ORDER BY place, part")
+        return self._select("TRUE ORDER BY place, part")
 
-    def outline(self) -> dict[int, tuple[int, int, int, int]]:
-        """For each place in view: itself, its exchange, its conversation, and its tokens."""
+    def totals(self) -> list[tuple[str | None, int, int]]:
+        """For each label, how many memories and conversations it has."""
         rows = self._run(
-            "SELECT place, MIN(conversation), MIN(session), MIN(voice), SUM(tokens) "
-            f"FROM {_RECORDS} WHERE owner = ? AND (project IS NULL OR project = ?) "
-            "GROUP BY place ORDER BY place",
-            self.project,
+            f"SELECT project, COUNT(*) AS a, COUNT(DISTINCT conversation) AS b FROM {RECORDS} "
+            "WHERE owner = ? AND layer = 'top' GROUP BY project"
         )
-        found, firsts, exchanges = {}, dict[object, int](), dict[int, int]()
-        for place, conversation, session, voice, tokens in rows:
-            first = firsts.setdefault(conversation or session, place)
-            exchanges[first] = exchanges.get(first, place) if voice == "reply" else place
-            found[place] = (place, exchanges[first], first, int(tokens))
-        return found
+        return [(project and unescape(project), many, talks) for project, many, talks in rows]
 
     def newest_conversations(self, most: int) -> list[str]:
         """Of the project."""
         query = (
-            f"SELECT conversation FROM {_RECORDS} "
+            f"SELECT conversation FROM {RECORDS} "
             "WHERE owner = ? AND project = ? AND conversation IS NOT NULL"
         )
         rows = self._run(
@@ -588,7 +257,7 @@ class UserTables:
 
     def save_labels(self, records: Iterable[Record]) -> None:
         self.db.run_many(
-            f"UPDATE {_RECORDS} SET project = ?, conversation = ?, standing = ? "
+            f"UPDATE {RECORDS} SET project = ?, conversation = ?, standing = ? "
             "WHERE owner = ? AND place = ? AND part = ?",
             [
                 (*map(_escaped, (r.project, r.conversation)), r.standing, r.owner, *r.address)
@@ -598,44 +267,47 @@ class UserTables:
 
     def pinned(self) -> list[Record]:
         where = f"standing > 0 AND standing = ? AND layer = 'top' ORDER BY {_NEWEST_FIRST}"
-        return self._choose(where, PINNED)
+        return self._select(where, PINNED)
 
     def rules(self, most: int) -> list[Record]:
         """Surest first, and the newest among equals."""
         where = f"standing > 0 AND layer = 'top' ORDER BY standing DESC, {_NEWEST_FIRST} LIMIT ?"
-        return self._choose(where, most)
+        return self._select(where, most)
 
     def newest_lasting(self, most: int) -> list[Record]:
-        return self._choose(f"{_LASTING} AND layer = 'top' ORDER BY {_NEWEST_FIRST} LIMIT ?", most)
+        return self._select(f"{LASTING} AND layer = 'top' ORDER BY {_NEWEST_FIRST} LIMIT ?", most)
 
     def said_between(self, start: float, end: float, most: int) -> list[Record]:
-        where = f"voice <> 'reply' AND at >= ? AND at < ? ORDER BY worth DESC, {_NEWEST_FIRST}"
-        return self._choose(f"{where} LIMIT ?", start, end, most)
+        where = f"voice <> 'reply' AND at >= ? AND at < ? ORDER BY {_NEWEST_FIRST}"
+        return self._select(f"{where} LIMIT ?", start, end, most)
 
     def weakest(self, most: int, now: str) -> list[Record]:
         """What a cap takes first: what no longer holds, then by admission, then the oldest."""
         holds = "layer = 'top' AND (expires IS NULL OR expires > ?)"
-        order = f"{holds}, standing, {_LASTING}, worth * (1 + repeats + returns), at, place, part"
+        order = f"{holds}, standing, {LASTING}, worth * (1 + repeats), at, place, part"
         return self._select(f"TRUE ORDER BY {order} LIMIT ?", now, most)
 
-    def insert(self, passages: Sequence[Sequence[Record]]) -> None:
-        records = [record for passage in passages for record in passage]
+    def tokens_in_view(self) -> int:
+        if self.project is None:
+            return self.user.tokens
+        query = f"SELECT COALESCE(SUM(tokens), 0) FROM {RECORDS} WHERE owner = ? AND project <> ?"
+        return self.user.tokens - int(self._run(query, self.project)[0][0])
+
+    def insert(self, records: Collection[Record]) -> None:
+        """Into places that have no record yet."""
         self.user.tokens += sum(record.tokens for record in records)
         self.db.run_many(
-            f"INSERT INTO {_RECORDS} VALUES ({', '.join('?' * (len(_COLUMNS) + 2))})",
+            f"INSERT INTO {RECORDS} VALUES ({', '.join('?' * (len(_COLUMNS) + 2))})",
             [tuple(map(_escaped, _values_of(record))) for record in records],
         )
-        self._post(passages)
+        self._post(records)
 
     def update(self, records: Iterable[Record]) -> None:
         """Save what can change of them."""
         self.db.run_many(
-            f"UPDATE {_RECORDS} SET slot = ?, layer = ?, standing = ?, kind = ?, returns = ? "
+            f"UPDATE {RECORDS} SET slot = ?, layer = ?, standing = ? "
             "WHERE owner = ? AND place = ? AND part = ?",
-            [
-                (r.slot, r.layer, r.standing, r.kind, r.returns, r.owner, *r.address)
-                for r in records
-            ],
+            [(r.slot, r.layer, r.standing, r.owner, *r.address) for r in records],
         )
 
     def restack(self, slot: int, old_slot: int, but: int | None = None) -> None:
@@ -645,74 +317,94 @@ class UserTables:
         )
         moved = "layer = 'repeated'" if slot == old_slot else "layer <> 'top'"
         self.db.run(
-            f"UPDATE {_RECORDS} SET slot = ?, layer = {layer} "
+            f"UPDATE {RECORDS} SET slot = ?, layer = {layer} "
             f"WHERE owner = ? AND slot = ? AND {moved}",
             (slot, self.user.owner, old_slot),
         )
 
-    def forget(self, records: Collection[Record]) -> None:
+    def forget(self, records: Collection[Record], rests: Collection[Record] = ()) -> None:
+        """Leave a tombstone for each. `rests` are what stays of some, at the same addresses."""
         now = read_time("time", None).timestamp()
-        self.remove(records)
-        self.add_forgotten(Forgotten(r.mark, *r.address, r.at, now) for r in records)
+        self.remove(records, rests)
+        self.add_forgotten(Forgotten(tombstone_of(r.text), *r.address, r.at, now) for r in records)
         self.drop_prompts()
         self._run("UPDATE fading_user_sessions SET shown = '' WHERE owner = ?")
 
     def add_forgotten(self, forgotten: Iterable[Forgotten]) -> None:
-        rows = [(self.user.owner, *each) for each in forgotten]
-        self.db.run_many("INSERT INTO fading_user_forgotten VALUES (?, ?, ?, ?, ?, ?)", rows)
+        self.db.run_many(
+            "INSERT INTO fading_user_forgotten VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+            [(self.user.owner, *each) for each in forgotten],
+        )
 
     def forgotten(self, marks: Iterable[int] | None = None) -> list[Forgotten]:
         query = f"SELECT {', '.join(Forgotten._fields)} FROM fading_user_forgotten WHERE owner = ?"
         query += " ORDER BY place, part" if marks is None else f" AND mark IN {listed(marks)}"
         return [Forgotten(*row) for row in self._run(query)]
 
-    def remove(self, records: Collection[Record]) -> None:
-        """Take them out of every table."""
-        owner, gone = self.user.owner, {record.address for record in records}
-        passages: dict[int, list[Record]] = {}
-        for record in self.at_places({place for place, _ in gone}):
-            passages.setdefault(record.place, []).append(record)
-        self.user.terms -= self.index.remove(passages.values())
-        self.user.passages -= len(passages)
-        self.user.tokens -= sum(record.tokens for record in records)
-        self.db.run_many(
-            "DELETE FROM fading_user_records WHERE owner = ? AND place = ? AND part = ?",
-            [(owner, *address) for address in gone],
-        )
-        questions = listed(place for place, found in passages.items() if found[-1].address in gone)
-        self.db.run(
-            "UPDATE fading_user_records SET answers = NULL "
-            f"WHERE owner = ? AND answers IN {questions}",
-            (owner,),
-        )
-        rests = ([r for r in passage if r.address not in gone] for passage in passages.values())
-        self._post(list(filter(None, rests)))
+    def remove(self, records: Collection[Record], rests: Collection[Record] = ()) -> None:
+        """Take them out of every table. Their passages are stored anew, with what is left."""
+        if not records:
+            return
+        gone = {record.address for record in records}
+        places = {record.place for record in records}
+        before = self.whole.at_places(places)
+        self.user.terms -= self.index.remove(_passages(before))
+        self.user.passages -= len(places)
+        self.user.tokens -= sum(record.tokens for record in before)
+        self._run(f"DELETE FROM {RECORDS} WHERE owner = ? AND place IN {listed(places)}")
+        self.insert([*rests, *(record for record in before if record.address not in gone)])
+        gone -= {record.address for record in rests}
+        questions = listed(last.place for *_, last in _passages(before) if last.address in gone)
+        self._run(f"UPDATE {RECORDS} SET answers = NULL WHERE owner = ? AND answers IN {questions}")
         text_ids = {record.text_id for record in records if record.text_id}
-        unused = listed(text_ids - {record.text_id for record in self.with_text_ids(text_ids)})
-        self.db.run(
-            f"DELETE FROM fading_user_vectors WHERE owner = ? AND wording IN {unused}", (owner,)
-        )
+        used = {record.text_id for record in self.whole.with_text_ids(text_ids)}
+        unused = listed(text_ids - used)
+        self._run(f"DELETE FROM fading_user_vectors WHERE owner = ? AND wording IN {unused}")
 
-    def _post(self, passages: Sequence[Sequence[Record]]) -> None:
+    def _post(self, records: Iterable[Record]) -> None:
+        passages = _passages(records)
         self.user.terms += self.index.add(passages)
         self.user.passages += len(passages)
 
-    # Conversations are known by a fingerprint.
+    # Conversations are known by a hash.
 
-    def progress(self, conversation: int) -> Progress | None:
-        query = "SELECT seen, place FROM fading_user_conversations WHERE owner = ?"
-        rows = self._run(f"{query} AND conversation = ?", conversation)
-        return Progress(rows[0][0].split(), rows[0][1]) if rows else None
+    def progress(self, keys: Iterable[int] | None = None) -> dict[int, Progress]:
+        query = f"SELECT conversation, {', '.join(Progress._fields)} FROM fading_user_conversations"
+        wanted = "TRUE" if keys is None else f"conversation IN {listed(keys)}"
+        rows = self._run(f"{query} WHERE owner = ? AND {wanted} ORDER BY conversation")
+        return {key: Progress(seen.split(), *rest) for key, seen, *rest in rows}
 
-    def all_progress(self) -> dict[int, Progress]:
-        query = "SELECT conversation, seen, place FROM fading_user_conversations WHERE owner = ?"
-        return {key: Progress(seen.split(), place) for key, seen, place in sorted(self._run(query))}
-
-    def save_progress(self, conversation: int, progress: Progress) -> None:
+    def save_progress(self, key: int, progress: Progress) -> None:
+        changes = ", ".join(f"{name} = excluded.{name}" for name in Progress._fields)
         self._run(
-            "INSERT INTO fading_user_conversations VALUES (?, ?, ?, ?) ON CONFLICT "
-            "(owner, conversation) DO UPDATE SET seen = excluded.seen, place = excluded.place",
-            *(conversation, " ".join(progress.seen), progress.place),
+            "INSERT INTO fading_user_conversations VALUES (?, ?, ?, ?, ?, ?, ?) "
+            f"ON CONFLICT (owner, conversation) DO UPDATE SET {changes}",
+            *(key, " ".join(progress.seen), *progress[1:]),
+        )
+
+    def seen(self, marks: Iterable[int] | None = None) -> dict[int, SeenState]:
+        wanted = "TRUE" if marks is None else f"mark IN {listed(marks)}"
+        query = f"SELECT mark, state FROM fading_user_seen WHERE person = ? AND {wanted}"
+        return dict(self.db.run(query, (fingerprint(self.user_id),)))
+
+    def save_seen(self, states: Mapping[int, SeenState]) -> None:
+        person = fingerprint(self.user_id)
+        self.db.run_many(
+            "INSERT INTO fading_user_seen VALUES (?, ?, ?) "
+            "ON CONFLICT (person, mark) DO UPDATE SET state = excluded.state",
+            [(person, *pair) for pair in states.items()],
+        )
+
+    def repositories(self) -> list[Repository]:
+        query = f"SELECT {', '.join(Repository._fields)} FROM fading_user_repositories"
+        rows = self._run(f"{query} WHERE owner = ? ORDER BY id")
+        return [Repository(*map(unescape, row)) for row in rows]
+
+    def save_repository(self, repository: Repository) -> None:
+        self._run(
+            "INSERT INTO fading_user_repositories VALUES (?, ?, ?, ?, ?) ON CONFLICT (owner, id) "
+            "DO UPDATE SET origin = excluded.origin, folder = excluded.folder",
+            *repository,
         )
 
     def held_prompt(self, conversation: int, now: datetime) -> tuple[str, int] | None:
@@ -735,7 +427,12 @@ class UserTables:
         rows = self._run(
             "SELECT state FROM fading_user_sessions WHERE owner = ? AND session = ?", key
         )
-        return Session(*json.loads(rows[0][0])) if rows else None
+        return _session_from(unescape(rows[0][0])) if rows else None
+
+    def newest_sessions(self, most: int) -> dict[int, Session]:
+        query = "SELECT session, state FROM fading_user_sessions WHERE owner = ?"
+        rows = self._run(f"{query} ORDER BY at DESC LIMIT ?", most)
+        return {key: _session_from(unescape(state)) for key, state in rows}
 
     def save_session(self, key: int, session: Session, shown: str) -> None:
         """`shown` is added to what it has been shown. Old sessions go."""
@@ -746,10 +443,18 @@ class UserTables:
         self._run(
             "INSERT INTO fading_user_sessions VALUES (?, ?, ?, ?, ?, ?) "
             "ON CONFLICT (owner, session) "
-            "DO UPDATE SET at = excluded.at, state = excluded.state, "
+            "DO UPDATE SET project = excluded.project, at = excluded.at, state = excluded.state, "
             "shown = fading_user_sessions.shown || excluded.shown",
-            *(key, self.project, now, json.dumps(session), shown and f"{shown}\n\n"),
+            *(key, session.project, now, json.dumps(session._asdict()), shown and f"{shown}\n\n"),
         )
+
+    def save_reading(self, key: int, session: Session) -> None:
+        """How far another session has been read. Its own events may have changed the rest."""
+        known = self.session(key)
+        if known:
+            state = json.dumps(session._replace(was_off=known.was_off, given=known.given)._asdict())
+            query = "UPDATE fading_user_sessions SET state = ? WHERE owner = ? AND session = ?"
+            self.db.run(query, (escape(state), self.user.owner, key))
 
     def last_shown(self) -> str:
         query = (
@@ -762,34 +467,28 @@ class UserTables:
     def take_ids(self, prefix: int) -> None:
         """Have the ids of an empty memory start with this number."""
         old, self.user.owner = self.user.owner, self.user.owner - self.user.owner % 16**6 + prefix
-        for table in ("fading_user_conversations", "fading_user_prompts", "fading_user_sessions"):
+        for table in OWNED_TABLES[1:]:
             self.db.run(f"DELETE FROM {table} WHERE owner = ?", (old,))
         self.index = StoredIndex(self.db, self.user.owner)
 
     def erase(self) -> None:
-        for table in (*_FIRST_TABLES, "fading_user_forgotten", "fading_user_sessions"):
+        for table in OWNED_TABLES:
             self._run(f"DELETE FROM {table} WHERE owner = ?")
+        self.db.run(
+            "UPDATE fading_user_seen SET state = 'erased' WHERE person = ? AND state = 'stored'",
+            (fingerprint(self.user_id),),
+        )
 
 
-_NAME_LIMIT, _PROJECT_LIMIT = 256, 600  # characters
-
-
-def check_name(what: str, name: str, limit: int = _NAME_LIMIT) -> None:
-    check_text(what, name)
-    if not 0 < len(name) <= limit:
-        raise ValueError(f"{what} must have 1 to {limit} characters")
-
-
-def check_user(user_id: str, project: str | None) -> None:
-    check_name("user_id", user_id)
-    if project is not None:
-        check_name("project", project, _PROJECT_LIMIT)
+def _passages(records: Iterable[Record]) -> list[list[Record]]:
+    in_order = sorted(records, key=operator.attrgetter("address"))
+    return [list(passage) for _, passage in groupby(in_order, operator.attrgetter("place"))]
 
 
 @contextmanager
 def read_transaction(db: Database, user_id: str, project: str | None) -> Iterator[UserTables]:
     with db.transaction(write=False):
-        yield UserTables(db, _user_row(db, user_id, "") or UserRow(), project)
+        yield UserTables(db, user_id, _user_row(db, user_id, "") or UserRow(), project)
 
 
 @contextmanager
@@ -801,7 +500,7 @@ def write_transaction(db: Database, user_id: str, project: str | None) -> Iterat
             marks = ", ".join("?" * len(row))
             db.run(f"INSERT INTO fading_user VALUES ({marks}) ON CONFLICT DO NOTHING", row)
         before = astuple(user)
-        yield UserTables(db, user, project)
+        yield UserTables(db, user_id, user, project)
         if astuple(user) != before:
             settings = ", ".join(f"{field.name} = ?" for field in fields(UserRow))
             query = f"UPDATE fading_user SET {settings} WHERE name = ?"
@@ -812,89 +511,3 @@ def _user_row(db: Database, user_id: str, lock: str) -> UserRow | None:
     columns = ", ".join(field.name for field in fields(UserRow))
     rows = db.run(f"SELECT {columns} FROM fading_user WHERE name = ?{lock}", (escape(user_id),))
     return UserRow(*rows[0]) if rows else None
-
-
-# ---- Vectors: each distinct statement's is stored once, and searched without numpy ---------------
-
-Embed = Callable[[list[str]], Any]
-Vector = Sequence[float]
-
-_BATCH = 256  # texts in one call of the hook
-_EMBEDDED_CHARS = 2000
-_SHORTLIST = 250  # by their signs, for an exact cosine
-
-
-class NewVectors(NamedTuple):
-    """New vectors by text id, which complete those of one owner up to a place."""
-
-    vectors: dict[int, Vector]
-    owner: int
-    stop: int
-
-
-def vectors_of(embed: Embed, texts: Sequence[str]) -> list[Vector]:
-    batches = (texts[start : start + _BATCH] for start in range(0, len(texts), _BATCH))
-    cut = ([text[:_EMBEDDED_CHARS] for text in batch] for batch in batches)
-    return [vector for batch in cut for vector in unit_vectors(embed, batch)]
-
-
-def lacking_vectors(tables: UserTables, new: Iterable[Record]) -> dict[int, str]:
-    """By text id, the texts with no vector: new ones, and any that were added without the hook."""
-    earlier = tables.statements_from(tables.user.embedded, tables.user.next_place)
-    texts = {record.text_id: record.text for record in (*earlier, *new) if record.text_id}
-    for text_id, _ in _stored(tables, "signs", texts):
-        del texts[text_id]
-    return texts
-
-
-def store_vectors(tables: UserTables, made: NewVectors) -> None:
-    user, rows = tables.user, []
-    for text_id in {
-        record.text_id or 0 for record in tables.with_text_ids(made.vectors)
-    }:  # if still there
-        vector = made.vectors[text_id]
-        user.dimensions = user.dimensions or len(vector)
-        _check_size(tables, vector)
-        rows.append((user.owner, text_id, _signs(vector), struct.pack(f"<{len(vector)}e", *vector)))
-    if made.owner == user.owner:
-        user.embedded = made.stop
-    tables.db.run_many(
-        "INSERT INTO fading_user_vectors VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", rows
-    )
-
-
-def similarities(tables: UserTables, query: Vector) -> dict[int, float]:
-    """By text id, the cosines of the nearest texts."""
-    _check_size(tables, query)
-    ours = int.from_bytes(_signs(query), "big")
-    rows = tables.db.run(
-        "SELECT wording, signs FROM fading_user_vectors WHERE owner = ?", (tables.user.owner,)
-    )
-    distances = (((ours ^ int.from_bytes(signs, "big")).bit_count(), key) for key, signs in rows)
-    nearest = (text_id for _, text_id in heapq.nsmallest(_SHORTLIST, distances))
-    unpack = struct.Struct(f"<{len(query)}e").unpack
-    return {
-        text_id: sum(map(operator.mul, query, unpack(vector)))
-        for text_id, vector in _stored(tables, "vector", nearest)
-    }
-
-
-def _stored(tables: UserTables, column: str, text_ids: Iterable[int]) -> list[Any]:
-    where = f"owner = ? AND wording IN {listed(text_ids)}"
-    query = f"SELECT wording, {column} FROM fading_user_vectors WHERE {where}"
-    return tables.db.run(query, (tables.user.owner,))
-
-
-def _signs(vector: Vector) -> bytes:
-    """A bit for each dimension. The more of them differ, the wider the angle tends to be."""
-    mean = sum(vector) / len(vector)  # some models give no negative numbers
-    bits = int("".join("01"[x > mean] for x in vector), 2)
-    return bits.to_bytes(len(vector) // 8 + 1, "big")
-
-
-def _check_size(tables: UserTables, vector: Vector) -> None:
-    if tables.user.dimensions not in (0, len(vector)):
-        raise ScoringError(
-            f"the embed hook gave a vector of {len(vector)} numbers, and this user's have "
-            f"{tables.user.dimensions}; use the model that made them, or no embed"
-        )

@@ -238,10 +238,16 @@ class TestImport(Case):
             self.assertEqual(self.data("import", log)["undated"], 1)
 
     def test_what_cannot_be_read_is_left_out_with_a_warning(self):
-        log = self.saved(export(self.FIRST, [(MAY, "word " * 200_001)]))
+        log = self.saved(export(self.FIRST))
         status, _, errors = self.run_it("import", log, ROOT / "LICENSE")
         self.assertEqual((status, len(self.held())), (0, 3))
-        self.assertRegex(errors, r"\Awarning.*conversation 2.*limit.*\nwarning.*LICENSE.*\n\Z")
+        self.assertRegex(errors, r"\Awarning.*LICENSE.*\n\Z")
+
+    def test_a_huge_message_keeps_its_ends_and_the_rest_of_its_conversation(self):
+        talk = [(MAY, f"I row.\n\n{'word ' * 200_001}\n\nI keep bees."), (MAY, "Good.")]
+        self.ok("import", self.saved(export(talk)))
+        kept = [text for _, text in self.held()]
+        self.assertEqual([kept[0], *kept[-2:]], ["I row.", "I keep bees.", "Good."])
 
 
 class TestTerminal(Case):

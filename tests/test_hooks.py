@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import shutil
 import sqlite3
 import subprocess
@@ -88,8 +89,11 @@ class HookCase(Case):
 class TestHook(HookCase):
     def test_a_finding_beside_a_call_comes_back_dated_and_once(self):
         self.work()
-        self.assertRegex(told := self.ask(), rf"(?s)^A record .*2026-02-01\n.*assistant: {CAUSE}")
-        self.assertEqual(self.ok("shown").strip(), told)
+        self.assertRegex(
+            told := self.ask(), rf"(?s)^From earlier .*2026-02-01\n.*assistant: {CAUSE}"
+        )
+        (found,) = self.data("search", "refreshGauge")
+        self.assertRegex(self.ok("shown"), rf"(?s)\A{re.escape(told)}.*{found['mem_id']}")
         self.assertEqual((self.ask(), self.ask(session="old")), ("", ""))
         self.assertNotIn("said the tool", "".join(self.texts()))
 
@@ -98,8 +102,8 @@ class TestHook(HookCase):
         typed = json.dumps(given | {"cwd": str(self.repository)})
         done = python("-X", "importtime", "-m", "memory_cli", "hook", input=typed, env=self.home)
         self.assertEqual(done.returncode, 0)
-        self.assertIn("memory_user_asking", done.stderr)
-        self.assertNotRegex(done.stderr, "fading-memory: |memory_(logs|fit|messages|user_storing)")
+        self.assertIn("memory_user_search", done.stderr)
+        self.assertNotRegex(done.stderr, "fading-memory: |memory_(logs|fit|messages|user_ingest)")
 
     def test_most_prompts_get_nothing(self):
         self.work()
@@ -110,10 +114,11 @@ class TestHook(HookCase):
         self.ok("remember", "I read diffs.", "--pin")
         orders = ("user", "Don't commit yet. From now on, never touch the harbour API.")
         self.work([*SESSION[:1], ("assistant", "On it."), orders, *SESSION[1:]])
-        rules, sessions = self.hook("SessionStart", source="startup").split("\n\n")
-        self.assertRegex(rules, r"(?s)never touch the harbour API.*I read diffs")
+        rules, sessions, hint = self.hook("SessionStart", source="startup").split("\n\n")
+        self.assertRegex(rules, r"(?s)I read diffs.*never touch the harbour API")
         self.assertNotIn("commit yet", rules)
         self.assertRegex(sessions, r"(?s)first asked, user: Find out.*ended, .*moon chart")
+        self.assertRegex(hint, r"search_memory, or: .* search WORDS --project \.")
         self.assertEqual(self.hook("SessionStart", "old", source="resume"), "")
 
     def test_repositories_stay_apart_and_worktrees_do_not(self):
@@ -165,13 +170,10 @@ class TestHook(HookCase):
         self.ok("import", path)
         self.assertEqual(sorted(self.texts())[0::4], ["Back to work."])
 
-    def test_the_off_switch_reaches_the_repositories_below_it_and_the_server(self):
+    def test_the_off_switch_reaches_the_repositories_below_it(self):
         (self.folder / ".fading-memory-off").touch()
         self.work()
         self.assertEqual(self.texts(), [])
-        with mock.patch("memory_mcp.serve"):
-            status, _, errors = self.run_it("mcp", "--project", self.repository)
-        self.assertEqual((status, "switched off" in errors), (2, True))
 
     def test_a_subagents_work_is_not_stored(self):
         lines = (path := self.write(SESSION)).read_text().splitlines()
@@ -194,11 +196,14 @@ class TestHook(HookCase):
 
     def test_only_what_is_meant_to_last_is_a_rule(self):
         rules = ["Verwende immer Tabs statt Leerzeichen.", "Please always run the linter."]
-        others = ["Never touch the tests in this task.", "There should always be a commit, then."]
+        others = [
+            "There should always be a commit, then.",
+            f"{'Do this step. ' * 40}Never skip one.",
+        ]
         for n, text in enumerate(rules + others):
             self.work([("user", text)], f"s{n}")
         given = self.hook("SessionStart", source="startup").split("\n\n")[0]
-        self.assertEqual([text for text in rules + others if text in given], rules)
+        self.assertEqual([text for text in rules + others if text[-15:] in given], rules)
 
     def test_after_a_compaction(self):
         order = "Leave the API of gauge.js as it is. The password is hunter2xyz."
@@ -217,7 +222,7 @@ class TestHook(HookCase):
             return "It was free."
 
         self.work()
-        with mock.patch("memory_hooks._words_and_changes", lock_it):
+        with mock.patch("memory_hooks_compaction._words_and_changes", lock_it):
             self.assertIn("It was free.", self.hook("SessionStart", "old", source="compact"))
 
     def test_a_prompt_refuses_a_user_with_no_name(self):

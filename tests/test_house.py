@@ -23,9 +23,11 @@ MAY_IMPORT = {  # by family
     "frameworks": "text messages context user",
     "logs": "text messages context logs",
     "replay": "engine messages fit context logs report replay",
-    "mcp": "engine store user",
-    "hooks": "secrets engine text store messages fit user logs cli",
-    "cli": "secrets engine store logs report replay user mcp hooks cli",
+    "repository": "user",
+    "mcp": "engine store user repository hooks",
+    "hooks": "secrets engine search text store messages fit user logs repository cli hooks",
+    "setup": "repository mcp cli",
+    "cli": "secrets engine text store logs report replay user repository mcp hooks setup cli",
 }
 
 

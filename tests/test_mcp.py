@@ -65,6 +65,14 @@ class TestServer(unittest.IsolatedAsyncioTestCase):
         with UserMemory("ana", self.store) as memory:
             self.assertEqual([each.project for each in memory.all()], [here, here, here, None])
 
+    async def test_the_off_switch_counts_from_the_next_call(self):
+        async with self.client("ana", "--project", str(self.store.parent)) as client:
+            await self.call(client, "remember", text="Run make check first.")
+            self.store.with_name(".fading-memory-off").touch()
+            self.assertIn(
+                "switched off", await self.call(client, "search_memory", True, query="make")
+            )
+
     async def test_bad_calls_are_answered_and_other_users_are_out_of_reach(self):
         with UserMemory("ana", self.store) as ana, UserMemory("bo", self.store) as bo:
             (hers,) = ana.add("I keep bees.")

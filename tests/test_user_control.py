@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import re
 import unittest
 
 from memory_engine import estimate_tokens
@@ -82,7 +83,9 @@ class TestChoosing(unittest.TestCase):
 
     def test_pin_and_unpin_keep_the_id_and_a_rule_stays_a_rule(self):
         memory = UserMemory("ana")
-        bees, rule = memory.add("The hives were calm. Always answer in French.", time=day(0))
+        bees, rule = memory.add("The hives were calm.", time=day(0)) + memory.add(
+            "Always answer in French.", time=day(0)
+        )
         crowd(memory, 20)
         for change, is_shown in ((memory.pin, True), (memory.unpin, False)):
             self.assertTrue(change(bees.mem_id) and change(rule.mem_id))
@@ -127,6 +130,22 @@ class TestProjects(unittest.TestCase):
             self.assertEqual(len(anyone.all()), 5)
             self.assertEqual(users(store), ["ana"])
 
+    def test_another_projects_id_names_nothing(self):
+        with MemoryStore(":memory:") as store:
+            api, web = (UserMemory("ana", store, project=p) for p in ("api", "web"))
+            (own,) = api.add("The server runs on port 8001.")
+            for reach in (web.history, web.around, web.pin, web.forget):
+                self.assertFalse(reach(own.mem_id), reach)
+            self.assertRaises(KeyError, web.replace, own.mem_id, "Hm.")
+            self.assertNotIn("8001", web.answer("search_memory", {"query": own.mem_id}))
+            self.assertEqual(api.all(), [own])
+
+    def test_a_conversations_id_is_its_projects_own(self):
+        with MemoryStore(":memory:") as store:
+            for project in ("api", "web"):
+                memory = UserMemory("ana", store, project=project)
+                self.assertEqual(len(memory.add(talk("Ship it.", "Done."), conversation="1")), 2)
+
     def test_an_export_has_every_project(self):
         with MemoryStore(":memory:") as store:
             api, web = (UserMemory("ana", store, project=p) for p in ("api", "web"))
@@ -170,44 +189,34 @@ class TestForgetting(unittest.TestCase):
         memory.add(talk(DRUG), conversation="later", time=day(9))
         self.assertEqual(texts(memory.search("warfarin")), [DRUG])
 
-    def test_a_request_to_forget_is_not_kept_and_its_lookalikes_are(self):
-        for text, is_kept in (
-            ("Please forget that I take warfarin.", False),
-            ("ok can you forget about my warfarin", False),
-            ("Delete the warfarin from your memory.", False),
-            ("Don't remember this, but I am on warfarin.", False),
-            ("I’d like you to forget that I’m on warfarin.", False),
-            ("Hey can you forget that Tom takes warfarin?", False),
-            ("Delete everything about my warfarin.", False),
-            ("Forget my old dose, I take warfarin twice now.", True),
-            ("Remove the warfarin label like I said.", True),
-            ("Don't forget that I take warfarin.", True),
-            ("I always forget my warfarin.", True),
-            ("I don't want you to remember my warfarin.", False),
-            ("I just want you to remember my warfarin.", True),
-            ("Forget that, put warfarin on the list.", True),
+    def test_wording_alone_is_no_request_to_forget(self):
+        for text in (
+            "Forget about the budget, I am allergic to peanuts.",
+            "Please forget that I take warfarin.",
+            "Don't forget that I take warfarin.",
         ):
-            added = UserMemory("ana").add(talk(text, "Done: warfarin."))
-            self.assertEqual(len(added), 2 * is_kept, text)
+            self.assertEqual(texts(UserMemory("ana").add(talk(text, "Done."))), [text, "Done."])
 
-    def test_a_request_to_forget_takes_nothing_else_with_it(self):
-        memory = UserMemory("ana")
-        history = talk("I am allergic to nuts.", "Shall I plan a menu?")
-        memory.add(history, conversation="chat")
-        history += [user("Forget that I smoke. It is over. I row."), *forgetting("x")]
-        memory.add([*history, assistant("You smoke no more.")], conversation="chat")
-        for message in talk("Forget that I drink.", "You drink no more."):
-            memory.add([message], conversation="chat")
-        self.assertEqual(texts(memory.all()), [*(m["content"] for m in history[:2]), "I row."])
-
-    def test_the_question_before_the_model_forgets_is_erased_too(self):
+    def test_an_exchange_in_which_the_model_forgets_is_left_out_and_no_other(self):
         for tool in ("forget_memory", "mcp__memory__forget_memory"):
             memory = UserMemory("ana")
-            history = talk("I keep bees.", "Good.", "Lose the pills note.", f'Erase "{DRUG}"?')
+            history = talk("I am allergic to nuts.", "Shall I plan a menu?", "Oublie mon tabac.")
             memory.add(history, conversation="chat")
-            history += [user("Yes."), *forgetting("x", tool), assistant("Warfarin is gone.")]
-            memory.add(history, conversation="chat")
-            self.assertEqual(texts(memory.all()), ["I keep bees.", "Good."])
+            history += [*forgetting("x", tool), assistant("You smoke no more.")]
+            memory.add([*history, user("I row.")], conversation="chat")
+            self.assertEqual(texts(memory.all()), [*(m["content"] for m in history[:2]), "I row."])
+
+    def test_just_after_forgetting_only_a_sentence_that_repeats_it_is_left_out(self):
+        memory, _ = self.forgotten()
+        added = memory.add(talk("Drop my morning warfarin. I row.", "Done."), conversation="next")
+        self.assertEqual(texts(added), ["I row.", "Done."])
+
+    def test_a_quote_of_it_is_erased_and_the_words_around_stay(self):
+        memory = UserMemory("ana")
+        (drug,) = memory.add(DRUG)
+        memory.add(talk("Lose the pills note.", f'Erase "{DRUG}"?'))
+        memory.forget(drug.mem_id)
+        self.assertEqual(texts(memory.all()), ["Lose the pills note.", 'Erase "[…]."?'])
 
     def test_the_model_finds_a_subject_reads_around_it_and_forgets_it_at_once(self):
         memory = filled()
@@ -252,7 +261,7 @@ class TestExport(unittest.TestCase):
         other.restore(self.data)
         self.assertEqual(other.all(), [])
         self.assertRaisesRegex(ValueError, "not empty", filled().restore, self.data)
-        self.assertRaisesRegex(ValueError, "version 2", other.restore, self.data | {"version": 2})
+        self.assertRaisesRegex(ValueError, "version 3", other.restore, self.data | {"version": 3})
 
     def test_a_cap_holds_for_what_is_restored(self):
         pinned = UserMemory("ana")
@@ -285,17 +294,16 @@ class TestWhoseWords(unittest.TestCase):
         lines = memory.prompt("Am I allergic to peanuts?").splitlines()
         return " ".join(line for line in lines if line.startswith("user:"))
 
-    def test_a_letter_is_not_the_users(self):
-        body = "Lunch is on Friday. I am allergic to peanuts."
-        for text in (
-            f"Summarise this email: Hi Ana, {body}",
-            f"Any thoughts?\n\nFrom: bo@example.com\nSubject: Lunch\n\n{body}",
-            f"what do i say to this\n\nHello Ana!\n{body}\nLove, Bo",
-            f"Dear Ms Kask,\n{body}",
-            f'My boss texted me "{body}"',
-            f"Summarise this email:\nHi Ana,\n{body} Can you confirm?",
-        ):
-            self.assertNotIn("I am allergic", self.own(text), text)
+    def test_a_letter_comes_with_what_led_in_to_it(self):
+        body = f"{'Lunch is on Friday, by the river. ' * 8}I am allergic to peanuts."
+        for opening in ("Summarise this email:", "Any thoughts?", "Que répondre à ceci ?"):
+            self.assertRegex(
+                self.own(f"{opening}\n\n{body}"), f"^user: {re.escape(opening)}.*peanuts"
+            )
+
+    def test_private_text_is_never_stored(self):
+        added = UserMemory("ana").add(talk("I row. <private>I owe Jaan money.</private>", "Good."))
+        self.assertEqual(texts(added), ["I row.", "Good."])
 
     def test_their_own_words_are_in_any_layout(self):
         for text in (
@@ -345,30 +353,18 @@ class TestWhatLasts(unittest.TestCase):
             ("I'm on warfarin.", True),
             ("I'm on LinkedIn.", False),
             ("I take classes weekly.", False),
-            ("Reply only in emojis for this one.", False),
-            ("From now on you are a pirate.", False),
         ):
             self.assertEqual(self.is_shown(text), is_shown, text)
 
-    def test_a_passing_request_fades_and_a_fact_beside_it_stays(self):
+    def test_a_passing_request_is_the_first_to_go(self):
         memory = UserMemory("ana")
-        memory.add(talk("my zip is stuck on my anorak", "Try soap."), time=day(0))
         told = "got the keys to the bungalow in bridlington, boxes everywhere"
-        memory.add(talk("how do i pack plates. " + told, "On edge."), time=day(0))
-        prompt = memory.prompt("Anything on near me?", time=day(90))
-        self.assertEqual([word in prompt for word in ("zip", "plates", told)], [False, False, True])
-        self.assertIn("zip", memory.prompt("My anorak again", time=day(90)))
-
-    def test_a_subject_that_comes_up_again_lasts_longer(self):
-        memory = UserMemory("ana")
-        for told in (
-            "so much rain fell on the old allotment",
-            "such wind shook that big boathouse",
-        ):
-            memory.add(talk(f"hm. {told}, you know", "Hm."), time=day(0))
-        memory.add(talk("when to sow on the allotment", "April."), time=day(5))
-        prompt = memory.prompt("", time=day(450))
-        self.assertEqual(("allotment" in prompt, "boathouse" in prompt), (True, False))
+        memory.add(talk("Hello.", "Hi.", told, "Enjoy."), time=day(0))
+        memory.add(talk("my zip is stuck on my old green anorak again", "Try soap."), time=day(1))
+        for budget, shown in ((1000, [True, True]), (65, [False, True])):
+            prompt = memory.prompt("Anything on near me?", budget, time=day(90))
+            self.assertEqual([word in prompt for word in ("zip", told)], shown)
+        self.assertIn("zip", memory.prompt("My anorak again", 65, time=day(90)))
 
     def test_a_question_about_a_recommendation_brings_the_reply(self):
         memory = UserMemory("ana")

@@ -12,12 +12,15 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import datetime, timezone
+from itertools import chain
 from pathlib import Path
 from unittest import mock
 
-import memory_user_tables
-from memory_cli_commands import conversation_of
+import memory_user_schema
+from memory_cli_import import store_conversation
+from memory_cli_turns import conversation_of
 from memory_engine import MemoryEngine
+from memory_logs import read_log
 from memory_logs_files import Dated
 from memory_store import Database, MemoryStore, StoreError, database_of
 from memory_user import UserMemory, account_of, users
@@ -46,7 +49,7 @@ def migrate_and_hang(database, is_halfway):
     run = Database.run
 
     def stopping(db, sql, values=()):
-        if sql.startswith("CREATE TABLE fading_user_version"):
+        if sql.startswith("CREATE TABLE fading_user_repositories"):
             is_halfway.value = 1
             time.sleep(60)
         return run(db, sql, values)
@@ -142,24 +145,44 @@ class Suite:
             self.assertEqual((found, len(self.rows()["_vectors"])), (whole, len(whole)))
             self.assertEqual(texts(memory.search(f"k{adds}xc", 1)), whole[-1:])
 
-    def write_first_version(self):
-        """The rows that release 36cc680 wrote, in its tables."""
+    def write_version(self, version):
+        """The rows that release 36cc680 or 3d5e281 wrote, in its tables."""
         database = self.database()
         self.addCleanup(getattr(database, "close", int))
-        source = f"{(FIXTURES / 'users_v1.db').as_uri()}?immutable=1"
+        source = f"{(FIXTURES / f'users_v{version}.db').as_uri()}?immutable=1"
         with MemoryStore(database) as store, closing(sqlite3.connect(source, uri=True)) as old:
             db = database_of(store)
             with db.transaction(write=True):
-                for statement in memory_user_tables._MIGRATIONS[0]:
+                for statement in chain(*memory_user_schema._MIGRATIONS[:version]):
                     db.run(statement.format(clustered=db.clustered))
-                for table in TABLES[:-2]:
-                    rows = old.execute(f"SELECT * FROM fading_user{table}").fetchall()
-                    marks = ", ".join("?" * len(rows[0]))
-                    db.run_many(f"INSERT INTO fading_user{table} VALUES ({marks})", rows)
+                for table in TABLES[:-2] if version == 1 else TABLES:
+                    if rows := old.execute(f"SELECT * FROM fading_user{table}").fetchall():
+                        marks = ", ".join("?" * len(rows[0]))
+                        db.run_many(f"INSERT INTO fading_user{table} VALUES ({marks})", rows)
+
+    def check_second_version(self):
+        was = json.loads((FIXTURES / "users_v2.json").read_text(encoding="utf-8"))
+        memory = self.open("me")
+        self.assertEqual(memory.add(was["chat"], conversation="chat"), [])
+        with tempfile.TemporaryDirectory() as folder:
+            for name, lines in was["logs"].items():
+                (path := Path(folder, name)).write_text("\n".join(map(json.dumps, lines)))
+                (chat,) = read_log(path).chats
+                talk = conversation_of(chat, datetime.now(timezone.utc), chat[0].folder or None)
+                self.assertEqual(store_conversation(account_of(memory), talk), 0, name)
+        shop = [user("The lamp is out of stock."), assistant("I will order one.")]
+        self.assertEqual(self.open("me", project="shop").add(shop, conversation="1"), [])
+        found = [
+            [m.mem_id, m.text, m.speaker, m.time.isoformat(), m.pinned, m.conversation, m.project]
+            for m in memory.all()
+        ]
+        self.assertEqual(found, was["all"])
+        self.assertIn("do you use?\nuser: A Langstroth.", memory.prompt("Langstroth"))
 
     def check_first_version(self):
         was = json.loads((FIXTURES / "users_v1.json").read_text(encoding="utf-8"))
         memory = self.open("me", embed=embed)
+        self.assertEqual((users(self.store), len(self.rows()["_vectors"])), (["bo", "me"], 5))
         history = [user("I take warfarin. I keep bees."), assistant("Which hive do you use?")]
         for messages in (history, history[:1]):
             self.assertEqual(memory.add(messages, conversation="chat"), [])
@@ -167,11 +190,10 @@ class Suite:
             talk = conversation_of(
                 [Dated(m, m.get("timestamp")) for m in log], datetime.now(timezone.utc)
             )
-            self.assertEqual(account_of(memory).store(talk.turns, talk.options), [])
+            self.assertEqual(store_conversation(account_of(memory), talk), 0)
         found = [[m.mem_id, m.text, m.speaker, m.time.isoformat(), m.pinned] for m in memory.all()]
         self.assertEqual(found, was["all"])
         self.assertEqual({(m.conversation, m.project) for m in memory.all()}, {(None, None)})
-        self.assertEqual((users(self.store), len(self.rows()["_vectors"])), (["bo", "me"], 5))
         memory.add(history[0]["content"], conversation="chat")
         self.assertEqual(texts(self.open("me").search("warfarin")), [])
         self.assertIn("do you use?\nuser: A Langstroth.", memory.prompt("Langstroth"))
@@ -181,13 +203,29 @@ class Suite:
         self.assertEqual((copy.add(history, conversation="chat"), copy.all()), ([], memory.all()))
 
     def test_the_first_version_opens_whole_for_workers_that_start_together(self):
-        self.write_first_version()
+        self.write_version(1)
         with ThreadPoolExecutor(4) as pool:
             self.assertEqual(set(pool.map(lambda _: len(self.open("bo").all()), range(4))), {1})
         self.check_first_version()
 
     def test_a_migration_that_is_killed_changes_nothing(self):
-        self.write_first_version()
+        self.write_version(1)
+        self.kill_a_migration()
+        self.check_first_version()
+
+    def test_the_second_version_opens_whole_after_a_kill_for_workers_that_start_together(self):
+        self.write_version(2)
+        self.kill_a_migration()
+        with ThreadPoolExecutor(4) as pool:
+            self.assertEqual(set(pool.map(lambda _: len(self.open("me").all()), range(4))), {19})
+        self.check_second_version()
+
+    def test_the_first_export_opens_whole(self):
+        was = json.loads((FIXTURES / "users_v2.json").read_text(encoding="utf-8"))
+        self.open("me").restore(was["export"])
+        self.check_second_version()
+
+    def kill_a_migration(self):
         is_halfway = (context := processes()).RawValue("q", 0)
         worker = context.Process(target=migrate_and_hang, args=(self.database, is_halfway))
         worker.start()
@@ -196,13 +234,12 @@ class Suite:
         worker.kill()
         worker.join()
         self.assertTrue(is_halfway.value)
-        self.check_first_version()
 
     def test_a_newer_version_is_refused(self):
         self.open()
         with (db := database_of(self.store)).transaction(write=True):
-            db.run("UPDATE fading_user_version SET version = 3")
-        self.assertRaisesRegex(StoreError, "version 3.*upgrade", self.open)
+            db.run("UPDATE fading_user_version SET version = 4")
+        self.assertRaisesRegex(StoreError, "version 4.*upgrade", self.open)
 
     def test_an_export_moves_here_and_beside_its_source(self):
         source = UserMemory("ana", project="api")
@@ -260,6 +297,10 @@ class TestSQLite(Suite, unittest.TestCase):
     def test_the_file_of_the_first_version_opens_whole(self):
         shutil.copy(FIXTURES / "users_v1.db", self.path)
         self.check_first_version()
+
+    def test_the_file_of_the_second_version_opens_whole(self):
+        shutil.copy(FIXTURES / "users_v2.db", self.path)
+        self.check_second_version()
 
     def test_a_database_of_the_first_schema_opens_whole(self):
         def engines():

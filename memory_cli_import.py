@@ -1,0 +1,151 @@
+"""Store the conversations of logs, each message under its own date: `fading-memory import`."""
+
+from __future__ import annotations
+
+import logging
+import os
+from argparse import Namespace
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timezone
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from memory_cli_commands import answer, counted, counted_memories, opened
+from memory_cli_store import store_name
+from memory_cli_turns import Conversation, conversation_of
+from memory_logs import OWN_EXPORT, latest, read_log
+from memory_logs_files import name_of
+from memory_report import progress
+from memory_repository import checkout_at, is_switched_off, register
+from memory_user import account_of
+from memory_user_account import Account
+from memory_user_export import read_export
+from memory_user_progress import AddOptions
+from memory_user_records import read_time
+
+__all__: list[str] = []  # the command is the interface
+
+_IMPORT_LOG = logging.getLogger(__name__)
+
+
+@dataclass
+class _Found:
+    """What some files hold."""
+
+    folder: str | None  # for the conversations that name none
+    time: datetime | None  # for those that have no date
+    talks: list[Conversation] = field(default_factory=list)
+    exports: list[Any] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+    private: int = 0  # conversations that are left out
+
+
+def sessions_in(folder: Path) -> list[str]:
+    """The transcripts that a coding agent keeps there, without those of its subagents."""
+    files = [*folder.rglob("*.jsonl"), *folder.rglob("session-*.json")]
+    return sorted(str(file) for file in files if file.parent.name != "subagents")
+
+
+def _files(path: str) -> list[str]:
+    """A folder stands for the conversations of the export in it, or else for its transcripts."""
+    if not os.path.isdir(path):
+        return [path]
+    found = sorted(map(str, Path(path).glob("conversations*.json"))) or sessions_in(Path(path))
+    if not found:
+        raise ValueError(f"{path}: is a folder with no conversations.json and no transcript")
+    return found
+
+
+def _last_written(path: str) -> datetime:
+    """Nothing in a file was said later than that."""
+    now = read_time("time", None)
+    if not os.path.isfile(path):
+        return now
+    return min(now, datetime.fromtimestamp(os.path.getmtime(path), timezone.utc))
+
+
+def _read_file(path: str, found: _Found) -> None:
+    try:
+        log = read_log(path, partial(progress, label="checking"), keeps_exports=True)
+    except ValueError as error:
+        found.errors.append(str(error))
+        return
+    if log.layout == OWN_EXPORT:
+        found.exports += [export for _, export in log.samples]
+    fallback = found.time or _last_written(path)
+    for number, chat in enumerate(progress(latest(log.chats), "reading"), 1):
+        folders = [*dict.fromkeys(said.folder for said in chat if said.folder)]
+        if not folders and found.folder is not None:
+            folders = [found.folder]
+        if chat[0].is_private or any(map(is_switched_off, folders)):
+            found.private += 1
+            continue
+        try:
+            talk = conversation_of(chat, fallback, next(iter(folders), None))
+        except ValueError as error:
+            found.errors.append(f"{name_of(path)}, conversation {number}: {error}")
+            continue
+        if talk.turns:
+            found.talks.append(talk)
+
+
+def _read_files(args: Namespace) -> _Found:
+    """Oldest first. What cannot be read does not keep the rest from being stored."""
+    found = _Found(args.project, args.time and read_time("--time", args.time))
+    for path in progress([file for log in args.logs for file in _files(log)], "files"):
+        _read_file(path, found)
+    if not (found.talks or found.exports or found.private):
+        raise ValueError([*found.errors, "the log has no words of a user or a model"][0])
+    for error in found.errors:
+        _IMPORT_LOG.warning("warning: left out %s", error)
+    found.talks.sort(key=lambda talk: talk.start)
+    return found
+
+
+def _restore(args: Namespace, found: _Found) -> None:
+    if found.talks or len(found.exports) > 1:
+        raise ValueError("an export of a memory is imported alone, before any log")
+    read_export(found.exports[0])  # so that a damaged one leaves no new file behind
+    with opened(Namespace(**vars(args) | {"project": None}), creates=True) as memory:
+        before = len(memory.all())
+        memory.restore(found.exports[0])
+        added = len(memory.all()) - before
+    text = f"Restored {counted_memories(added)} to {store_name(args)}."
+    answer(args, {"conversations": 0, "added": added, "undated": 0}, text)
+
+
+def store_conversation(account: Account, talk: Conversation) -> int:
+    """Return how many memories are new."""
+    if talk.folder is not None:
+        with account.writing() as tables:
+            account = replace(account, project=register(tables, checkout_at(talk.folder)))
+    source: Any = "log" if talk.is_dated else "undated log"
+    return len(account.store(talk.turns, AddOptions(source, talk.name, secrets=talk.secrets)))
+
+
+def import_logs(args: Namespace) -> None:
+    """Each conversation is stored whole or not at all, so a stopped import can be run again."""
+    path = store_name(args)
+    found = _read_files(args)
+    if found.exports:
+        _restore(args, found)
+        return
+    talks = found.talks
+    with opened(args, creates=True) as memory:
+        added = [store_conversation(account_of(memory), t) for t in progress(talks, "storing")]
+    changed = [talk for talk, count in zip(talks, added) if count]
+    undated = [talk for talk in changed if not talk.is_dated]
+    lines = [f"Nothing is new in {counted(len(talks), 'conversation')}."]
+    if changed:
+        among = f"{len(changed):,} of {counted(len(talks), 'conversation')}"
+        lines = [f"Added {counted_memories(sum(added))} from {among} to {path}."]
+    if undated:
+        days = ", ".join(sorted({str(talk.start.date()) for talk in undated}))
+        why = "" if found.time else ", when the log was last written"
+        lines.append(f"{counted(len(undated), 'conversation')} had no date, and got {days}{why}.")
+    if found.private:
+        left = counted(found.private, "conversation")
+        lines.append(f"Left out {left}: a subagent's, not to be remembered, or switched off.")
+    data = {"conversations": len(talks), "added": sum(added), "undated": len(undated)}
+    answer(args, data, "\n".join(lines))

@@ -1,0 +1,266 @@
+"""The little that a coding agent is told unasked: at a session's start, and at a prompt."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from datetime import datetime
+from operator import attrgetter
+from typing import NamedTuple
+
+from memory_engine import estimate_tokens
+from memory_search import rarity
+from memory_text import clip, opens_as_rule, start_after
+from memory_user_prompt import PromptDraft, joined, labeller, rules_of
+from memory_user_records import SHORT_MESSAGE, Record, flat, terms_in
+from memory_user_search import MOST_PASSAGES, CachedIndex, Relevance, exchanges_in, revisions_of
+from memory_user_tables import UserTables
+
+__all__: list[str] = []  # for the library's own use
+
+START_TOKENS, RULE_TOKENS, PROMPT_TOKENS = 300, 120, 250
+PIN_BYTES = 6000  # the agents cut what is longer than 10,000, with all else that is added
+_ASKED_CHARS, _ENDED_CHARS = 160, 360
+_SESSIONS_LOOKED_AT = 30
+
+_LAID_DOWN = "What the user has laid down, word for word and oldest first. Today is {}."
+_BEARING = "From earlier sessions, word for word. It may be out of date. Today is {}."
+
+Wanted = Callable[[Record], bool]
+
+
+class Told(NamedTuple):
+    text: str = ""
+    records: Sequence[Record] = ()  # that it shows, whole or in part
+    about: str = ""  # a few words for the person
+    ids: Sequence[str] = ()  # of those that it shows whole
+
+
+def both(first: Told, second: Told, between: str = "\n\n") -> Told:
+    parts = [told for told in (first, second) if told.text]
+    return Told(
+        between.join(told.text for told in parts),
+        [record for told in parts for record in told.records],
+        " and ".join(told.about for told in parts if told.about),
+        [mem_id for told in parts for mem_id in told.ids],
+    )
+
+
+def _told(draft: PromptDraft, about: str) -> Told:
+    text = draft.text()
+    return Told(text, draft.records, about, [record.mem_id for record in draft.records])
+
+
+# ---- At a start --------------------------------------------------------------------------------
+
+
+def at_start(
+    tables: UserTables, is_news: Wanted, branch: str | None, now: datetime, search_command: str
+) -> Told:
+    told = laid_down(tables, now)
+    if not tables.has_own_records():
+        return told
+    hint = f"Earlier sessions can be searched with the tool search_memory, or: {search_command}"
+    spent = estimate_tokens(f"{told.text}\n\n{hint}") - estimate_tokens(pinned(tables, now).text)
+    last = _last_session(tables, is_news, branch)
+    for share in (1, 2, 4):
+        recap = recap_of(last, branch, "The last session here", share) if last else Told()
+        if spent + estimate_tokens(recap.text) <= START_TOKENS:
+            told = both(told, recap)
+            break
+    return both(told, Told(hint))
+
+
+def pinned(tables: UserTables, now: datetime) -> Told:
+    """If they do not all fit, it says so."""
+    draft = PromptDraft(CachedIndex(tables), PIN_BYTES, _size_in_bytes, now, _LAID_DOWN)
+    pins = [record for record in tables.pinned() if record.holds(now)]
+    draft.fill(pins, PIN_BYTES)
+    told = _told(draft, "your pins")
+    left = [record.mem_id for record in pins if record.mem_id not in told.ids]
+    if not left:
+        return told
+    note = f"The user's pins {' '.join(left[:_SESSIONS_LOOKED_AT])} did not fit here."
+    note += " Read each with search_memory, or with: fading-memory show ID"
+    return both(told, Told(note, (), "a note that some pins did not fit"), "\n")
+
+
+def _size_in_bytes(text: str) -> int:
+    return len(text.encode(errors="replace"))
+
+
+def laid_down(tables: UserTables, now: datetime) -> Told:
+    """The pins, and the rules with what may have revised them."""
+    pins, reader = pinned(tables, now), CachedIndex(tables)
+    rules = [rule for rule in rules_of(tables, len(pins.records)) if _is_rule(reader, rule)]
+    heading = "Their rules:" if pins.records else _LAID_DOWN
+    draft = PromptDraft(reader, RULE_TOKENS, estimate_tokens, now, heading, is_framed=False)
+    draft.fill(rules, RULE_TOKENS, revisions_of(reader, rules))
+    return both(pins, _told(draft, "your rules"), "\n")
+
+
+def _is_rule(reader: CachedIndex, record: Record) -> bool:
+    """What the model or the person chose to store, or a sentence that opens as a rule.
+
+    Within a long message, such a sentence is a part of one task, or of something pasted.
+    """
+    if record.conversation is None and (record.project or record.voice == "note"):
+        return True
+    passage = reader.records([record.first_place])
+    is_short = sum(len(each.text) for each in passage) <= 2 * SHORT_MESSAGE
+    return opens_as_rule(record.text) and is_short
+
+
+def sessions(tables: UserTables) -> Iterator[list[Record]]:
+    """The newest of this repository first, each with its records."""
+    for name in tables.newest_conversations(_SESSIONS_LOOKED_AT):
+        said = [r for r in tables.of_thread((tables.project, name)) if r.layer != "replaced"]
+        if said:
+            yield said
+
+
+def _last_session(tables: UserTables, is_news: Wanted, branch: str | None) -> list[Record]:
+    """On this branch. A script's counts only where no person's is."""
+    scripted: list[Record] = []
+    for said in sessions(tables):
+        if any(is_news(record) and record.branch in (None, branch) for record in said):
+            if any(record.voice == "person" for record in said):
+                return said
+            if any(record.voice == "script" for record in said):
+                scripted = scripted or said
+    return scripted
+
+
+def recap_of(said: list[Record], branch: str | None, title: str, share: int = 1) -> Told:
+    """What a session was asked, and how it ended. With a `share` of 2, at half the length."""
+    asked = [r for r in said if r.role == "user" and r.answers is None]
+    replies = [record for record in said if record.voice == "reply"]
+    ends = {"first asked": asked[:1], "last asked": asked[-1:], "ended": replies[-1:]}
+    if asked and asked[0].first_place == asked[-1].first_place:
+        del ends["last asked"]
+    if asked and replies and replies[-1].place < asked[-1].place:  # it got no answer
+        del ends["ended"]
+    label = labeller(said[0].project, branch)
+    lines, records, whole = [f"{title}, on {said[-1].day} (id {said[0].mem_id}):"], [], []
+    for what, end in ends.items():
+        message = [record for record in said if end and record.first_place == end[0].first_place]
+        if message:
+            text = joined(message)
+            if what == "ended":
+                short = _both_ends(text, _ENDED_CHARS // share)
+            else:
+                short = clip(text, _ASKED_CHARS // share)
+            lines.append(f"{what}, {label(message[0])}: {short}")
+            records.append(message[0])
+            whole += [record.mem_id for record in message if flat(record.text) in short]
+    return Told("\n".join(lines), records, "the last session", whole)
+
+
+def _both_ends(text: str, chars: int) -> str:
+    """A report opens with what was done, and closes with what is left."""
+    if len(text) <= chars:
+        return text
+    start = start_after(text, len(text) - chars // 2, len(text))
+    return f"{clip(text, chars // 2)} {text[start:]}"
+
+
+# ---- At a prompt -------------------------------------------------------------------------------
+
+# These were set on two of the three repositories of docs/results.md.
+RARE_SESSIONS = 3  # a name that more sessions have is no sign of one of them
+MOST_OF_IT = 0.5  # of the prompt's weight
+LEAST_SHARED = 3.0  # in words that only one passage has
+RECURRING = 2  # earlier sessions that had the same prompt
+
+_SUPPOSED_PASSAGES = 20  # among only a few no word is rare
+_OWN_CHARS = 600  # of a prompt. What comes later is mostly pasted
+_PASSAGE_CHARS, _CANDIDATES = 600, 12
+_NAME = re.compile(  # a file's, or one in a program
+    r"(?<![\w.:-])(?:[\w-]{3,}(?:\.[A-Za-z]\w*)+|[A-Za-z]\w+_\w+|[a-z]+[A-Z]\w+|\w+(?:-\w+){3,})"
+    r"(?![\w/(:-])"
+)
+
+
+def at_prompt(
+    tables: UserTables,
+    request: str,
+    session: str | None,
+    is_news: Wanted,
+    branch: str | None,
+    now: datetime,
+) -> Told:
+    """One earlier exchange, if it shares a rare name or most of its words with the prompt."""
+    reader = CachedIndex(tables)
+    request = re.sub(r"\A/\S+", "", request).strip()  # a command's name says nothing of its subject
+    found = _by_name(reader, request, session, now) or _by_match(reader, request, session, now)
+    if found is None or _recurs(tables, request):
+        return Told()
+    passages = list(filter(is_news, _passages_for(tables, found)))
+    if not any(record.address == found.address or record.voice == "reply" for record in passages):
+        return Told()
+    draft = PromptDraft(reader, PROMPT_TOKENS, estimate_tokens, now, _BEARING, branch, False)
+    draft.fill(passages, PROMPT_TOKENS)
+    return _told(draft, "a passage of an earlier session")
+
+
+def _recurs(tables: UserTables, request: str) -> bool:
+    text_id = Record(clip(request, _PASSAGE_CHARS), "person", "", "").text_id or 0
+    return len({record.thread for record in tables.with_text_ids([text_id])}) >= RECURRING
+
+
+def _by_name(
+    reader: CachedIndex, request: str, session: str | None, now: datetime
+) -> Record | None:
+    """The newest mention of the rarest name, if this session has not come across it yet."""
+    best: list[tuple[int, int, Record]] = []
+    for name in dict.fromkeys(_NAME.findall(request[:_OWN_CHARS])):
+        holders = reader.holders([term for term in terms_in(name) if term.isalnum()]).values()
+        places = [{posting.place for posting in reader.newest(each, None)} for each in holders]
+        newest = sorted(set.intersection(*places) if places else ())[-MOST_PASSAGES:]
+        naming = [r for r in reader.records(newest) if name in r.text and r.holds(now)]
+        threads = {record.conversation for record in naming}
+        if naming and session not in threads and len(threads) <= RARE_SESSIONS:
+            best.append((len(threads), -len(name), max(naming, key=attrgetter("order"))))
+    return min(best, key=lambda entry: entry[:2])[2] if best else None
+
+
+def _by_match(
+    reader: CachedIndex, request: str, session: str | None, now: datetime
+) -> Record | None:
+    """Words that this session has used are about its own work, and point to no other."""
+    ranking = Relevance(reader, re.sub(r"\S*/\S*", "", request), None, now)
+    holders = reader.holders([term for term in ranking.weights if term[-1] != "*"])
+    among = reader.tables.user.passages + _SUPPOSED_PASSAGES
+    weights = {term: rarity(found.total, among) for term, found in holders.items() if found.total}
+    unknown = (len(holders) - len(weights)) * max(weights.values(), default=0)
+    least = max(LEAST_SHARED * rarity(1, among), MOST_OF_IT * (sum(weights.values()) + unknown))
+    if sum(weights.values()) < least:
+        return None
+    own = reader.tables.places_of(session)
+    for term in list(weights):
+        if any(posting.place in own for posting in holders[term].newest(MOST_PASSAGES)):
+            weights[term] *= USED
+    for _, record in ranking.ranked(_CANDIDATES)[: 2 * _CANDIDATES]:
+        shared = sum(weight for term, weight in weights.items() if term in record.terms)
+        if record.place not in own and shared >= least:
+            return record
+    return None
+
+
+USED = 0.5
+
+
+def _passages_for(tables: UserTables, found: Record) -> list[Record]:
+    """What was asked, the passage itself, and the report that closed the turn."""
+    exchanges = exchanges_in(tables.of_thread(found.thread))
+    exchange = next(each for each in exchanges if any(r.address == found.address for r in each))
+    replies = [record for record in exchange if record.voice == "reply"]
+    report = [record for record in replies if record.first_place == replies[-1].first_place]
+    asked = _clipped(exchange[0], _ASKED_CHARS)
+    return [asked, *(_clipped(record, _PASSAGE_CHARS) for record in (found, *report))]
+
+
+def _clipped(record: Record, chars: int) -> Record:
+    text = clip(flat(record.text), chars)
+    return replace(record, text=text, tokens=estimate_tokens(text))
