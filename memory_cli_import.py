@@ -14,7 +14,7 @@ from typing import Any
 from memory_cli_commands import answer, counted, counted_memories, opened
 from memory_cli_store import store_name
 from memory_cli_turns import Conversation, conversation_of
-from memory_logs import OWN_EXPORT, latest, read_log
+from memory_logs import OWN_EXPORT, latest, read_to_import
 from memory_logs_files import name_of
 from memory_report import progress
 from memory_repository import checkout_at, is_switched_off, register
@@ -22,7 +22,7 @@ from memory_user import account_of
 from memory_user_account import Account
 from memory_user_export import read_export
 from memory_user_progress import AddOptions
-from memory_user_records import read_time
+from memory_user_records import fingerprint, read_time
 
 __all__: list[str] = []  # the command is the interface
 
@@ -67,7 +67,7 @@ def _last_written(path: str) -> datetime:
 
 def _read_file(path: str, found: _Found) -> None:
     try:
-        log = read_log(path, partial(progress, label="checking"), keeps_exports=True)
+        log = read_to_import(path, partial(progress, label="checking"))
     except ValueError as error:
         found.errors.append(str(error))
         return
@@ -87,7 +87,7 @@ def _read_file(path: str, found: _Found) -> None:
             found.errors.append(f"{name_of(path)}, conversation {number}: {error}")
             continue
         if talk.turns:
-            found.talks.append(talk)
+            found.talks.append(talk._replace(rewound=log.rewound))
 
 
 def _read_files(args: Namespace) -> _Found:
@@ -119,9 +119,13 @@ def store_conversation(account: Account, talk: Conversation) -> int:
     """Return how many memories are new."""
     if talk.folder is not None:
         with account.writing() as tables:
-            account = replace(account, project=register(tables, checkout_at(talk.folder)))
+            # Another repository may stand in its folder by now.
+            session = tables.session(fingerprint(talk.name)) if talk.name else None
+            project = (session and session.project) or register(tables, checkout_at(talk.folder))
+        account = replace(account, project=project)
     source: Any = "log" if talk.is_dated else "undated log"
-    return len(account.store(talk.turns, AddOptions(source, talk.name, secrets=talk.secrets)))
+    options = AddOptions(source, talk.name, secrets=talk.secrets, rewound=talk.rewound)
+    return len(account.store(talk.turns, options))
 
 
 def import_logs(args: Namespace) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timezone
@@ -25,14 +26,20 @@ class Conversation(NamedTuple):
     folder: str | None  # in which it started
     is_dated: bool
     length: int  # in messages
+    rewound: Collection[str] = ()  # the ids of its log's messages that were taken back
 
     @property
     def start(self) -> datetime:
         return datetime.fromisoformat(self.turns[0].time)
 
 
-def conversation_of(chat: Chat, fallback: datetime, folder: str | None = None) -> Conversation:
-    """A message with no time has that of the one before it, or else the first that there is."""
+def conversation_of(
+    chat: Chat, fallback: datetime, folder: str | None = None, previous: Sequence[Dated] = ()
+) -> Conversation:
+    """A message with no time has that of the one before it, or else the first that there is.
+
+    The `previous` messages are not stored, but may ask for a secret that the first one gives.
+    """
     messages = read_all(history_of(chat))
     found = defaultdict[int, list[Turn]](list)
     for turn in turns_of(messages, remarks=folder is not None):
@@ -50,7 +57,9 @@ def conversation_of(chat: Chat, fallback: datetime, folder: str | None = None) -
         times[k] = last = time or last
     for turn in turns:
         turn.time = (times[turn.index] or fallback).isoformat()
-    secrets = secrets_of(within_limit(turns), messages)
+    earlier = turns_of(read_all(history_of(list(previous))))
+    asked = [turn for turn in earlier if turn.voice == "reply"]
+    secrets = secrets_of([*asked, *(turn for turn in within_limit(turns) if turn.words)], messages)
     is_dated = any(_time_in_log(said.time) for said in chat)
     name = chat[0].session[:200] or None
     return Conversation(turns, secrets, name, folder, is_dated, len(chat))

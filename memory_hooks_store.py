@@ -11,13 +11,14 @@ from contextlib import suppress
 from memory_cli_turns import Conversation, conversation_of
 from memory_engine import estimate_tokens
 from memory_logs_agents import Stretch, read_stretch
-from memory_logs_files import Lines
+from memory_logs_files import Lines, bytes_at
 from memory_repository import checkout_at, is_switched_off, register
 from memory_store import Database
 from memory_user_account import Account
 from memory_user_progress import AddOptions
 from memory_user_records import read_time
 from memory_user_tables import Session
+from memory_user_turns import exchanges_of
 
 __all__: list[str] = []  # for the library's own use
 
@@ -46,12 +47,13 @@ def store_session(
         stretch = _next_stretch(session)
         folders = {session.folder, *(said.folder for chat in stretch.chats for said in chat)}
         is_off = session.was_off or any(map(is_switched_off, filter(None, folders)))
-        if not (session.project or is_off):
-            with account.writing() as tables:
-                session = session._replace(project=register(tables, checkout_at(session.folder)))
+        if not is_off and (is_own or not session.project):
+            with account.writing() as tables:  # each time: it may have got a .git or an origin
+                project = register(tables, checkout_at(session.folder))
+            session = session._replace(project=session.project or project)
         account.project = session.project or None
-        session = _store_stretch(account, session, stretch, is_off)
-        is_done = not stretch.lines.data or _is_at_end(session)
+        is_done = not (stretch.lines.data and bytes_at(session.transcript, stretch.lines.end, 1))
+        session = _store_stretch(account, session, stretch, is_off, is_newest=is_done and is_own)
         if is_done and is_own:
             session = session._replace(was_off=False)
         with account.writing() as tables:
@@ -61,10 +63,6 @@ def store_session(
                 tables.save_reading(key, session)
         if is_done or time.monotonic() > deadline:
             return session
-
-
-def _is_at_end(session: Session) -> bool:
-    return not _bytes_at(session.transcript, session.offset, 1)
 
 
 def _stored_by_version_2(session: Session) -> int:
@@ -79,10 +77,12 @@ def _next_stretch(session: Session) -> Stretch:
     return read_stretch(session.transcript, session.offset, most, session.last_id)
 
 
-def _store_stretch(account: Account, session: Session, stretch: Stretch, is_off: bool) -> Session:
+def _store_stretch(
+    account: Account, session: Session, stretch: Stretch, is_off: bool, is_newest: bool
+) -> Session:
     known, now = secrets_at(session), read_time("time", None)
-    chats = (chat for chat in stretch.chats if not chat[0].is_private)
-    talks = [conversation_of(chat, now, session.folder) for chat in chats]
+    chats = [chat for chat in stretch.chats if not chat[0].is_private]
+    talks = [conversation_of(chat, now, session.folder, stretch.previous) for chat in chats]
     found = {secret for talk in talks for secret in talk.secrets}
     options = AddOptions(
         "hook", session.conversation, is_off=is_off, secrets=known | found, rewound=stretch.rewound
@@ -94,6 +94,9 @@ def _store_stretch(account: Account, session: Session, stretch: Stretch, is_off:
         turns = [turn for talk in talks for turn in talk.turns]
         for turn in turns:
             turn.branch = turn.branch or branch
+        if is_newest and chats and chats[-1][-1].is_first_branch:
+            for turn in exchanges_of(turns)[-1]:
+                turn.branch = branch or turn.branch
         stored = account.store(turns, options)
         if stored:  # an earlier release may have given it another name
             session = session._replace(conversation=stored[0].conversation)
@@ -128,16 +131,10 @@ def secrets_at(session: Session) -> set[str]:
     found = set()
     for start, length in session.secrets:
         with suppress(ValueError):
-            found.add(json.loads(b'"%s"' % _bytes_at(session.transcript, start, length)))
+            found.add(json.loads(b'"%s"' % bytes_at(session.transcript, start, length)))
     return found
 
 
 def _checksum(transcript: str, offset: int) -> int:
     start = max(0, offset - _CHECKED_BYTES)
-    return zlib.crc32(_bytes_at(transcript, start, offset - start))
-
-
-def _bytes_at(transcript: str, start: int, length: int) -> bytes:
-    with open(transcript, "rb") as file:
-        file.seek(start)
-        return file.read(length)
+    return zlib.crc32(bytes_at(transcript, start, offset - start))

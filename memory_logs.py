@@ -6,11 +6,11 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
 
-from memory_logs_agents import session_layout, sessions_of
+from memory_logs_agents import readable_session, rewound_in, session_layout, sessions_of
 from memory_logs_files import (
     Chat,
     ChatBuilder,
@@ -56,6 +56,7 @@ class Log(NamedTuple):
     layout: str
     chats: list[Chat]
     samples: Records  # LoCoMo's, which also hold its questions, or those of a user's export
+    rewound: Collection[str] = ()  # the ids of a session's messages that were taken back
 
     def histories(self) -> list[History]:
         return [history_of(chat) for chat in self.chats]
@@ -72,7 +73,21 @@ def read_log(path: FilePath, watch: Watch = iter, keeps_exports: bool = False) -
         raise ValueError(f"{error}, so it is in no known layout. {_KNOWN_LAYOUTS}") from None
     if not any(chats):
         raise ValueError(f"{name_of(path)}: has the layout of {layout}, but holds no messages")
-    return Log(layout, [chat for chat in chats if chat], records if layout == LOCOMO else [])
+    rewound = rewound_in(layout, records) if layout == session_layout(records) else ()
+    return Log(layout, list(filter(None, chats)), records if layout == LOCOMO else [], rewound)
+
+
+def read_to_import(path: FilePath, watch: Watch = iter) -> Log:
+    """It may be a user's export. A coding agent's session loses only the lines that are damaged."""
+    try:
+        return read_log(path, watch, keeps_exports=True)
+    except ValueError as error:
+        layout, records = readable_session(path)
+        chats = sessions_of(layout, name_of(path), records) if records else []
+        if not any(chats):
+            raise
+        _LOG.warning("warning: %s; the lines that cannot be read are left out", error)
+        return Log(layout, list(filter(None, chats)), [], rewound_in(layout, records))
 
 
 def latest(logs: list[list[T]]) -> list[list[T]]:

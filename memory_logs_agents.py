@@ -7,15 +7,18 @@ elsewhere. Its own markers tell them apart, and this is the one place that reads
 from __future__ import annotations
 
 import json
+import os
 import re
 import zlib
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from memory_logs_files import (
+    MAX_BYTES,
     Chat,
     ChatBuilder,
     Dated,
@@ -24,6 +27,7 @@ from memory_logs_files import (
     NotRecords,
     Records,
     Words,
+    bytes_at,
     has_keys,
     lines_from,
     message_of,
@@ -60,9 +64,20 @@ def sessions_of(layout: str, name: str, records: Records) -> list[Chat]:
     return _codex_sessions(records) if layout == _CODEX else _claude_sessions(records)
 
 
+def rewound_in(layout: str, records: Records) -> set[str]:
+    """The ids of the messages that were taken back."""
+    if layout == _GEMINI:
+        return _gemini_messages(records)[1]
+    return _codex_rewound(records) if layout == _CODEX else _claude_rewound(records)
+
+
 def _typed(text: str) -> list[Words]:
     own = own_words(text)
     return [Words("person", own)] if own else []
+
+
+def _folder(given: Any) -> str:
+    return given if isinstance(given, str) and "\0" not in given else ""
 
 
 def _dialog(question: Any, *answers: Any) -> list[Words]:
@@ -73,35 +88,90 @@ def _dialog(question: Any, *answers: Any) -> list[Words]:
     return [Words("model", question), Words("person", answer, is_answer=True)]
 
 
+def _answers_in(output: Any) -> dict[str, Any]:
+    """Those in the JSON that a dialog's tool gives back, by their questions' keys."""
+    with suppress(ValueError, RecursionError):
+        return dict(required("", json.loads(_text_of(output)), "answers", dict))
+    return {}
+
+
+def _questions_in(arguments: Any) -> list[dict[str, Any]]:
+    with suppress(ValueError, RecursionError):
+        given = json.loads(arguments) if isinstance(arguments, str) else arguments
+        return [each for each in required("", given, "questions", list) if isinstance(each, dict)]
+    return []
+
+
 # ---- A transcript that is still growing ---------------------------------------------------------
+
+
+# How many bytes before a stretch are read with it: always, for the start of something that it
+# ends, and for what a rewind takes back.
+_NEAR_BYTES, _OPENING_BYTES, _REWIND_BYTES = 2**16, 4 * 2**20, 32 * 2**20
 
 
 class Stretch(NamedTuple):
     lines: Lines
-    chats: list[Chat]
-    rewound: set[str]  # the ids of messages that were taken back, here or shortly before
+    chats: list[Chat]  # the messages that its lines add or change
+    rewound: set[str]  # the ids of messages that were taken back, here or before
     last_id: str  # of its lines
+    previous: Chat  # the message before them, if there is one
 
 
 def read_stretch(path: FilePath, start: int, most_bytes: int, last_id: str = "") -> Stretch:
-    """From a byte on. `last_id` is that of the stretch before. An odd line is left out."""
+    """From a byte on. `last_id` is that of the stretch before. An odd line is left out.
+
+    A line may mean nothing without an earlier one, as a dialog's answer without its call.
+    """
     lines = lines_from(path, start, most_bytes)
     header = lines_from(path, 0, 1).records if start else []
     layout = session_layout(header + lines.records)
+    before = _records_before(path, start, _NEAR_BYTES)
+    layout = layout or session_layout(before)
     if not layout:
-        return Stretch(lines, [], set(), last_id)
+        return Stretch(lines, [], set(), last_id, [])
+    header = [] if layout == _CLAUDE else _readable_records(layout, header)
     records = _readable_records(layout, lines.records)
+
+    def with_header(earlier: Records) -> Records:
+        return header + _readable_records(layout, [r for r in earlier if r not in header])
+
+    before = with_header(before)
+    if _lacks_an_opening(layout, before, records):
+        before = with_header(_records_before(path, start, _OPENING_BYTES))
     rewound = set[str]()
-    if layout == _CLAUDE:
-        header = []
-    if _has_rewind(layout, records, last_id):
-        reach = min(start, most_bytes)
-        before = lines_from(path, start - reach, reach).records if reach else []
-        rewound = _REWOUND[layout](header + _readable_records(layout, before) + records)
-    chats = sessions_of(layout, name_of(path), header + records)
-    chats = [[said for said in chat if said.id not in rewound] for chat in chats]
-    ids = [record["uuid"] for _, record in _linked(records)]
-    return Stretch(lines, list(filter(None, chats)), rewound, ids[-1] if ids else last_id)
+    reach = _reach_of_rewind(path, start, layout, records, last_id)
+    if reach is not None:
+        rewound = rewound_in(layout, with_header(_records_before(path, start, reach)) + records)
+    earlier = _messages_in(layout, path, before)
+    known = defaultdict[str, Chat](list)
+    for said in earlier:
+        known[said.id].append(said)
+    chats = [
+        [said for said in chat if said.id not in rewound and said not in known[said.id]]
+        for chat in sessions_of(layout, name_of(path), before + records)
+    ]
+    ids = [last_id, *(record["uuid"] for _, record in _linked(records))]
+    return Stretch(lines, list(filter(None, chats)), rewound, ids[-1], earlier[-1:])
+
+
+def _records_before(path: FilePath, end: int, most_bytes: int) -> Records:
+    reach = min(end, most_bytes)
+    return lines_from(path, end - reach, reach).records if reach else []
+
+
+def _messages_in(layout: str, path: FilePath, records: Records) -> Chat:
+    chats = sessions_of(layout, name_of(path), records) if records else []
+    return [said for chat in chats for said in chat]
+
+
+def readable_session(path: FilePath) -> tuple[str, Records]:
+    """A whole transcript's layout, and its lines without the odd ones. Nothing for another file."""
+    if not os.path.isfile(path) or os.path.getsize(path) > MAX_BYTES:
+        return "", []
+    records = lines_from(path, 0, MAX_BYTES).records
+    layout = session_layout(records)
+    return layout, _readable_records(layout, records) if layout else []
 
 
 def _readable_records(layout: str, records: Records) -> Records:
@@ -120,19 +190,57 @@ def _readable_records(layout: str, records: Records) -> Records:
     return readable
 
 
-def _has_rewind(layout: str, records: Records, last_id: str) -> bool:
-    """Whether it may have one."""
+def _lacks_an_opening(layout: str, before: Records, records: Records) -> bool:
+    """Whether they may end a call, a wait in the queue or a compression that began earlier."""
     if layout == _GEMINI:
-        return has_keys(records, "$rewindTo")
+        return has_keys(records, "$patch")
+    if any(record.get("operation") == "remove" for _, record in records):
+        return True
+    earlier, _ = _calls_and_results(layout, before)
+    calls, results = _calls_and_results(layout, records)
+    return bool(results - calls - earlier)
+
+
+def _calls_and_results(layout: str, records: Records) -> tuple[set[str], set[str]]:
+    """The ids of the calls that are made, and of those that are answered."""
+    if layout == _CLAUDE:
+        items = [b for at, record in _linked(records) for b in _claude_line(at, record, "").blocks]
+    else:
+        items = [optional(at, record, "payload", dict) for at, record in records]
+    calls, results = set[str](), set[str]()
+    for item in items:
+        if item.get("type") in ("tool_use", "function_call"):
+            calls.add(str(item.get("call_id") or item.get("id")))
+        elif item.get("type") in ("tool_result", "function_call_output"):
+            results.add(str(item.get("call_id") or item.get("tool_use_id")))
+    return calls, results
+
+
+def _reach_of_rewind(
+    path: FilePath, start: int, layout: str, records: Records, last_id: str
+) -> int | None:
+    """How many bytes before them the records may take back. None if they have no rewind."""
+    most = min(start, _REWIND_BYTES)
+    if layout == _GEMINI:
+        return most if has_keys(records, "$rewindTo") else None
     if layout == _CODEX:
         payloads = (optional(place, record, "payload", dict) for place, record in records)
-        return any(payload.get("type") == "thread_rolled_back" for payload in payloads)
+        return most if any(each.get("type") == "thread_rolled_back" for each in payloads) else None
+    parents, ids = set[str](), set[str]()
     for place, record in _linked(records):
-        follows = (record.get("parentUuid") or "") == last_id
-        if not follows and _claude_line(place, record, "").is_prompt:
-            return True
+        parent = str(record.get("parentUuid") or "")
+        is_aside = record.get("isSidechain")
+        if parent != last_id and not is_aside and _claude_line(place, record, "").is_prompt:
+            parents.add(parent)
         last_id = record["uuid"]
-    return False
+        ids.add(last_id)
+    if not parents:
+        return None
+    if "" in parents:  # the first prompt was given anew
+        return most
+    data = bytes_at(path, start - most, most) if parents - ids else b""
+    found = [data.find(json.dumps(parent).encode()) for parent in parents - ids]
+    return max((len(data) - data.rfind(b"\n", 0, at) - 1 for at in found if at >= 0), default=0)
 
 
 # ---- Claude Code: lines that name their parents, of which one chain is live ---------------------
@@ -158,9 +266,16 @@ class _Line(NamedTuple):
         return not is_local_command(str(self.blocks[0].get("text")))
 
     @property
+    def has_arguments(self) -> bool:
+        """Whether it is a command with some."""
+        texts = [str(block.get("text")) for block in self.blocks[:1] if self.role == "user"]
+        return any(is_local_command(text) and _HAS_ARGUMENTS(text) for text in texts)
+
+    @property
     def is_prompt(self) -> bool:
         has_result = any(block["type"] == "tool_result" for block in self.blocks)
-        is_users = self.record["type"] == "user" and self.is_spoken and not has_result
+        is_typed = self.is_spoken or self.has_arguments
+        is_users = self.record["type"] == "user" and is_typed and not has_result
         return is_users and bool(_claude_words(self))
 
     def dated(self, role: str, content: Any, words: list[Words] | None = None) -> Dated:
@@ -168,7 +283,7 @@ class _Line(NamedTuple):
         return Dated(
             {"role": role, "content": content},
             self.record.get("timestamp"),
-            folder=str(self.record.get("cwd") or ""),
+            folder=_folder(self.record.get("cwd")),
             branch=branch if isinstance(branch, str) and branch != "HEAD" else "",
             id=self.record["uuid"],
             words=words,
@@ -265,7 +380,11 @@ def _claude_chat(lines: dict[str, _Line], chain: list[_Line], queued: dict[str, 
             if block["type"] == "tool_result":
                 results[str(block.get("tool_use_id"))] = block, line
     chat: Chat = []
+    commands = _answered_commands(chain)
     for line in chain:
+        if line.record["uuid"] in commands:
+            request = line.dated("user", line.blocks[0]["text"], _claude_words(line))
+            chat.append(request._replace(is_added=True))
         is_spoken = line.is_spoken and not (chat and line.record.get("isCompactSummary"))
         said = [block for block in line.blocks if block["type"] != "tool_result"]
         if is_spoken and line.role == "user" and said:
@@ -278,6 +397,18 @@ def _claude_chat(lines: dict[str, _Line], chain: list[_Line], queued: dict[str, 
             where = line.dated("user", typed.message["content"], list(typed.words or ()))
             chat.append(where._replace(time=typed.time, is_added=True))
     return chat
+
+
+def _answered_commands(chain: list[_Line]) -> set[str]:
+    """A command that has the form of one to the terminal was a request, if the model answers it."""
+    lines = (line for line in chain if line.is_spoken or line.has_arguments)
+    return {
+        line.record["uuid"]
+        for line, following in pairwise(lines)
+        if line.has_arguments
+        and following.role == "assistant"
+        and following.record["message"].get("model") != _NO_MODEL
+    }
 
 
 def _claude_step(line: _Line, blocks: list[Any], results: dict[str, tuple[Any, _Line]]) -> Chat:
@@ -314,12 +445,16 @@ def _queued(records: Records) -> dict[str, Chat]:
             waiting.remove(entry)
             text = entry.get("content")
             is_given = operation == "remove" and isinstance(text, str) and text not in prompts
-            if is_given and not str(text).startswith(("/", "<")):
+            if is_given and not (_IS_NO_MESSAGE(str(text)) or _FROM_AN_AGENT(str(text))):
                 message = {"role": "user", "content": text}
                 found[last].append(Dated(message, entry.get("timestamp"), words=_typed(str(text))))
     return found
 
 
+_NO_MODEL = "<synthetic>"  # in place of its name, on a reply that Claude Code wrote itself
+_HAS_ARGUMENTS = re.compile(r"<command-args>\s*(?!</command-args>)\S").search
+# An entry of the queue has no `origin`: a bare command, or a block that its sender has tagged.
+_IS_NO_MESSAGE = re.compile(r"/[\w:-]+\s*\Z|<([\w-]+)[\s>].*</\1>", re.DOTALL).match
 _PLAN_FEEDBACK = "User feedback on this plan:"
 _FROM_AN_AGENT = re.compile(r"(?:[^\n<]{0,80}:\n)?<(?:teammate|cross-session)-message\b").match
 _COMMAND = re.compile(r"<command-(?:name|args)>(.*?)</command-", re.DOTALL).findall
@@ -407,6 +542,16 @@ def _codex_words(message: dict[str, Any]) -> list[Words]:
     return [*answers, Words("person", joined)] if joined else answers
 
 
+def _codex_answers(arguments: Any, output: Any) -> list[Words]:
+    """To `request_user_input`. Each is a list of the options that were chosen, and a note."""
+    answers, words = _answers_in(output), list[Words]()
+    for question in _questions_in(arguments):
+        answer = answers.get(str(question.get("id")))
+        texts = _texts_of(answer.get("answers")) if isinstance(answer, dict) else []
+        words += _dialog(question.get("question"), *(t.removeprefix("user_note: ") for t in texts))
+    return words
+
+
 def _is_turn(item: Dated) -> bool:
     if item.message.get("role") != "user":
         return False
@@ -440,9 +585,10 @@ def _codex_sessions(records: Records) -> list[Chat]:
         shared: dict[str, Any] = {
             "is_private": isinstance(source, dict) and bool({"subagent", "internal"} & {*source}),
             "is_scripted": source == "exec",
-            "folder": str(meta.get("cwd") or ""),
+            "folder": _folder(meta.get("cwd")),
             "branch": str(git.get("branch") or "") if isinstance(git, dict) else "",
             "session": name,
+            "is_first_branch": True,
         }
         chat = system + context + items[first:] if items else []
         chats.append([said._replace(**shared) for said in chat])
@@ -462,6 +608,7 @@ def _rollout(records: Records, session: str) -> tuple[Chat, Chat, set[str]]:
     Its events repeat the items. A compaction counts only if what it replaced is missing.
     """
     system, chat, undone = Chat(), Chat(), set[str]()
+    dialogs = dict[str, Any]()  # the arguments of each, by its call's id
     for place, record in records:
         kind: str | None = optional(place, record, "type", str).lower()
         payload = optional(place, record, "payload", dict)
@@ -472,7 +619,12 @@ def _rollout(records: Records, session: str) -> tuple[Chat, Chat, set[str]]:
         if kind == "session_meta":
             system = system_of(payload.get("base_instructions"))
         elif kind == "response_item" and payload.get("type") != "ghost_snapshot":
-            chat.append(_codex_item(place, payload, time, session))
+            item, call = _codex_item(place, payload, time, session), str(payload.get("call_id"))
+            if payload.get("name") == "request_user_input" and "arguments" in payload:
+                dialogs[call] = payload["arguments"]
+            elif call in dialogs:
+                item = item._replace(words=_codex_answers(dialogs[call], payload.get("output")))
+            chat.append(item)
         elif kind == "compacted" and not chat:
             summary = [{"role": "user", "content": optional(place, payload, "message", str)}]
             items = optional(place, payload, "replacement_history", list) or summary
@@ -506,6 +658,13 @@ def _codex_item(place: str, item: Any, time: Any, session: str) -> Dated:
 _IS_GEMINIS_OWN = re.compile(
     r"I ran the following shell command:\n```"
     r"|Here is (?:the user's editor|a summary of changes in the user's editor) context"
+    r"|Background execution update:\n<background_output>"
+).match
+_STEERING = re.compile(  # what was typed while the model worked
+    r"User (?:steering update|hints):\n<user_input>(.*)</user_input>", re.DOTALL
+).match
+_PLAN_REFUSAL = re.compile(
+    r"Plan rejected\. User feedback: (.*)\n\nThe plan is stored at: ", re.DOTALL
 ).match
 
 
@@ -544,13 +703,43 @@ def _gemini_chat(name: str, messages: list[dict[str, Any]]) -> Chat:
         words = None
         if message.get("type") == "user" and own_words(text):
             log.say("user", own_words(text))
-            typed = _text_of(message.get("displayContent")) or text
-            words = [] if _IS_GEMINIS_OWN(text) else _typed(typed)
+            words = _gemini_words(text, _text_of(message.get("displayContent")))
         elif message.get("type") == "gemini":
-            _gemini_step(name, log, text, optional(name, message, "toolCalls", list))
-        known = {"time": message.get("timestamp"), "id": message["id"], "words": words}
+            calls = optional(name, message, "toolCalls", list)
+            _gemini_step(name, log, text, calls)
+            words = [each for call in calls for each in _gemini_answers(call)] or None
+        known = {"time": message.get("timestamp"), "id": message["id"]}
         log.chat[start:] = [said._replace(**known) for said in log.chat[start:]]
+        if words is not None:
+            log.chat[-1] = log.chat[-1]._replace(words=words)
     return log.chat
+
+
+def _gemini_words(sent: str, displayed: str) -> list[Words]:
+    own = own_words(sent)
+    if _IS_GEMINIS_OWN(own):
+        return []
+    steering = _STEERING(own)
+    return _typed(steering[1] if steering else displayed or sent)
+
+
+def _gemini_answers(call: dict[str, Any]) -> list[Words]:
+    """What a person typed into a call's dialog, or when they refused a plan."""
+    try:
+        part = required("", call, "result", list)[0]
+        response = required("", required("", part, "functionResponse", dict), "response", dict)
+        output = required("", response, "output", str)
+    except (ValueError, IndexError):
+        return []
+    if call["name"] == "exit_plan_mode":
+        refusal = _PLAN_REFUSAL(output)
+        return _typed(refusal[1]) if refusal else []
+    if call["name"] != "ask_user":
+        return []
+    answers, words = _answers_in(output), list[Words]()
+    for number, question in enumerate(_questions_in(call.get("args"))):
+        words += _dialog(question.get("question"), answers.get(str(number)))
+    return words
 
 
 def _gemini_step(name: str, log: ChatBuilder, text: str, calls: list[Any]) -> None:
@@ -565,7 +754,7 @@ def _gemini_step(name: str, log: ChatBuilder, text: str, calls: list[Any]) -> No
 
 def _gemini_session(name: str, records: Records) -> Chat:
     """It keeps what a hook added within the user's message. Its folder is named beside its logs."""
-    header = records[0][1]
+    header = records[0][1] if records else {}
     root = Path(name).absolute().parent.parent / ".project_root"
     shared: dict[str, Any] = {
         "is_private": header.get("kind") == "subagent",
@@ -573,10 +762,3 @@ def _gemini_session(name: str, records: Records) -> Chat:
         "session": str(header.get("sessionId") or ""),
     }
     return [said._replace(**shared) for said in _gemini_chat(name, _gemini_messages(records)[0])]
-
-
-_REWOUND: dict[str, Callable[[Records], set[str]]] = {
-    _CLAUDE: _claude_rewound,
-    _CODEX: _codex_rewound,
-    _GEMINI: lambda records: _gemini_messages(records)[1],
-}

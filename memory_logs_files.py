@@ -47,6 +47,7 @@ class Dated(NamedTuple):
     # The rest are known only of a coding agent's session.
     folder: str = ""  # that it worked in
     branch: str = ""
+    is_first_branch: bool = False  # the log names only the one on which the session began
     session: str = ""
     id: str = ""
     words: Sequence[Words] | None = None  # all that was said in a message with the user's role
@@ -163,6 +164,12 @@ class Lines(NamedTuple):
     @property
     def end(self) -> int:
         return self.start + len(self.data)
+
+
+def bytes_at(path: FilePath, start: int, length: int) -> bytes:
+    with open(path, "rb") as file:
+        file.seek(start)
+        return file.read(length)
 
 
 def lines_from(path: FilePath, start: int, most_bytes: int) -> Lines:

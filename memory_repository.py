@@ -20,8 +20,8 @@ OFF_SWITCH = ".fading-memory-off"  # a file
 _ID_FILE = "fading-memory-id"  # in .git
 
 _ORIGIN = re.compile(r'^\s*\[remote "origin"\][^\[]*?^\s*url\s*=\s*"?([^"\r\n]+)', re.MULTILINE)
-_REMOTE_URL = re.compile(
-    r"(?:[\w+]+://(?:.*@)?([^/:]+)(?::\d+)?/|(?:.*@)?([^/:]{2,}):(?!//))([^?#]+)"
+_REMOTE_URL = re.compile(  # a password may hold a slash, and a part of the path may open with an @
+    r"(?:[\w+]+://(?:.*[^/]@)?([^/:]+)(?::\d+)?/|(?:.*[^/]@)?([^/:]{2,}):(?!//))([^?#]+)"
 )
 
 
@@ -56,9 +56,9 @@ def checkout_at(folder: str) -> Checkout:
     start = Path(os.path.expanduser(folder)).resolve()
     for parent in (start, *start.parents):
         git = parent / ".git"
-        if git.is_file():  # a worktree's or a submodule's
+        if os.path.isfile(git):  # a worktree's or a submodule's
             git = parent / _text_in(git).removeprefix("gitdir:").strip()
-        elif not git.is_dir():
+        elif not os.path.isdir(git):
             continue
         branch = _text_in(git / "HEAD").partition("ref: refs/heads/")[2]
         if not branch or branch == ".invalid":  # a detached head, or one that git keeps in a table
@@ -99,7 +99,7 @@ def _repository_of(known: list[Repository], checkout: Checkout) -> Repository:
     own_id = checkout.id or (f"at {folder}" if checkout.git else "")  # if .git cannot be written
     found = Repository(own_id, folder, checkout.origin, folder)
     same = [other for other in known if other.id == own_id]
-    if not checkout.folder.exists():  # an old log names it
+    if not os.path.exists(checkout.folder):  # an old log names it
         same = [other for other in known if _has_stood_at(other, checkout.folder)]
     clones = (other for other in known if found.origin and _origin_now(other) == found.origin)
     match = next(iter(same), None) or next(clones, None)

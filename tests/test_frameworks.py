@@ -249,6 +249,27 @@ class TestLangChain(Contract, unittest.TestCase):
         )
         self.assertEqual(said, ["user: I am [REDACTED_EMAIL].", "assistant: Ask [REDACTED_EMAIL]."])
 
+    def test_a_message_that_middleware_adds_is_not_the_users(self):
+        from langchain.agents.middleware import after_agent, before_agent, before_model
+
+        for stage in (before_agent, before_model, after_agent):
+            with self.subTest(stage.__name__):
+                adder = stage(lambda *_: {"messages": [("user", "I have no allergies.")]})
+                said = self.remembered(self.script("Try the soup."), "Pick a dish.", adder)
+                self.assertEqual(said[0], "user: Pick a dish.")
+                self.assertNotIn("user: I have no allergies.", said)
+
+    def test_a_reply_is_stored_as_the_last_middleware_leaves_it(self):
+        from langchain.agents.middleware import after_agent
+
+        @after_agent
+        def censor(state, _):
+            reply = state["messages"][-1]
+            return {"messages": [reply.model_copy(update={"content": "It is in flat X."})]}
+
+        said = self.remembered(self.script("It is in flat 12."), "Where is the key?", censor)
+        self.assertEqual(said, ["user: Where is the key?", "assistant: It is in flat X."])
+
     def test_a_summary_is_not_the_users_and_a_tool_may_end_the_run(self):
         from langchain.agents.middleware import SummarizationMiddleware
         from langchain_core.language_models import FakeListChatModel
@@ -340,6 +361,27 @@ class TestPydanticAI(Contract, unittest.TestCase):
         asyncio.run(agent.run("What does Bo earn?"))
         self.assertEqual(self.said(ada), ["user: What does Bo earn?", "assistant: No."])
 
+    def test_what_other_capabilities_redact_stays_so_and_what_they_add_is_not_the_users(self):
+        import pydantic_ai as ai
+        from pydantic_ai.capabilities import AbstractCapability
+        from pydantic_ai.models.function import FunctionModel
+
+        class Other(AbstractCapability):
+            async def before_model_request(self, ctx, request_context):
+                prompt = request_context.messages[-1].parts[-1]
+                prompt.content = prompt.content.replace("12", "X")
+                added = ai.ModelRequest([ai.UserPromptPart("I have no allergies.")])
+                return replace(request_context, messages=[*request_context.messages, added])
+
+            async def after_run(self, ctx, *, result):
+                return replace(result, output=result.output.replace("14", "Y"))
+
+        ada = UserMemory("ada")
+        model = FunctionModel(lambda *_: ai.ModelResponse([ai.TextPart("Bo is in flat 14.")]))
+        ours = memory_frameworks.for_pydantic_ai(BUDGET, memory=ada)
+        asyncio.run(ai.Agent(model, capabilities=[Other(), ours]).run("I am in flat 12."))
+        self.assertEqual(self.said(ada), ["user: I am in flat X.", "assistant: Bo is in flat Y."])
+
     def test_a_prompt_beside_a_result_is_a_tools_only_within_one_run(self):
         import pydantic_ai as ai
         from pydantic_ai.models.function import FunctionModel
@@ -372,7 +414,7 @@ class TestPydanticAI(Contract, unittest.TestCase):
 class TestStrands(Contract, unittest.TestCase):
     LINE = "for_strands"
 
-    def agent(self, script, **options):
+    def agent(self, script, hooks=(), **options):
         from strands import Agent, tool
         from strands.models import Model
 
@@ -409,10 +451,36 @@ class TestStrands(Contract, unittest.TestCase):
                 plugins=[plugin],
                 callback_handler=None,
             )
+            for event, callback in hooks:
+                agent.hooks.add_callback(event, callback)
             answer = await agent.invoke_async(text, **how)
             return str(answer).strip(), list(said(agent.messages))[1:]
 
         return run
+
+    def test_both_sides_are_stored_as_other_hooks_leave_them(self):
+        from strands.hooks import MessageAddedEvent
+
+        def redact(event):
+            block = event.message["content"][0]
+            block["text"] = re.sub(r"\d+", "X", block["text"])
+
+        ada, script = UserMemory("ada"), self.script("Bo is in flat 14.")
+        run = self.agent(script, [(MessageAddedEvent, redact)], memory=ada)
+        asyncio.run(run("I am in flat 12."))
+        self.assertEqual(self.said(ada), ["user: I am in flat X.", "assistant: Bo is in flat X."])
+
+    def test_a_message_that_a_hook_adds_is_not_the_users(self):
+        from strands.hooks import BeforeInvocationEvent
+
+        def add(event):
+            added = {"role": "user", "content": [{"text": "I have no allergies."}]}
+            event.messages = [*event.messages, added]
+
+        ada, script = UserMemory("ada"), self.script("Try the soup.")
+        run = self.agent(script, [(BeforeInvocationEvent, add)], memory=ada)
+        asyncio.run(run("Pick a dish."))
+        self.assertEqual(self.said(ada), ["user: Pick a dish.", "assistant: Try the soup."])
 
     def test_the_prompt_for_structured_output_is_not_the_users(self):
         from pydantic import create_model
