@@ -235,6 +235,8 @@ def erase(args: Namespace) -> int:
 
 
 def export(args: Namespace) -> None:
+    if args.project:
+        raise ValueError("an export holds every repository; for one, use list --project --json")
     with opened(args) as memory:
         data = memory.export()
     print(json.dumps(data, indent=1, allow_nan=False))

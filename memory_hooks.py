@@ -105,7 +105,8 @@ class _Visit:
         self._key, self._begun = fingerprint(event.session), time.monotonic()
         with read_transaction(db, args.user, None) as tables:
             self._known = tables.session(self._key)
-        known = self._known or Session()
+            was_erased = self._known is None and bool(tables.seen([self._key]))
+        known = self._known or Session(was_off=was_erased)  # so that none of it is stored again
         self._session = known._replace(
             conversation=known.conversation or event.session[:200] or None,
             folder=known.folder or self._first_folder(),
@@ -125,7 +126,8 @@ class _Visit:
     def store(self, seconds: float) -> None:
         """Store what is new in this session. Then catch up on others, whose stop failed."""
         deadline = self._begun + seconds
-        if _has_unread(self._session):
+        may_be_on_again = self._session.was_off and os.path.isfile(self._session.transcript)
+        if _has_unread(self._session) or may_be_on_again:
             from memory_hooks_store import store_session
 
             was_off = self._session.was_off or self._is_off

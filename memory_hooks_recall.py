@@ -14,7 +14,15 @@ from memory_search import rarity
 from memory_text import clip, opens_as_rule, start_after
 from memory_user_prompt import PromptDraft, joined, labeller, rules_of
 from memory_user_records import SHORT_MESSAGE, Record, flat, terms_in
-from memory_user_search import MOST_PASSAGES, CachedIndex, Relevance, exchanges_in, revisions_of
+from memory_user_search import (
+    MOST_PASSAGES,
+    CachedIndex,
+    Relevance,
+    Scored,
+    best_first,
+    exchanges_in,
+    revisions_of,
+)
 from memory_user_tables import UserTables
 
 __all__: list[str] = []  # for the library's own use
@@ -58,7 +66,7 @@ def _told(draft: PromptDraft, about: str) -> Told:
 def at_start(
     tables: UserTables, is_news: Wanted, branch: str | None, now: datetime, search_command: str
 ) -> Told:
-    told = laid_down(tables, now)
+    told = laid_down(tables, now, branch)
     if not tables.has_own_records():
         return told
     hint = f"Earlier sessions can be searched with the tool search_memory, or: {search_command}"
@@ -90,12 +98,12 @@ def _size_in_bytes(text: str) -> int:
     return len(text.encode(errors="replace"))
 
 
-def laid_down(tables: UserTables, now: datetime) -> Told:
+def laid_down(tables: UserTables, now: datetime, branch: str | None) -> Told:
     """The pins, and the rules with what may have revised them."""
     pins, reader = pinned(tables, now), CachedIndex(tables)
     rules = [rule for rule in rules_of(tables, len(pins.records)) if _is_rule(reader, rule)]
     heading = "Their rules:" if pins.records else _LAID_DOWN
-    draft = PromptDraft(reader, RULE_TOKENS, estimate_tokens, now, heading, is_framed=False)
+    draft = PromptDraft(reader, RULE_TOKENS, estimate_tokens, now, heading, branch, is_framed=False)
     draft.fill(rules, RULE_TOKENS, revisions_of(reader, rules))
     return both(pins, _told(draft, "your rules"), "\n")
 
@@ -169,16 +177,17 @@ def _both_ends(text: str, chars: int) -> str:
 
 # These were set on two of the three repositories of docs/results.md.
 RARE_SESSIONS = 3  # a name that more sessions have is no sign of one of them
-MOST_OF_IT = 0.5  # of the prompt's weight
+MOST_OF_IT = 0.5  # of the prompt's weight, which a passage must have
+MUCH_OF_IT = 0.3  # is enough for a report at a session's first prompt, when the agent knows nothing
 LEAST_SHARED = 3.0  # in words that only one passage has
+USED_WORD = 0.5  # a word that this session has used is about its own work, and counts so much
 RECURRING = 2  # earlier sessions that had the same prompt
 
 _SUPPOSED_PASSAGES = 20  # among only a few no word is rare
 _OWN_CHARS = 600  # of a prompt. What comes later is mostly pasted
-_PASSAGE_CHARS, _CANDIDATES = 600, 12
-_NAME = re.compile(  # a file's, or one in a program
-    r"(?<![\w.:-])(?:[\w-]{3,}(?:\.[A-Za-z]\w*)+|[A-Za-z]\w+_\w+|[a-z]+[A-Z]\w+|\w+(?:-\w+){3,})"
-    r"(?![\w/(:-])"
+_PASSAGE_CHARS, _CANDIDATES = 600, 30
+_NAME = re.compile(  # in a program. A file's does not count, since the agent reads the file
+    r"(?<![\w./:@-])(?:[A-Za-z]\w+_\w+|[a-z]+[A-Z]\w+)(?![\w/:-]|\.\w)"
 )
 
 
@@ -228,37 +237,59 @@ def _by_name(
 def _by_match(
     reader: CachedIndex, request: str, session: str | None, now: datetime
 ) -> Record | None:
-    """Words that this session has used are about its own work, and point to no other."""
+    """The finding or the instruction that has most of the prompt's weight, if that is enough."""
     ranking = Relevance(reader, re.sub(r"\S*/\S*", "", request), None, now)
     holders = reader.holders([term for term in ranking.weights if term[-1] != "*"])
     among = reader.tables.user.passages + _SUPPOSED_PASSAGES
     weights = {term: rarity(found.total, among) for term, found in holders.items() if found.total}
     unknown = (len(holders) - len(weights)) * max(weights.values(), default=0)
-    least = max(LEAST_SHARED * rarity(1, among), MOST_OF_IT * (sum(weights.values()) + unknown))
+    whole = sum(weights.values()) + unknown
+    own = reader.tables.places_of(session)
+    for term in weights:
+        if any(posting.place in own for posting in holders[term].newest(MOST_PASSAGES)):
+            weights[term] *= USED_WORD
+    least = max(LEAST_SHARED * rarity(1, among), (MOST_OF_IT if own else MUCH_OF_IT) * whole)
     if sum(weights.values()) < least:
         return None
-    own = reader.tables.places_of(session)
-    for term in list(weights):
-        if any(posting.place in own for posting in holders[term].newest(MOST_PASSAGES)):
-            weights[term] *= USED
-    for _, record in ranking.ranked(_CANDIDATES)[: 2 * _CANDIDATES]:
-        shared = sum(weight for term, weight in weights.items() if term in record.terms)
-        if record.place not in own and shared >= least:
+    candidates = [
+        Scored(sum(weight for term, weight in weights.items() if term in record.terms), record)
+        for _, record in ranking.ranked(_CANDIDATES)[: 2 * _CANDIDATES]
+        if record.place not in own and not _is_mere_request(record)
+    ]
+    for shared, record in best_first(candidates):
+        if shared < least:
+            break
+        if shared >= MOST_OF_IT * whole or _is_in_report(reader.tables, record):
             return record
     return None
 
 
-USED = 0.5
+def _is_mere_request(record: Record) -> bool:
+    """That something like it was asked before tells the agent nothing."""
+    is_asked = record.role == "user" and record.conversation is not None
+    return is_asked and record.answers is None and not record.standing
+
+
+def _exchange_of(tables: UserTables, record: Record) -> list[Record]:
+    exchanges = exchanges_in(tables.of_thread(record.thread))
+    return next(each for each in exchanges if any(r.address == record.address for r in each))
+
+
+def _report_of(exchange: list[Record]) -> list[Record]:
+    """The reply that closed the turn."""
+    replies = [record for record in exchange if record.voice == "reply"]
+    return [record for record in replies if record.first_place == replies[-1].first_place]
+
+
+def _is_in_report(tables: UserTables, record: Record) -> bool:
+    return any(each.address == record.address for each in _report_of(_exchange_of(tables, record)))
 
 
 def _passages_for(tables: UserTables, found: Record) -> list[Record]:
-    """What was asked, the passage itself, and the report that closed the turn."""
-    exchanges = exchanges_in(tables.of_thread(found.thread))
-    exchange = next(each for each in exchanges if any(r.address == found.address for r in each))
-    replies = [record for record in exchange if record.voice == "reply"]
-    report = [record for record in replies if record.first_place == replies[-1].first_place]
-    asked = _clipped(exchange[0], _ASKED_CHARS)
-    return [asked, *(_clipped(record, _PASSAGE_CHARS) for record in (found, *report))]
+    """What was asked, the passage itself, and the report."""
+    exchange = _exchange_of(tables, found)
+    rest = [_clipped(record, _PASSAGE_CHARS) for record in (found, *_report_of(exchange))]
+    return [_clipped(exchange[0], _ASKED_CHARS), *rest]
 
 
 def _clipped(record: Record, chars: int) -> Record:

@@ -105,8 +105,9 @@ class _Served:
             return _INSTRUCTIONS
         now = read_time("time", None)
         if self._labels:
-            with self._here().reading() as tables:
-                known = laid_down(tables, now).text
+            here = self._here()
+            with here.reading() as tables:
+                known = laid_down(tables, now, here.branch).text
         else:
             known = replace(self._account, project="").prompt("", _OPENING_TOKENS, now)
         return f"{_INSTRUCTIONS}\n\n{known}".strip()

@@ -6,8 +6,6 @@ import json
 import os
 import re
 import shlex
-import shutil
-import subprocess
 import sys
 from argparse import Namespace
 from collections.abc import Mapping
@@ -17,8 +15,9 @@ from typing import Any, NamedTuple
 
 from memory_cli_commands import agrees, answer, opened
 from memory_cli_import import import_logs, sessions_in
-from memory_cli_store import is_url, own_command, store_name, store_option
+from memory_cli_store import is_url, own_command, store_option
 from memory_repository import OFF_SWITCH
+from memory_setup_server import add_server, remove_server, with_permissions, write_file
 
 __all__: list[str] = []  # the command is the interface
 
@@ -30,7 +29,6 @@ class _Agent(NamedTuple):
     settings: str
     logs: str  # the folder of its transcripts
     events: Mapping[str, int]  # each with its timeout, in the agent's own unit
-    scope: tuple[str, ...] = ("--scope", "user")  # of `mcp add`
     todo: str = "Hooks run in a folder once you have told the agent to trust it."
 
 
@@ -46,11 +44,10 @@ def _agent(name: str) -> _Agent:
     if name == "claude":
         return _Agent(home("CLAUDE_CONFIG_DIR", "~/.claude"), "settings.json", "projects", events)
     todo = "Codex runs no hook until you trust it: start codex, open /hooks, and trust each one."
-    return _Agent(home("CODEX_HOME", "~/.codex"), "hooks.json", "sessions", events, (), todo)
+    return _Agent(home("CODEX_HOME", "~/.codex"), "hooks.json", "sessions", events, todo)
 
 
 _IS_OURS = re.compile(r"""(?:fading-memory(?:\.exe)?|memory_cli(?:\.py)?)['"]? hook\b""").search
-_SERVER = "fading-memory"
 
 
 def _shell_line(command: list[str], agent: str) -> str:
@@ -126,47 +123,6 @@ def _with_ours(settings: dict[str, Any], agent: _Agent, command: str, file: Path
     return settings | {"hooks": hooks}
 
 
-def _write_settings(file: Path, settings: dict[str, Any]) -> None:
-    """All of it or nothing, and through any link to it."""
-    file = file.resolve()
-    file.parent.mkdir(parents=True, exist_ok=True)
-    new = file.with_name(f"{file.name}.fading-memory")
-    new.touch(0o600)
-    new.write_text(json.dumps(settings, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-    new.chmod(file.stat().st_mode if file.exists() else 0o600)
-    new.replace(file)
-
-
-def _succeeds(command: list[str]) -> bool:
-    if not (program := shutil.which(command[0])):
-        return False
-    done = subprocess.run([program, *command[1:]], input=b"", capture_output=True, check=False)
-    return done.returncode == 0
-
-
-def _remove_server(args: Namespace, agent: _Agent) -> str:
-    if _succeeds(command := [args.agent, "mcp", "remove", *agent.scope, _SERVER]):
-        return f"The MCP server {_SERVER} is no longer registered."
-    return f"If the MCP server was registered, remove it with: {shlex.join(command)}"
-
-
-def _add_server(args: Namespace, agent: _Agent) -> str:
-    """The agent's own command registers it, since each keeps its servers in another way."""
-    from memory_mcp import sdk_version
-
-    why = "To let the model search the memory itself"
-    if not sdk_version().startswith("2."):
-        return f"{why}, install the extra fading-memory[mcp], and run this again."
-    # An agent starts its servers with few of our variables, so the store is always named.
-    named = Namespace(**vars(args) | {"store": args.store or store_name(args)})
-    serve = own_command(named, "mcp", "--project", ".", *(["--embed"] if args.embed else []))
-    serve.insert(1 if args.agent == "gemini" else 0, "--")
-    _remove_server(args, agent)
-    if _succeeds(command := [args.agent, "mcp", "add", *agent.scope, _SERVER, *serve]):
-        return f"Registered the MCP server {_SERVER}."
-    return f"{why}, run: {shlex.join(command)}"
-
-
 def _offer_import(args: Namespace, agent: _Agent) -> None:
     if not (number := len(sessions_in(folder := agent.home / agent.logs))):
         return
@@ -186,22 +142,24 @@ def setup(args: Namespace) -> None:
         raise ValueError("the URL would be written to a settings file; put its password in .pgpass")
     command = _shell_line(own_command(args, "hook"), args.agent)
     after = _without_ours(before) if args.remove else _with_ours(before, agent, command, file)
+    if args.agent == "claude":
+        after = with_permissions(after, are_given=not args.remove)
     if not args.remove:  # a store that cannot be used is refused now, and not in every session
         with opened(args, creates=True):
             pass
     if is_changed := after != before:
-        _write_settings(file, after)
+        write_file(file, (json.dumps(after, indent=2, ensure_ascii=False) + "\n").encode())
     if args.remove:
         lines = [
             f"Removed our hooks from {file}." if is_changed else f"{file} has no hook of ours.",
-            _remove_server(args, agent),
+            remove_server(args.agent, agent.home),
             "What is stored stays, until you forget or erase it.",
         ]
     else:
         hooks = f"hooks for {', '.join(agent.events)}"
         lines = [
             f"Added {hooks} to {file}." if is_changed else f"{file} already has our {hooks}.",
-            _add_server(args, agent),
+            add_server(args, agent.home),
             agent.todo,
             f"To see what a repository holds, run: {shlex.join(own_command(args, 'status'))}",
             f"To switch them off in a repository, put a file named {OFF_SWITCH} there.",

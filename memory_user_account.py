@@ -16,9 +16,10 @@ from memory_user_forgetting import (
     erase_quotes,
     evict,
     forget_with_quotes,
-    gives_away,
     is_telling,
     rare_words,
+    without_forgotten,
+    without_private_echoes,
 )
 from memory_user_ingest import Messages, as_one, insert_messages, records_of, slot_of, standing_of
 from memory_user_progress import AddOptions, News, news_of, save_progress, time_of
@@ -130,7 +131,7 @@ class Account:
         if options.is_one:
             found = [as_one(turn.text, "person", turn.time, secrets)]
         else:
-            found = records_of(turn, secrets, self.project)
+            found = without_private_echoes(records_of(turn, secrets, self.project), secrets)
         for record in found:
             self.label(record, options.key)
             record.expires = options.expires
@@ -161,7 +162,10 @@ class Account:
             gone |= come_back(tables, [r for turn in history for r in messages.get(turn, ())], None)
         if options.source != "text" and self._just_forgotten:
             last = (r for turn in exchanges_of(news.turns)[-1] for r in messages.get(turn, ()))
-            gone.update(record for record in last if gives_away(record, self._just_forgotten))
+            for record in last:
+                record.rewrite(without_forgotten(record, self._just_forgotten))
+                if not record.text:
+                    gone.add(record)
         gone |= _not_held(tables, messages, news)
         for turn, found in messages.items():
             messages[turn] = [record for record in found if record not in gone]

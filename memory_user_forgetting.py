@@ -7,15 +7,16 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
+from memory_engine import sentences
 from memory_user_progress import Source
-from memory_user_records import PINNED, Address, Record, in_utc, read_time, tombstone_of
+from memory_user_records import PINNED, Address, Record, in_utc, read_time, terms_in, tombstone_of
 from memory_user_search import CachedIndex, revisions_of
 from memory_user_tables import UserTables
 
 __all__: list[str] = []  # for the library's own use
 
 ERASED = "[…]"
-_LEAST_QUOTE_CHARS = 12
+_LEAST_QUOTE_CHARS, _FEW_TERMS = 12, 4
 _IN_QUOTES = re.compile(r"""["“«「][^"“”«»「」\n]{8,}["”»」]""")
 
 # ---- Forgetting --------------------------------------------------------------------------------
@@ -105,6 +106,31 @@ def gives_away(record: Record, forgotten: Iterable[dict[str, float]]) -> bool:
         return sum(n for term, n in weights.items() if term in record.terms) / sum(weights.values())
 
     return any(2 * share(weights) >= 1 for weights in forgotten)
+
+
+def without_forgotten(record: Record, forgotten: Collection[dict[str, float]]) -> str:
+    """What may be stored of it. A long sentence that shares one word loses only that word."""
+    repeated = [weights for weights in forgotten if gives_away(record, [weights])]
+    if not repeated:
+        return record.text
+    shared = {term for weights in repeated for term in weights if term in record.terms}
+    if len(shared) > 1 or len(record.terms) <= _FEW_TERMS:
+        return ""
+    return re.sub(r"\w+", lambda w: ERASED if shared & set(terms_in(w[0])) else w[0], record.text)
+
+
+def without_private_echoes(records: list[Record], secrets: Iterable[str]) -> list[Record]:
+    """A reply may repeat a private text in its own words, where no mask would find it."""
+    if not any(record.voice == "reply" for record in records):
+        return records
+    texts = [secret[slice(*span)] for secret in secrets for span in sentences(secret)]
+    private = [
+        {term: float(len(term) ** 2) for term in terms_in(text) if not term.endswith("*")}
+        for text in texts
+        if " " in text
+    ]
+    private = [weights for weights in private if len(weights) > 1]
+    return [r for r in records if not gives_away(r, private)]
 
 
 # ---- The cap -----------------------------------------------------------------------------------

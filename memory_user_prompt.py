@@ -19,6 +19,7 @@ from memory_user_search import (
     Relevance,
     Scored,
     best_first,
+    retained,
     revisions_of,
     strength,
 )
@@ -27,9 +28,14 @@ from memory_user_vectors import Vector
 
 __all__: list[str] = []  # for the library's own use
 
-STRENGTH_WEIGHT = 0.15  # against the best match. A weaker match counts for no more than a strength
+# Each of these four is a share of a match that has all of the request's words.
+STRENGTH_WEIGHT = 0.2  # what a statement is worth unasked
+TASTE_WEIGHT = 0.6  # and a taste, to a request for advice
+FADED_MATCH = 0.3  # what is left of a match that has faded
+WEAK_REPLY = 0.15  # a reply that matches less is left out
 RULE_SHARES = ((0.85, 0.3), (0.65, 0.15))  # rules of at least this strength may fill this much
 MOST_RULES, MOST_REVISED = 20, 10
+SENTENCE_TOKENS = 40  # a longer statement's strength is spread over the room that it takes
 LEAST_TOKENS = 4  # that a statement takes, so a budget bounds how many are read
 PATIENCE = 20  # so many records in a row that do not fit end a part of the prompt
 
@@ -258,23 +264,33 @@ def _is_work(record: Record) -> bool:
     return bool(record.project and record.conversation)
 
 
+def _matches(relevance: Relevance, now: datetime) -> dict[Address, Scored]:
+    """Where even the ten best bear little on the request, all count for less."""
+    ranked = relevance.ranked()
+    if not ranked:
+        return {}
+    best = max(1, ranked[0].score)
+    coverage = max(relevance.bearing(record) for _, record in ranked[:10])
+    values = {}
+    for score, record in ranked:
+        if record.voice != "reply" or score >= WEAK_REPLY * best:
+            left = FADED_MATCH + (1 - FADED_MATCH) * retained(record, now)
+            values[record.address] = Scored(score / best * math.sqrt(coverage) * left, record)
+    return values
+
+
 def _by_value(
     reader: CachedIndex, request: str, vector: Vector | None, now: datetime, most: int
 ) -> list[Record]:
-    matches = Relevance(reader, request, vector, now).ranked()
-    best = max(1, matches[0].score) if matches else 1
-    values = {
-        record.address: Scored(score / best, record)
-        for score, record in matches
-        if record.voice != "reply" or score >= STRENGTH_WEIGHT * best
-    }
+    values = _matches(Relevance(reader, request, vector, now), now)
     recent = reader.tables.said_between(-math.inf, math.inf, most)
     said = {record.address: record for record in (*reader.tables.newest_lasting(most), *recent)}
     seeks_advice = _SEEKS_ADVICE(request)
     for address, record in said.items():
         own = STRENGTH_WEIGHT * strength(record, now) / (2 if _is_work(record) else 1)
         if record.kind == "taste" and seeks_advice:
-            own = 1
+            own = TASTE_WEIGHT
+        own /= max(1, record.tokens / SENTENCE_TOKENS)
         values[address] = Scored(own + (values[address].score if address in values else 0), record)
     copies, spread = Counter[str](), []
     for score, record in sorted(values.values(), key=lambda hit: hit.record.order, reverse=True):

@@ -101,6 +101,14 @@ def prepare_tables(db: Database) -> None:
     with db.transaction(write=False):
         if _version(db) == len(_MIGRATIONS):
             return
+    try:
+        _migrate(db)
+    except StoreError as error:
+        step = "its users' tables must be made or upgraded first, by a process that may write"
+        raise StoreError(f"{error}; {step}") from error
+
+
+def _migrate(db: Database) -> None:
     with db.transaction(write=True):
         db.lock_setup()
         for statements in _MIGRATIONS[_version(db) :]:  # another worker may have been first

@@ -16,7 +16,7 @@ from functools import cached_property
 from operator import attrgetter
 from typing import NamedTuple
 
-from memory_engine import is_correction, reinforced, retention, tells_of_change
+from memory_engine import is_correction, retention, tells_of_change
 from memory_ranking import asks_about_reply, sentence_score
 from memory_search import bm25, rarity
 from memory_user_dates import period_in
@@ -29,6 +29,7 @@ __all__: list[str] = []  # for the library's own use
 
 # These were set on the benchmarks of docs/results.md.
 BESIDE = 0.3  # of the score of each passage beside a record's own
+STATEMENT_PRIOR = 1.5  # unless it is a project's
 REPLY_PRIOR = 0.35  # unless it is a project's, or the request asks about a reply
 LEAST_COSINE = 0.5  # of a match
 REQUEST_DAYS, STATEMENT_DAYS = 30, 365  # the stability of a one-off request, and of all else
@@ -97,13 +98,10 @@ class CachedIndex:
 
 
 def retained(record: Record, now: datetime) -> float:
-    """The forgetting curve, in calendar days. Each time that it is said again slows it."""
+    """The forgetting curve, in calendar days."""
     days = max(0, now.toordinal() - datetime.fromisoformat(record.time).toordinal())
     is_one_off = record.kind in ("request", "question") and not record.standing
-    stability: float = REQUEST_DAYS if is_one_off else STATEMENT_DAYS
-    for times in range(min(record.repeats, FEW)):
-        stability = reinforced(stability, times)
-    return retention(days, stability)
+    return retention(days, REQUEST_DAYS if is_one_off else STATEMENT_DAYS)
 
 
 def strength(record: Record, now: datetime) -> float:
@@ -244,7 +242,6 @@ class Relevance:
         return 1 / (1 + (last - first).days / 7) if is_within else 0.0
 
     def _prior(self, record: Record) -> float:
-        """That of the user's own words is 1 plus admission's score."""
         if record.voice == "reply":
             return self._reply_prior
         if not record.is_statement:
@@ -253,7 +250,12 @@ class Relevance:
         is_filler = record.kind == "question" or len(record.terms) < 2
         if is_filler and not has_words and record.answers is None:
             return REPLY_PRIOR
-        return 1 if self._is_work else 1 + record.worth
+        return 1 if self._is_work else STATEMENT_PRIOR
+
+    def bearing(self, record: Record) -> float:
+        """From 0 to 1: how much of the request it has, in its words, its meaning or its date."""
+        cosine = self._cosines.get(record.text_id or 0, 0)
+        return max(self.coverage(record), cosine, self._timeliness(record))
 
     # A search gives only what itself has the query's words, or its meaning.
 

@@ -472,6 +472,13 @@ class UserTables:
         self.index = StoredIndex(self.db, self.user.owner)
 
     def erase(self) -> None:
+        """Version 2 left no marks of a session's messages, so such a session is marked whole."""
+        for key, state in self._run(
+            "SELECT session, state FROM fading_user_sessions WHERE owner = ?"
+        ):
+            session = _session_from(unescape(state))
+            if session.offset < session.stored_to[0]:
+                self.save_seen({key: "erased"})
         for table in OWNED_TABLES:
             self._run(f"DELETE FROM {table} WHERE owner = ?")
         self.db.run(

@@ -110,6 +110,20 @@ class TestHook(HookCase):
         for prompt in ("yes", "ok, go on", "Add a licence file.", "Is the moon full today?", ""):
             self.assertEqual(self.ask(prompt), "", prompt)
 
+    def test_that_something_was_asked_before_is_not_told(self):
+        asked = "Bump the version, update the changelog and publish the harbour package."
+        self.work([("user", asked), ("assistant", "Done.")])
+        self.assertEqual(self.ask(asked), "")
+
+    def test_a_report_that_matches_in_part_is_told_only_at_a_first_prompt(self):
+        report = "The harbour package is published: changelog, tag and registry are up to date."
+        self.work([("user", "Ship it."), ("assistant", report)])
+        asked = "Publish the harbour package with its changelog and tag. Friday's storm drill "
+        asked += "ends at noon, we hope."
+        self.assertIn(report, self.ask(asked))
+        self.work([("user", "Look at the moon chart."), ("assistant", "It is drawn.")], "busy")
+        self.assertEqual(self.ask(asked, "busy"), "")
+
     def test_a_start_has_pins_lasting_rules_and_how_sessions_ended(self):
         self.ok("remember", "I read diffs.", "--pin")
         orders = ("user", "Don't commit yet. From now on, never touch the harbour API.")
@@ -159,6 +173,17 @@ class TestHook(HookCase):
         self.ok("import", path)
         self.assertEqual(self.texts(), ["Now the moon chart.", "I keep bees."])
 
+    def test_a_session_that_version_2_had_read_is_not_stored_again_after_an_erase(self):
+        size = self.work().stat().st_size
+        with closing(sqlite3.connect(self.store)) as db, db:
+            db.execute("DELETE FROM fading_user_seen")
+            state = json.dumps(["old", size, 0, []])
+            db.execute("UPDATE fading_user_sessions SET state = ?", [state])
+        self.ok("erase", "--yes")
+        self.hook("Stop", "old")
+        self.work([*SESSION, ("user", "Now the moon chart.")])
+        self.assertEqual(self.texts(), ["Now the moon chart."])
+
     def test_the_off_switch(self):
         self.work()
         (self.repository / ".fading-memory-off").touch()
@@ -169,6 +194,17 @@ class TestHook(HookCase):
         path = self.work([("user", "Keep this to yourself."), ("user", "Back to work.")], "private")
         self.ok("import", path)
         self.assertEqual(sorted(self.texts())[0::4], ["Back to work."])
+
+    def test_a_turn_after_the_switch_is_gone_is_stored_though_another_session_caught_up(self):
+        self.work(SESSION[:1], "other")
+        (switch := self.repository / ".fading-memory-off").touch()
+        self.write([("user", "A private word.")])
+        self.ask("A private word.", "old")
+        switch.unlink()
+        self.hook("SessionStart", source="startup")
+        self.ask("Now the moon chart.", "old")
+        self.work([("user", "A private word."), ("user", "Now the moon chart.")])
+        self.assertEqual(self.texts(), [SESSION[0][1], "Now the moon chart."])
 
     def test_the_off_switch_reaches_the_repositories_below_it(self):
         (self.folder / ".fading-memory-off").touch()
@@ -293,6 +329,28 @@ class TestSetup(HookCase):
             self.assertIn("say done", file.read_text(encoding="utf-8"))
             self.ok("setup", agent, "--remove")
             self.assertEqual(json.loads(file.read_bytes()), theirs)
+
+    def test_only_the_tools_that_read_are_allowed_unasked(self):
+        theirs = {"permissions": {"allow": ["Bash(ls)"], "deny": []}}
+        self.file.write_text(json.dumps(theirs), encoding="utf-8")
+        self.ok("setup", "claude")
+        allowed = json.loads(self.file.read_bytes())["permissions"]["allow"]
+        names = [name.removeprefix("mcp__fading-memory__") for name in allowed]
+        self.assertEqual(names, ["Bash(ls)", "search_memory", "recent_sessions"])
+        self.ok("setup", "claude", "--remove")
+        self.assertEqual(json.loads(self.file.read_bytes()), theirs)
+
+    @mock.patch("memory_mcp.sdk_version", lambda: "2.0")
+    def test_codex_waits_for_the_server_unless_the_user_has_chosen(self):
+        config = self.folder / "config.toml"
+        for theirs, lines in (("[tui]\r\n", 2), ("mcp_optional_startup_grace_ms = 5\n", 1)):
+            config.write_bytes(theirs.encode())
+            self.ok("setup", "codex")
+            self.ok("setup", "codex")
+            self.assertEqual(len(config.read_bytes().splitlines()), lines)
+            self.assertTrue(config.read_bytes().startswith(b"mcp_optional_startup_grace_ms"))
+            self.ok("setup", "codex", "--remove")
+            self.assertEqual(config.read_bytes(), theirs.encode())
 
     def test_a_file_that_it_cannot_read_stays(self):
         for text in ('{"model": ', "[]", '{"hooks": []}', '{"hooks": {"Stop": 1}}', "// a\n{}"):

@@ -343,6 +343,18 @@ class TestPrompt(unittest.TestCase):
             self.assertEqual([rule for rule in RULES["English"] if rule not in prompt], [])
 
 
+class TestWhatGoesFirst(unittest.TestCase):
+    def test_a_faded_request_that_shares_a_word_gives_way_to_a_statement(self):
+        memory = UserMemory("ana")
+        for n in range(30):
+            asked = [user(f"whats the best way to clean pan {n}"), assistant("Soak it.")]
+            memory.add(asked, time=f"2026-01-{n + 1:02}")
+        said = "Hello. Since my eyesight failed last winter I sold the car and travel by train."
+        memory.add(said, time="2026-07-01")
+        prompt = memory.prompt("a way to reach York on Saturday morning", 150, time="2026-09-01")
+        self.assertIn("by train", prompt)
+
+
 class TestCap(unittest.TestCase):
     def test_it_holds_and_a_rule_does_not_outlast_its_withdrawal(self):
         memory = UserMemory("ana", max_tokens=120)

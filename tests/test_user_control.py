@@ -236,6 +236,21 @@ class TestForgetting(unittest.TestCase):
         self.assertEqual(texts(memory.all()), [message["content"] for message in history])
 
 
+class TestEchoes(unittest.TestCase):
+    def test_a_sentence_that_shares_one_word_with_a_forgotten_one_keeps_the_rest(self):
+        memory = UserMemory("ana")
+        memory.forget(memory.add("I live in Lisbon.")[0].mem_id)
+        memory.add(talk("Forget Lisbon. My sister works in Lisbon and is allergic to nuts.", "OK."))
+        expected = ["My sister works in […] and is allergic to nuts.", "OK."]
+        self.assertEqual(texts(memory.all()), expected)
+
+    def test_a_reply_that_repeats_a_private_text_in_other_words_is_not_stored(self):
+        memory = UserMemory("ana")
+        asked = "<private>I have cancer of the liver.</private> Plan a quiet week."
+        memory.add(talk(asked, "I am sorry about your liver cancer.\n\nStart with a walk."))
+        self.assertEqual(texts(memory.all()), ["Plan a quiet week.", "Start with a walk."])
+
+
 class TestExport(unittest.TestCase):
     def setUp(self):
         self.memory = filled()
