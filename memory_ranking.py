@@ -23,7 +23,7 @@ __all__: list[str] = []  # for the library's own use
 Speaker = Literal["person", "reply", "output"]
 
 # Set on LoCoMo and on 60 questions of LongMemEval.
-_SENTENCE_TERMS = 10  # a sentence's usual length
+SENTENCE_TERMS = 10  # a sentence's usual length
 _LENT = {1: 0.7, 2: 0.4, 3: 0.2, 4: 0.2, -1: 0.4, -2: 0.3, -3: 0.2, -4: 0.2}  # by distance
 _SENTENCE_WEIGHT = 0.4
 _PRIORS: dict[Speaker, float] = {"person": 1.0, "reply": 0.5, "output": 0.5}
@@ -40,8 +40,10 @@ asks_about_reply = re.compile(
 ).search
 
 
-def sentence_score(weights: Mapping[str, float], terms: Counter[str]) -> float:
-    length = terms.total() / _SENTENCE_TERMS
+def sentence_score(
+    weights: Mapping[str, float], terms: Counter[str], usual: int = SENTENCE_TERMS
+) -> float:
+    length = terms.total() / usual
     return sum(weights[term] * bm25(n, length) for term, n in terms.items() if term in weights)
 
 

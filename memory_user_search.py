@@ -10,14 +10,14 @@ from __future__ import annotations
 import heapq
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime, time, timedelta
 from functools import cached_property
 from operator import attrgetter
 from typing import NamedTuple
 
 from memory_engine import is_correction, retention, tells_of_change
-from memory_ranking import asks_about_reply, sentence_score
+from memory_ranking import SENTENCE_TERMS, asks_about_reply, sentence_score
 from memory_search import bm25, rarity
 from memory_user_dates import period_in
 from memory_user_index import Posting, PostingList
@@ -29,6 +29,9 @@ __all__: list[str] = []  # for the library's own use
 
 # These were set on the benchmarks of docs/results.md.
 BESIDE = 0.3  # of the score of each passage beside a record's own
+WORK_SESSION = 2  # the weight of a project's session, against a passage's
+WORK_TERMS = 30  # the usual length of a project's record
+CROWDING = 0.8  # for each better record of the same message in a project
 STATEMENT_PRIOR = 1.5  # unless it is a project's
 REPLY_PRIOR = 0.35  # unless it is a project's, or the request asks about a reply
 LEAST_COSINE = 0.5  # of a match
@@ -158,12 +161,12 @@ class Relevance:
         """Best first, with what only stands near a match. So many passages are read."""
         own, sessions, places = self._passage_scores(reach)
         found = (*self._by_meaning_or_date(), *self._reader.records(places))
-        lexical = {}
+        lexical, usual = {}, WORK_TERMS if self._is_work else SENTENCE_TERMS
         for record in {record.address: record for record in found}.values():
             if record.holds(self._now):
                 around = _around(own, record.place, record.session) + sessions[record.session]
                 asked = own.get(self._question_of(record), 0)
-                lexical[record] = sentence_score(self.weights, record.terms) + around + asked
+                lexical[record] = sentence_score(self.weights, record.terms, usual) + around + asked
         top = max(lexical.values(), default=0) or 1
         near = defaultdict[int, float](float)  # for each session, its nearest meaning
         for record in lexical:
@@ -174,7 +177,7 @@ class Relevance:
             total = self._prior(record) * (score / top + meaning + self._timeliness(record))
             if total:
                 scored.append(Scored(total, record))
-        return best_first(scored)
+        return _spread(scored) if self._is_work else best_first(scored)
 
     def _passage_scores(self, reach: int) -> tuple[dict[int, float], dict[int, float], list[int]]:
         """Those of the passages and of the sessions, and the places that are worth reading."""
@@ -187,9 +190,9 @@ class Relevance:
             for posting in self._reader.newest(self._holders[term], MOST_HOLDERS + reach):
                 place, times, length, offset = about[posting.place] = posting
                 own[place] += weight * bm25(times, abs(length) / mean_length)
-                counts[place - offset] += 1
-            for session, count in counts.items():
-                sessions[session] += weight * bm25(count, 1)
+                counts[place - offset] += times if self._is_work else 1
+            for session, score in self._session_scores(counts, weight):
+                sessions[session] += score
 
         def promise(place: int) -> tuple[float, int]:
             session = place - about[place].offset
@@ -205,6 +208,21 @@ class Relevance:
             last = max(place for place, found in about.items() if place - found.offset == session)
             best += (place for place in range(session, last + FEW) if place not in spare)
         return own, sessions, best + answers
+
+    def _session_scores(self, counts: Counter[int], weight: float) -> Iterator[tuple[int, float]]:
+        """For one term. Chats are alike in length, but a long working session has every word."""
+        lengths = self._session_lengths
+        if lengths:
+            weight = WORK_SESSION * rarity(len(counts), len(lengths.keys() | counts.keys()))
+        for session, count in counts.items():
+            yield session, weight * bm25(count, lengths.get(session, 1))
+
+    @cached_property
+    def _session_lengths(self) -> dict[int, float]:
+        """Those of this project, each against their mean."""
+        sizes = self._tables.session_sizes() if self._is_work else {}
+        mean = max(1, sum(sizes.values())) / max(1, len(sizes))
+        return {session: size / mean for session, size in sizes.items()}
 
     def _question_of(self, record: Record) -> int:
         """The place that lends it its score: that of the question which it answers."""
@@ -297,6 +315,15 @@ class Relevance:
         is_known = any(h.total for h in self._reader.holders([word, start_of(word)]).values())
         may_be_stop = is_foreign and (len(word) < RARE or not is_known)
         return LIGHT_WORD if may_be_stop or word in _LIGHT else 1.0
+
+
+def _spread(scored: list[Scored]) -> list[Scored]:
+    """Best first, but so that one long report does not take every place."""
+    taken, spread = Counter[int](), []
+    for score, record in best_first(scored):
+        spread.append(Scored(score * CROWDING ** taken[record.first_place], record))
+        taken[record.first_place] += 1
+    return best_first(spread)
 
 
 def _around(scores: dict[int, float], place: int, session: int) -> float:

@@ -171,6 +171,14 @@ class UserTables:
             return set()
         return {session for (session,) in self._run(f"{query} AND project <> ?", self.project)}
 
+    def session_sizes(self) -> dict[int, int]:
+        """The tokens of each of this project's sessions."""
+        query = (
+            f"SELECT session, SUM(tokens) FROM {RECORDS} WHERE owner = ? AND project IS NOT NULL"
+        )
+        rows = self._run(f"{query} AND project = ? GROUP BY session", self.project or "")
+        return {session: int(tokens) for session, tokens in rows}
+
     def has_own_records(self) -> bool:
         """Whether any has this project's label."""
         query = f"SELECT 1 FROM {RECORDS} WHERE owner = ? AND project IS NOT NULL AND project = ?"
