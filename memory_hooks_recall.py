@@ -9,7 +9,7 @@ from datetime import datetime
 from operator import attrgetter
 from typing import NamedTuple
 
-from memory_engine import estimate_tokens
+from memory_engine import estimate_tokens, has_question
 from memory_search import rarity
 from memory_text import clip, opens_as_rule, start_after
 from memory_user_prompt import PromptDraft, joined, labeller, rules_of
@@ -102,6 +102,7 @@ def laid_down(tables: UserTables, now: datetime, branch: str | None) -> Told:
     """The pins, and the rules with what may have revised them."""
     pins, reader = pinned(tables, now), CachedIndex(tables)
     rules = [rule for rule in rules_of(tables, len(pins.records)) if _is_rule(reader, rule)]
+    rules = [_as_answer(reader, rule) for rule in rules]
     heading = "Their rules:" if pins.records else _LAID_DOWN
     draft = PromptDraft(reader, RULE_TOKENS, estimate_tokens, now, heading, branch, is_framed=False)
     draft.fill(rules, RULE_TOKENS, revisions_of(reader, rules))
@@ -118,6 +119,15 @@ def _is_rule(reader: CachedIndex, record: Record) -> bool:
     passage = reader.records([record.first_place])
     is_short = sum(len(each.text) for each in passage) <= 2 * SHORT_MESSAGE
     return opens_as_rule(record.text) and is_short
+
+
+def _as_answer(reader: CachedIndex, rule: Record) -> Record:
+    """After "Which way shall I do it?", an "always" may be about that alone. So it is shown."""
+    if rule.opens_message and rule.place > rule.session:
+        for before in reader.records([rule.place - 1])[-1:]:
+            if before.voice == "reply" and has_question(before.text):
+                return replace(rule, answers=before.place)
+    return rule
 
 
 def sessions(tables: UserTables) -> Iterator[list[Record]]:

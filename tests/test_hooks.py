@@ -135,6 +135,12 @@ class TestHook(HookCase):
         self.assertRegex(hint, r"search_memory, or: .* search WORDS --project \.")
         self.assertEqual(self.hook("SessionStart", "old", source="resume"), "")
 
+    def test_a_rule_that_answers_a_question_comes_with_it(self):
+        asking = ("assistant", "The plan is saved. Shall I run it here, or in a subagent?")
+        self.work([SESSION[0], asking, ("user", "always a subagent")])
+        rules = self.hook("SessionStart", source="startup").split("\n\n")[0]
+        self.assertIn("here, or in a subagent?\nuser: always a subagent", rules)
+
     def test_repositories_stay_apart_and_worktrees_do_not(self):
         (own := self.repository / ".git/worktrees/fix").mkdir(parents=True)
         (own / "commondir").write_text("../..\n")
