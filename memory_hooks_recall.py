@@ -102,7 +102,7 @@ def laid_down(tables: UserTables, now: datetime, branch: str | None) -> Told:
     """The pins, and the rules with what may have revised them."""
     pins, reader = pinned(tables, now), CachedIndex(tables)
     rules = [rule for rule in rules_of(tables, len(pins.records)) if _is_rule(reader, rule)]
-    rules = [_as_answer(reader, rule) for rule in rules]
+    rules = [_as_answer(tables, rule) for rule in rules]
     heading = "Their rules:" if pins.records else _LAID_DOWN
     draft = PromptDraft(reader, RULE_TOKENS, estimate_tokens, now, heading, branch, is_framed=False)
     draft.fill(rules, RULE_TOKENS, revisions_of(reader, rules))
@@ -121,12 +121,12 @@ def _is_rule(reader: CachedIndex, record: Record) -> bool:
     return opens_as_rule(record.text) and is_short
 
 
-def _as_answer(reader: CachedIndex, rule: Record) -> Record:
+def _as_answer(tables: UserTables, rule: Record) -> Record:
     """After "Which way shall I do it?", an "always" may be about that alone. So it is shown."""
-    if rule.opens_message and rule.place > rule.session:
-        for before in reader.records([rule.place - 1])[-1:]:
-            if before.voice == "reply" and has_question(before.text):
-                return replace(rule, answers=before.place)
+    if rule.opens_message and rule.conversation is not None:
+        earlier = [each for each in tables.of_thread(rule.thread) if each.place < rule.place]
+        if earlier and earlier[-1].voice == "reply" and has_question(earlier[-1].text):
+            return replace(rule, answers=earlier[-1].place)
     return rule
 
 

@@ -9,7 +9,6 @@ from itertools import pairwise
 from operator import attrgetter
 
 from memory_engine import (
-    MemoryAdmissionScorer,
     TypePriorExtractor,
     has_question,
     is_question,
@@ -119,13 +118,12 @@ def as_one(text: str, voice: Voice, time: str, secrets: Collection[str] = ()) ->
         raise ValueError("the text is all private, so there is nothing to store")
     _weigh(record)
     record.kind = "taste" if record.kind == "taste" else "fact"
-    record.worth = max(record.worth, _SCORER.threshold * 2)
     return record
 
 
 # ---- Weighing: guesses, which only change the order ---------------------------------------------
 
-_SCORER, _TYPE_PRIOR = MemoryAdmissionScorer(), TypePriorExtractor()
+_TYPE_PRIOR = TypePriorExtractor()
 _PERSONAL_PRIOR = 0.9  # admission's type prior of a rule, a preference or a fact about the speaker
 _CHANGE_CHARS = 80  # a short statement of a change may revise anything
 
@@ -153,23 +151,19 @@ def standing_of(record: Record) -> float:
 
 def _weigh(record: Record) -> None:
     if record.is_statement:
-        record.worth = round(_SCORER.score(record.text), 3)
         record.standing = standing_of(record)
-        record.kind = _kind_of(record.text.replace("’", "'"), record.worth)
+        record.kind = _kind_of(record.text.replace("’", "'"))
 
 
-def _kind_of(text: str, worth: float) -> RecordKind:
-    """Admission says what is lasting."""
+def _kind_of(text: str) -> RecordKind:
     if is_question(text):
         return "question"
     if _IS_TASTE(text.lower()):
         return "taste"
     if tells_of_change(text, plainly=True) and len(text) < _CHANGE_CHARS:
         return "fact"
-    if worth < _SCORER.threshold:
-        return ""
     is_personal = _SPEAKS_OF_SELF(text) or _TYPE_PRIOR.score(text) >= _PERSONAL_PRIOR
-    return "fact" if is_personal or worth > 2 * _SCORER.threshold or not text.isascii() else ""
+    return "fact" if is_personal or not text.isascii() else ""
 
 
 def _is_for_the_moment(request: Record) -> bool:
@@ -267,7 +261,6 @@ def _repeat(tables: UserTables, record: Record, twin: Record) -> None:
     record.slot = record.slot or twin.slot or twin.own_slot
     record.key = record.key or twin.key
     record.standing = twin.standing = max(record.standing, twin.standing)
-    record.worth = max(record.worth, twin.worth)
     record.kind = twin.kind if twin.is_lasting else record.kind
 
 

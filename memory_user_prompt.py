@@ -99,7 +99,7 @@ def lines_of(records: Collection[Record], label: Labeller) -> Iterator[str]:
 
 def _needs_gap(before: Record, record: Record) -> bool:
     """Whether two lines would wrongly read as one dialogue, or as a question and its answer."""
-    is_next = record.place - before.place in (0, 1)
+    is_next = record.place - before.place in (0, 1) or record.answers == before.place
     if before.role == "assistant" and record.is_bare and has_question(before.text):
         return record.answers != before.place
     return bool(record.project) and not is_next

@@ -62,7 +62,7 @@ class Record:
     name: str  # its sender's, if the message had one
     time: str  # ISO 8601, in the zone that it was given in
     kind: RecordKind = ""
-    worth: float = 0.0  # admission's score
+    worth: float = 0.0  # unused. Version 2 stored admission's score
     standing: float = 0.0  # how surely it is a rule, or `PINNED`
     expires: str | None = None
     place: int = 0  # the number of its passage: a message, or a stretch of a long one

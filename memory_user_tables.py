@@ -292,7 +292,7 @@ class UserTables:
     def weakest(self, most: int, now: str) -> list[Record]:
         """What a cap takes first: what no longer holds, then by admission, then the oldest."""
         holds = "layer = 'top' AND (expires IS NULL OR expires > ?)"
-        order = f"{holds}, standing, {LASTING}, worth * (1 + repeats), at, place, part"
+        order = f"{holds}, standing, {LASTING}, repeats, at, place, part"
         return self._select(f"TRUE ORDER BY {order} LIMIT ?", now, most)
 
     def tokens_in_view(self) -> int:

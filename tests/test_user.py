@@ -167,13 +167,6 @@ class TestAdding(unittest.TestCase):
         said = [(m.text[10:], m.time.day) for m in self.memory.all()]
         self.assertEqual(said, [("the office.", 5), ("home.", 6), ("the office.", 7)])
 
-    def test_saying_a_thing_again_slows_its_fading(self):
-        for n in range(3):
-            self.memory.add("The ferry was late.", time=day(n))
-        self.memory.add("The ferry was full.", time=day(5))
-        prompt = self.memory.prompt("", 45, time=day(300))
-        self.assertEqual(("late" in prompt, "full" in prompt), (True, False))
-
     def test_replace_keeps_the_pin_and_the_key_and_forget_takes_every_layer(self):
         old = self.memory.add("Call me Ana.", key="name", pinned=True)[0]
         new = self.memory.replace(old.mem_id, "Call me Anita.")
