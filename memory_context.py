@@ -43,7 +43,7 @@ from memory_messages import (
     system_text,
     tools_text,
 )
-from memory_messages_formats import read, snapshot, with_own_reasoning, without_thinking, write
+from memory_messages_formats import read, snapshot, without_thinking, write
 from memory_messages_groups import Group, Meter, regroup
 from memory_messages_models import ModelTraits, traits_for
 
@@ -262,34 +262,19 @@ class MemoryContext:
         with self._lock:
             return self._last.explain() if self._last else []
 
-    def apply(self, messages: list[Any], *, count_tokens: object = None) -> None:
-        """Fit LangChain messages in place: `ContextEditingMiddleware(edits=[context])`.
-
-        LangChain's counter takes whole messages, so this context's own is used instead.
-        """
-        messages[:] = self.fit(messages)
-
-    def input_filter(self, data: Any) -> Any:
-        """Fit an OpenAI Agents call: `RunConfig(call_model_input_filter=context.input_filter)`."""
-        given = data.model_data
-        if not given.input:  # the server holds it all
-            return given
-        sent = self.fit(given.input, system=given.instructions)
-        return replace(given, input=with_own_reasoning(sent, given.input))
-
     def _plan(self, budget: int, apart_tokens: int, can_recall: bool) -> Plan:
         if (settings := self._settings(can_recall)) != self._planner.settings:
             self._planner = Planner(settings, self._summarizer)
         beside = f"system and tools take {apart_tokens} of the {budget} tokens of max_tokens"
         if apart_tokens >= budget:
-            raise ValueError(beside)
+            raise NoRoom(beside)
         try:
             self._planner.update(self._groups)
             return self._planner.plan(budget - apart_tokens)
         except BaseException as error:
             self._reset()  # the cache may be half updated
             if isinstance(error, NoRoom) and apart_tokens:
-                raise ValueError(f"{error}, since {beside}") from None
+                raise NoRoom(f"{error}, since {beside}") from None
             raise
 
     def _record(self, plan: Plan, apart: tuple[str, str], apart_tokens: int, room: int) -> None:

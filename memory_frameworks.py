@@ -1,4 +1,4 @@
-"""One line for each agent framework.
+"""One line for each agent framework, and for a LiteLLM gateway.
 
     create_agent(model, tools, middleware=[for_langchain(8000)])
     Runner.run(agent, task, run_config=for_openai_agents(agent, 8000))
@@ -10,17 +10,17 @@ the recall tool. The stored history stays whole. Further arguments are those of 
 With `memory=`, a `UserMemory` or a function from the run's context to one, it also remembers the
 user. What each returns has the `stats` and `explain()` of its newest model call. A framework is
 imported only when its function is called.
+
+`for_litellm(8000)` is a gateway's callback. It only fits, since the client runs the tools.
 """
 
 from __future__ import annotations
 
 import asyncio
 import json
-import logging
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from copy import copy, deepcopy
 from dataclasses import dataclass, replace
@@ -30,32 +30,19 @@ from typing import Annotated, Any, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
 from memory_context import MemoryContext
-from memory_messages_formats import with_own_reasoning, without_thinking
-from memory_messages_models import traits_of
-from memory_user import UserMemory, account_of
-from memory_user_progress import AddOptions
-from memory_user_records import QUERY_LIMIT, read_time
-from memory_user_tools import TOOLS
+from memory_frameworks_gateway import Gateway
+from memory_messages_formats import with_own_reasoning
+from memory_user_runs import Exchange, MemorySource, Remembering
 from memory_user_turns import (
     FORGET_TOOL,
-    Turn,
-    forget_call,
-    read_all,
-    secrets_of,
-    turns_of,
-    within_limit,
 )
 
-__all__ = ["for_langchain", "for_openai_agents", "for_pydantic_ai", "for_strands"]
+__all__ = ["for_langchain", "for_litellm", "for_openai_agents", "for_pydantic_ai", "for_strands"]
 
-MemorySource = UserMemory | Callable[[Any], UserMemory] | None
 T = TypeVar("T")
 
 _MOST_CONVERSATIONS = 32
-_PROMPT_SHARE, _MOST_PROMPT_TOKENS = 1 / 8, 2000  # of the budget
 _MOST_RUNS = 5000  # that may be under way at once
-_EDGE_MESSAGES = 20  # a conversation's first and newest request are looked for among so many
-_ADAPTER_LOG = logging.getLogger("memory_frameworks")
 
 # ---- What every adapter does -------------------------------------------------------------------
 
@@ -109,7 +96,7 @@ def _name_of(model: Any) -> str | None:
 class _Visible:
     """What an adapter shows of its newest model call, in whichever conversation that was."""
 
-    _contexts: _Contexts
+    _contexts: _Contexts | Gateway
 
     @property
     def stats(self) -> dict[str, Any]:
@@ -117,129 +104,6 @@ class _Visible:
 
     def explain(self) -> list[dict[str, Any]]:
         return self._contexts.newest.explain()
-
-
-@dataclass
-class Exchange:
-    """What one run was given and what it gave, as the framework tells them."""
-
-    given: Sequence[Any] | None = None  # the user's messages among its input, if that is known
-    asked: Sequence[Any] = ()  # what stood in their place, after other code had changed or added
-    reply: Sequence[Any] = ()  # its final output, as a message
-    history: Sequence[Any] = ()  # it shows which conversation this is, and what the model did
-    thread: str | None = None  # the framework's id for the conversation
-    has_forgotten: bool = False
-
-
-@contextmanager
-def _carrying_on(what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception:
-        _ADAPTER_LOG.warning("the memory could not %s, and the run goes on", what, exc_info=True)
-
-
-class Remembering:
-    """`run` is always the application's own object, so the user's id never comes from the model."""
-
-    def __init__(self, memory: MemorySource, max_tokens: int, options: dict[str, Any]) -> None:
-        if not (memory is None or isinstance(memory, UserMemory) or callable(memory)):
-            kind = type(memory).__name__
-            raise TypeError(f"memory must be a UserMemory or a function that gives one, not {kind}")
-        self._source = memory
-        self._tokens = min(_MOST_PROMPT_TOKENS, int(_PROMPT_SHARE * max_tokens))
-        self._options = options
-        self.tools = TOOLS if memory is not None else {}
-
-    def _memory(self, run: Any) -> UserMemory:
-        memory = self._source(run) if callable(self._source) else self._source
-        if not isinstance(memory, UserMemory):
-            raise TypeError(f"memory must give a UserMemory, not {type(memory).__name__}")
-        return memory
-
-    def prepared(
-        self,
-        run: Any,
-        history: Sequence[Any],
-        thread: str | None = None,
-        hint: str | None = None,
-        model: str | None = None,
-    ) -> tuple[str, Sequence[Any]]:
-        """The text for the system prompt, and the history without the thinking that it voids.
-
-        With no `thread`, a conversation is known by a `hint` that may change, or by its opening.
-        """
-        if self._source is None:
-            return "", history
-        text, since = "", 0
-        with _carrying_on("give its prompt"):
-            opening, ending = history[:_EDGE_MESSAGES], history[-_EDGE_MESSAGES:]
-            first, newest = (
-                [turn.words for turn in turns_of(read_all(edge)) if turn.is_request]
-                for edge in (opening, ending)
-            )
-            request = "".join(newest[-1:] or first[:1])[-QUERY_LIMIT:]
-            is_new = all(message.role != "model" for message in read_all(opening))
-            names = [thread] if thread else [*filter(None, [hint]), "".join(first[:1])]
-            account = account_of(self._memory(run))
-            text, since = account.steady_prompt(names, request, self._tokens, len(history), is_new)
-        traits = traits_of(self._options.get("model") or model or "")
-        if traits.keeps_thinking_with(self._options.get("thinking")):
-            return text, history
-        bare = (raw for raw in map(without_thinking, history[:since]) if raw is not None)
-        return text, [*bare, *history[since:]]
-
-    def store(self, run: Any, exchange: Exchange) -> None:
-        if self._source is not None:
-            with _carrying_on("store an exchange"):
-                turns, options = _to_store(exchange)
-                account_of(self._memory(run)).store(turns, options)
-
-    def answer(self, name: str, run: Any, arguments: Any) -> str:
-        with _carrying_on("answer a tool"):
-            return self._memory(run).answer(name, arguments)
-        return "Error: the memory cannot be reached now, and nothing was changed."
-
-
-def _to_store(exchange: Exchange) -> tuple[list[Turn], AddOptions]:
-    messages = read_all(exchange.history)
-    history, asked = turns_of(messages), turns_of(read_all(exchange.asked))
-    marks = [turn.mark for turn in history]
-    start = len(history)
-    if asked and asked[0].mark in marks:
-        start -= 1 + marks[::-1].index(asked[0].mark)
-    earlier, turns = history[:start], _own_input(exchange.given, asked)
-    if not turns:
-        return [], AddOptions("run")
-    if exchange.has_forgotten or any(turn.forgets for turn in history[start:]):
-        turns.append(forget_call())
-    turns += turns_of(read_all(exchange.reply))
-    if [turn.voice for turn in earlier] == ["reply"]:  # a greeting comes with its answer
-        turns.insert(0, earlier.pop())
-    for turn in within_limit(turns):
-        turn.time = read_time("time", None).isoformat()
-    secrets = secrets_of([*earlier, *turns], messages)
-    return turns, AddOptions("run", exchange.thread, earlier=earlier, secrets=secrets)
-
-
-def _own_input(given: Sequence[Any] | None, asked: list[Turn]) -> list[Turn]:
-    """What was added to the user's messages is left out, and what was redacted stays so."""
-    if given is None:
-        return [replace(turn, voice="unknown") for turn in asked]
-    waiting, found, changed = turns_of(read_all(given)), [], []
-    for turn in asked:
-        own = next((each for each in waiting if each.text in turn.text), None)
-        if own:
-            waiting.remove(own)
-        else:
-            changed.append(turn)
-        found.append(own or turn)
-    if not waiting:
-        return [turn for turn in found if turn not in changed]
-    if len(changed) > len(waiting):
-        for turn in changed:
-            turn.voice = "unknown"
-    return found
 
 
 def _trailing(messages: Sequence[T], is_users: Callable[[T], object]) -> list[T]:
@@ -883,3 +747,26 @@ def for_openai_agents(
         _watch_input(holder)
     config.__class__ = type("RunConfig", (_Visible, type(config)), {"_contexts": contexts})
     return config
+
+
+# ---- A LiteLLM gateway -------------------------------------------------------------------------
+
+
+def for_litellm(max_tokens: int | Mapping[str, int], *, watch: bool = False, **options: Any) -> Any:
+    """A callback for LiteLLM's gateway. A mapping gives a budget for each model that it names.
+
+    With `watch`, it changes no request, and logs what each would have cost.
+    """
+    from litellm.integrations.custom_logger import CustomLogger
+
+    gateway = Gateway(max_tokens, watch, options)
+
+    class FadingMemory(_Visible, CustomLogger):  # type: ignore[misc, unused-ignore]
+        _contexts = gateway
+
+        async def async_pre_call_hook(
+            self, user_api_key_dict: Any, cache: Any, data: dict[str, Any], call_type: str
+        ) -> dict[str, Any]:
+            return await gateway.before_call(user_api_key_dict, data, call_type)
+
+    return FadingMemory()

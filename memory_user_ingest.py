@@ -9,7 +9,6 @@ from itertools import pairwise
 from operator import attrgetter
 
 from memory_engine import (
-    TypePriorExtractor,
     has_question,
     is_question,
     rule_strength,
@@ -123,8 +122,6 @@ def as_one(text: str, voice: Voice, time: str, secrets: Collection[str] = ()) ->
 
 # ---- Weighing: guesses, which only change the order ---------------------------------------------
 
-_TYPE_PRIOR = TypePriorExtractor()
-_PERSONAL_PRIOR = 0.9  # admission's type prior of a rule, a preference or a fact about the speaker
 _CHANGE_CHARS = 80  # a short statement of a change may revise anything
 
 _SPEAKS_OF_SELF = re.compile(r"\b(?:I|[Mm]y|[Ww]e|[Oo]ur|me)\b|^i\b").search
@@ -162,8 +159,7 @@ def _kind_of(text: str) -> RecordKind:
         return "taste"
     if tells_of_change(text, plainly=True) and len(text) < _CHANGE_CHARS:
         return "fact"
-    is_personal = _SPEAKS_OF_SELF(text) or _TYPE_PRIOR.score(text) >= _PERSONAL_PRIOR
-    return "fact" if is_personal or not text.isascii() else ""
+    return "fact" if _SPEAKS_OF_SELF(text) or not text.isascii() else ""
 
 
 def _is_for_the_moment(request: Record) -> bool:

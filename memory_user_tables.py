@@ -290,7 +290,7 @@ class UserTables:
         return self._select(f"{where} LIMIT ?", start, end, most)
 
     def weakest(self, most: int, now: str) -> list[Record]:
-        """What a cap takes first: what no longer holds, then by admission, then the oldest."""
+        """What a cap takes first: what no longer holds, then what does not last, oldest first."""
         holds = "layer = 'top' AND (expires IS NULL OR expires > ?)"
         order = f"{holds}, standing, {LASTING}, repeats, at, place, part"
         return self._select(f"TRUE ORDER BY {order} LIMIT ?", now, most)

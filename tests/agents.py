@@ -36,13 +36,14 @@ class AgentCase(unittest.TestCase):
         file.parent.mkdir()
         file.write_text(text, encoding="utf-8")
 
-    def claude(self, url):
+    def claude(self, url, key="mock"):
         """Each of these points the agent at `url`, and gives the command that takes a prompt."""
-        self.env |= {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": "mock"}
+        self.env |= {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": key}
         self.env |= {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1", "DISABLE_AUTOUPDATER": "1"}
         return ["claude", "-p"]
 
-    def codex(self, url):
+    def codex(self, url, key="mock"):
+        self.env["MOCK_KEY"] = key
         self.settings(
             ".codex/config.toml",
             f"""model = "mock"
@@ -50,7 +51,7 @@ class AgentCase(unittest.TestCase):
             check_for_update_on_startup = false
             analytics.enabled = false
             features.plugins = false
-            model_providers.mock = {{ name = "mock", base_url = "{url}" }}
+            model_providers.mock = {{ name = "mock", base_url = "{url}", env_key = "MOCK_KEY" }}
             """,
         )
         return ["codex", "exec", "--dangerously-bypass-hook-trust"]

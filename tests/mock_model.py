@@ -1,9 +1,10 @@
-"""A model on the loopback address that streams what a test tells it to, in three APIs."""
+"""A model on the loopback address that answers what a test tells it to, in four APIs."""
 
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
+from urllib.parse import urlsplit
 from uuid import uuid4
 
 
@@ -61,20 +62,52 @@ def gemini_events(answer):
     return [{"candidates": [{"content": content, "finishReason": "STOP"}]}]
 
 
+def chat_events(text):
+    choice = {"index": 0, "delta": {"role": "assistant", "content": text}, "finish_reason": "stop"}
+    return [{"id": "c1", "object": "chat.completion.chunk", "choices": [choice]}]
+
+
+def whole_reply(api, text):
+    """When it is not streamed."""
+    message = {"id": "m1", "type": "message", "role": "assistant"}
+    if api == "completions":
+        choice = {"index": 0, "message": message | {"content": text}, "finish_reason": "stop"}
+        return {"id": "c1", "object": "chat.completion", "choices": [choice]}
+    if api == "messages":
+        usage = {"input_tokens": 9, "output_tokens": 9}
+        content = [{"type": "text", "text": text}]
+        return message | {"content": content, "stop_reason": "end_turn", "usage": usage}
+    output = [message | {"content": [{"type": "output_text", "text": text, "annotations": []}]}]
+    return {"id": "r1", "object": "response", "created_at": 0, "output": output}
+
+
+EVENTS = {"messages": anthropic_events, "responses": responses_events, "completions": chat_events}
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        api = urlsplit(self.path).path.rpartition("/")[2]
+        if api == "count_tokens":
+            self.send("application/json", json.dumps({"input_tokens": 9}))
+            return
         self.server.requests.append(request)
-        if "contents" in request:
-            events = gemini_events
-        else:
-            events = responses_events if "input" in request else anthropic_events
-        self.send_response(200)
-        self.send_header("Content-Type", "text/event-stream")
-        self.end_headers()
-        for event in events(self.server.answer(request)):
+        answer = self.server.answer(request)
+        if api in EVENTS and not request.get("stream"):
+            self.send("application/json", json.dumps(whole_reply(api, answer)))
+            return
+        lines = []
+        for event in EVENTS.get(api, gemini_events)(answer):
             name = f"event: {event['type']}\n" if "type" in event else ""
-            self.wfile.write(f"{name}data: {json.dumps(event)}\n\n".encode())
+            lines.append(f"{name}data: {json.dumps(event)}\n\n")
+        self.send("text/event-stream", "".join(lines))
+
+    def send(self, kind, body):
+        self.send_response(200)
+        self.send_header("Content-Type", kind)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body.encode())
 
     def log_message(self, *arguments):
         pass
@@ -82,6 +115,8 @@ class Handler(BaseHTTPRequestHandler):
 
 class MockModel(ThreadingHTTPServer):
     """`answer` is given each request, and returns a text or a `Call`."""
+
+    request_queue_size = 64
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)

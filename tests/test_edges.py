@@ -5,10 +5,9 @@ import json
 import re
 import unittest
 import zlib
-from dataclasses import dataclass
-from types import SimpleNamespace
 
 from memory_context import MemoryContext
+from memory_messages_formats import with_own_reasoning
 from tests.fading import remarks
 from tests.histories import LONG, TASK, assistant, shown, step, user
 
@@ -63,13 +62,8 @@ class TestReasoning(unittest.TestCase):
         self.assertEqual(MemoryContext(800, thinking="keep").strip_thinking(history), history)
 
     def test_deepseek_gets_reasoning_before_a_note(self):
-        @dataclass
-        class Given:
-            input: list
-            instructions: None = None
-
-        data = SimpleNamespace(model_data=Given(agents_steps("deepseek-reasoner")))
-        sent = MemoryContext(800).input_filter(data).input
+        history = agents_steps("deepseek-reasoner")
+        sent = with_own_reasoning(MemoryContext(800).fit(history), history)
         self.assertEqual([item.get("type") for item in sent[:3]], [None, "reasoning", "message"])
         self.assertIn("omitted", sent[2]["content"][0]["text"])
 

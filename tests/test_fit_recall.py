@@ -2,8 +2,6 @@
 
 import re
 import unittest
-from dataclasses import dataclass
-from unittest import mock
 
 from memory_context import MemoryContext
 from memory_engine import estimate_tokens
@@ -101,19 +99,6 @@ class TestRecall(unittest.TestCase):
         pairs = [({"ref": 0}, "[recalled #0 user]\nvoucher OLD11"), ({}, "voucher NEW77")]
         answer = MemoryContext(900).recall([TASK, *exchange("anthropic", 1, pairs)], "voucher")
         self.assertEqual(("NEW77" in answer, "OLD11" in answer), (True, False))
-
-    def test_refs_hold_under_input_filter(self):
-        @dataclass
-        class Data:
-            input: list
-            instructions: str
-
-        history, context = (
-            [TASK, *step("ship", {"id": "A1"}, LONG), *chatter(40)],
-            MemoryContext(600),
-        )
-        sent = context.input_filter(mock.Mock(model_data=Data(history, "Be brief."))).input
-        self.assertIn("#2 ship(A1)", shown(sent))
 
     def test_one_conversation_never_shows_in_another(self):
         context = MemoryContext(2000)

@@ -292,18 +292,6 @@ class TestLangChain(Contract, unittest.TestCase):
             graph.invoke({"messages": [("user", text)]}, {"configurable": {"thread_id": thread}})
         self.assertEqual([len(memory.all(conversation=name)) for name in "ab"], [4, 2])
 
-    def test_apply(self):
-        from langchain.agents.middleware import ContextEditingMiddleware
-
-        script = Script()
-        script.reply = lambda *seen, reply=script.reply: (
-            "Done." if len(script.prompts["Bo"]) == SHELVES else reply(*seen)
-        )
-        graph = self.graph(script, ContextEditingMiddleware(edits=[MemoryContext(600)]))
-        answer, stored = self.outcome(graph.invoke({"messages": [("user", task("Bo"))]}))
-        self.assertEqual((answer, len(stored)), ("Done.", SHELVES))
-        self.assertLessEqual(max(estimate_tokens(seen) for *_, seen in script.prompts["Bo"]), 600)
-
 
 @needs("pydantic_ai")
 class TestPydanticAI(Contract, unittest.TestCase):
@@ -650,22 +638,20 @@ class TestOpenAIAgents(Contract, unittest.TestCase):
         self.assertEqual(self.remembered(clerk, "Read it.", memory=ada), ["user: Read it."])
 
     def test_state_that_the_server_holds(self):
-        from agents import RunConfig, Runner
+        from agents import Runner
 
         for state in ({"conversation_id": "c"}, {"auto_previous_response_id": True}):
-            for is_ours in (True, False):
-                seen = []
+            seen = []
 
-                def reply(_, __, texts, seen=seen):
-                    seen.append(texts)
-                    call = (f"call{next(_ids)}", "read_shelf", {"owner": "Bo", "shelf": len(seen)})
-                    return call if len(seen) < 4 else "Done."
+            def reply(_, __, texts, seen=seen):
+                seen.append(texts)
+                call = (f"call{next(_ids)}", "read_shelf", {"owner": "Bo", "shelf": len(seen)})
+                return call if len(seen) < 4 else "Done."
 
-                clerk = self.clerk(reply)
-                config = RunConfig(call_model_input_filter=MemoryContext(BUDGET).input_filter)
-                config = memory_frameworks.for_openai_agents(clerk, BUDGET) if is_ours else config
-                asyncio.run(Runner.run(clerk, task("Bo"), run_config=config, **state))
-                self.assertEqual(seen, [[task("Bo")], *([read_shelf("Bo", n)] for n in (1, 2, 3))])
+            clerk = self.clerk(reply)
+            config = memory_frameworks.for_openai_agents(clerk, BUDGET)
+            asyncio.run(Runner.run(clerk, task("Bo"), run_config=config, **state))
+            self.assertEqual(seen, [[task("Bo")], *([read_shelf("Bo", n)] for n in (1, 2, 3))])
 
     def test_a_run_without_the_config_gets_no_other_runs_text(self):
         from agents import Runner

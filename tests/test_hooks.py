@@ -137,7 +137,13 @@ class TestHook(HookCase):
 
     def test_a_rule_that_answers_a_question_comes_with_it(self):
         asking = ("assistant", "The plan is saved. Shall I run it here, or in a subagent?")
-        self.work([SESSION[0], asking, ("user", "always use a subagent, and read its notes before you go on")])
+        self.work(
+            [
+                SESSION[0],
+                asking,
+                ("user", "always use a subagent, and read its notes before you go on"),
+            ]
+        )
         rules = self.hook("SessionStart", source="startup").split("\n\n")[0]
         self.assertIn("here, or in a subagent?\nuser: always use a subagent", rules)
 

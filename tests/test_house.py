@@ -20,13 +20,13 @@ MAY_IMPORT = {  # by family
     "fit": "secrets engine search text ranking messages fit",
     "context": "engine messages fit",
     "user": "secrets engine search text ranking store messages user",
-    "frameworks": "text messages context user",
+    "frameworks": "engine text messages fit context user frameworks",
     "logs": "text messages context logs",
     "replay": "engine messages fit context logs report replay",
     "repository": "user",
     "mcp": "engine store user repository hooks",
     "hooks": "secrets engine search text store messages fit user logs repository cli hooks",
-    "setup": "repository mcp cli",
+    "setup": "repository mcp setup cli",
     "cli": "secrets engine text store logs report replay user repository mcp hooks setup cli",
 }
 

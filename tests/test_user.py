@@ -9,10 +9,10 @@ from pathlib import Path
 from unittest import mock
 
 from memory_engine import ScoringError, estimate_tokens
-from memory_frameworks import Exchange, Remembering
 from memory_store import MemoryStore
 from memory_user import UserMemory
 from memory_user_records import read_time
+from memory_user_runs import Exchange, Remembering
 from scenarios import RULES
 from tests import formats
 from tests.fading import WORDS

@@ -1,0 +1,148 @@
+"""Remember a user across an agent's runs: the prompt before each, and what is stored after it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from memory_messages_formats import without_thinking
+from memory_messages_models import traits_of
+from memory_user import UserMemory, account_of
+from memory_user_progress import AddOptions
+from memory_user_records import QUERY_LIMIT, read_time
+from memory_user_tools import TOOLS
+from memory_user_turns import Turn, forget_call, read_all, secrets_of, turns_of, within_limit
+
+__all__: list[str] = []  # for the library's own use
+
+MemorySource = UserMemory | Callable[[Any], UserMemory] | None
+ADAPTER_LOG = logging.getLogger("memory_frameworks")
+
+_PROMPT_SHARE, _MOST_PROMPT_TOKENS = 1 / 8, 2000  # of the budget
+_EDGE_MESSAGES = 20  # a conversation's first and newest request are looked for among so many
+
+
+@dataclass
+class Exchange:
+    """What one run was given and what it gave, as the framework tells them."""
+
+    given: Sequence[Any] | None = None  # the user's messages among its input, if that is known
+    asked: Sequence[Any] = ()  # what stood in their place, after other code had changed or added
+    reply: Sequence[Any] = ()  # its final output, as a message
+    history: Sequence[Any] = ()  # it shows which conversation this is, and what the model did
+    thread: str | None = None  # the framework's id for the conversation
+    has_forgotten: bool = False
+
+
+@contextmanager
+def _carrying_on(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        ADAPTER_LOG.warning("the memory could not %s, and the run goes on", what, exc_info=True)
+
+
+class Remembering:
+    """`run` is always the application's own object, so the user's id never comes from the model."""
+
+    def __init__(self, memory: MemorySource, max_tokens: int, options: dict[str, Any]) -> None:
+        if not (memory is None or isinstance(memory, UserMemory) or callable(memory)):
+            kind = type(memory).__name__
+            raise TypeError(f"memory must be a UserMemory or a function that gives one, not {kind}")
+        self._source = memory
+        self._tokens = min(_MOST_PROMPT_TOKENS, int(_PROMPT_SHARE * max_tokens))
+        self._options = options
+        self.tools = TOOLS if memory is not None else {}
+
+    def _memory(self, run: Any) -> UserMemory:
+        memory = self._source(run) if callable(self._source) else self._source
+        if not isinstance(memory, UserMemory):
+            raise TypeError(f"memory must give a UserMemory, not {type(memory).__name__}")
+        return memory
+
+    def prepared(
+        self,
+        run: Any,
+        history: Sequence[Any],
+        thread: str | None = None,
+        hint: str | None = None,
+        model: str | None = None,
+    ) -> tuple[str, Sequence[Any]]:
+        """The text for the system prompt, and the history without the thinking that it voids.
+
+        With no `thread`, a conversation is known by a `hint` that may change, or by its opening.
+        """
+        if self._source is None:
+            return "", history
+        text, since = "", 0
+        with _carrying_on("give its prompt"):
+            opening, ending = history[:_EDGE_MESSAGES], history[-_EDGE_MESSAGES:]
+            first, newest = (
+                [turn.words for turn in turns_of(read_all(edge)) if turn.is_request]
+                for edge in (opening, ending)
+            )
+            request = "".join(newest[-1:] or first[:1])[-QUERY_LIMIT:]
+            is_new = all(message.role != "model" for message in read_all(opening))
+            names = [thread] if thread else [*filter(None, [hint]), "".join(first[:1])]
+            account = account_of(self._memory(run))
+            text, since = account.steady_prompt(names, request, self._tokens, len(history), is_new)
+        traits = traits_of(self._options.get("model") or model or "")
+        if traits.keeps_thinking_with(self._options.get("thinking")):
+            return text, history
+        bare = (raw for raw in map(without_thinking, history[:since]) if raw is not None)
+        return text, [*bare, *history[since:]]
+
+    def store(self, run: Any, exchange: Exchange) -> None:
+        if self._source is not None:
+            with _carrying_on("store an exchange"):
+                turns, options = _to_store(exchange)
+                account_of(self._memory(run)).store(turns, options)
+
+    def answer(self, name: str, run: Any, arguments: Any) -> str:
+        with _carrying_on("answer a tool"):
+            return self._memory(run).answer(name, arguments)
+        return "Error: the memory cannot be reached now, and nothing was changed."
+
+
+def _to_store(exchange: Exchange) -> tuple[list[Turn], AddOptions]:
+    messages = read_all(exchange.history)
+    history, asked = turns_of(messages), turns_of(read_all(exchange.asked))
+    marks = [turn.mark for turn in history]
+    start = len(history)
+    if asked and asked[0].mark in marks:
+        start -= 1 + marks[::-1].index(asked[0].mark)
+    earlier, turns = history[:start], _own_input(exchange.given, asked)
+    if not turns:
+        return [], AddOptions("run")
+    if exchange.has_forgotten or any(turn.forgets for turn in history[start:]):
+        turns.append(forget_call())
+    turns += turns_of(read_all(exchange.reply))
+    if [turn.voice for turn in earlier] == ["reply"]:  # a greeting comes with its answer
+        turns.insert(0, earlier.pop())
+    for turn in within_limit(turns):
+        turn.time = read_time("time", None).isoformat()
+    secrets = secrets_of([*earlier, *turns], messages)
+    return turns, AddOptions("run", exchange.thread, earlier=earlier, secrets=secrets)
+
+
+def _own_input(given: Sequence[Any] | None, asked: list[Turn]) -> list[Turn]:
+    """What was added to the user's messages is left out, and what was redacted stays so."""
+    if given is None:
+        return [replace(turn, voice="unknown") for turn in asked]
+    waiting, found, changed = turns_of(read_all(given)), [], []
+    for turn in asked:
+        own = next((each for each in waiting if each.text in turn.text), None)
+        if own:
+            waiting.remove(own)
+        else:
+            changed.append(turn)
+        found.append(own or turn)
+    if not waiting:
+        return [turn for turn in found if turn not in changed]
+    if len(changed) > len(waiting):
+        for turn in changed:
+            turn.voice = "unknown"
+    return found
