@@ -43,7 +43,7 @@ class _Parser(ArgumentParser):
 
 
 def _replay(args: Namespace) -> None:
-    from memory_replay_example import example
+    from memory_replay import example
     from memory_replay_report import check_page, opened, show, telling_room
 
     check_page(args)
@@ -100,8 +100,8 @@ def _filter_options(parser: ArgumentParser) -> ArgumentParser:
 def _parser() -> ArgumentParser:
     import memory_cli_commands as user
     from memory_cli_import import import_logs
+    from memory_cli_options import memory_options
     from memory_cli_status import shown, status
-    from memory_cli_store import memory_options
     from memory_engine import __version__
     from memory_setup import AGENTS, setup
 

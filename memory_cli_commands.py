@@ -12,7 +12,7 @@ from datetime import datetime
 from functools import cache
 from typing import Any
 
-from memory_cli_store import check_extra, data_folder, is_url, store_name, store_of, store_path
+from memory_cli_options import check_extra, data_folder, is_url, store_name, store_of, store_path
 from memory_report import printable
 from memory_repository import checkout_at, project_of, register
 from memory_user import UserMemory, account_of, given_to_add, memories, users

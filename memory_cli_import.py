@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from memory_cli_commands import answer, counted, counted_memories, opened
-from memory_cli_store import store_name
-from memory_cli_turns import Conversation, conversation_of
+from memory_cli_options import store_name
+from memory_hooks_store import Conversation, conversation_of
 from memory_logs import OWN_EXPORT, latest, read_to_import
 from memory_logs_files import name_of
 from memory_report import progress

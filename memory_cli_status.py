@@ -6,7 +6,7 @@ from argparse import Namespace
 from dataclasses import asdict
 
 from memory_cli_commands import answer, counted, counted_memories, enter, line_of, opened
-from memory_cli_store import is_url, search_command, store_name, store_path
+from memory_cli_options import is_url, search_command, store_name, store_path
 from memory_hooks_recall import at_start
 from memory_repository import OFF_SWITCH, checkout_at, is_switched_off
 from memory_setup import agents_set_up

@@ -28,24 +28,25 @@ from typing import Any, cast
 from memory_engine import check_function, check_integer, check_text, checked_count, estimate_tokens
 from memory_fit_calls import TOOL_KINDS, Kind
 from memory_fit_choice import NoRoom
+from memory_fit_notes import Settings
 from memory_fit_planner import FIT_LOG, Plan, Planner, Summarizer
 from memory_fit_recall import RECALL_ARGUMENTS, RECALL_DESCRIPTION, RECALL_TOOL, Archive
-from memory_fit_writing import Settings
 from memory_messages import (
     MESSAGE_TOKENS,
     Entry,
     Message,
     MessageError,
+    ModelTraits,
     common_length,
     declared,
     plain,
     size,
     system_text,
     tools_text,
+    traits_for,
 )
 from memory_messages_formats import read, snapshot, without_thinking, write
 from memory_messages_groups import Group, Meter, regroup
-from memory_messages_models import ModelTraits, traits_for
 
 __all__ = ["MemoryContext"]
 

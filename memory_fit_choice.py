@@ -24,8 +24,8 @@ from itertools import groupby
 from typing import NamedTuple
 
 from memory_engine import has_question, is_correction, is_question
+from memory_fit_notes import Form, in_place, repeated
 from memory_fit_pieces import CHANGES, RUN_CHARS, Piece, Step
-from memory_fit_writing import Form, in_place, repeated
 from memory_messages import MESSAGE_TOKENS, Entry, common_length, size
 from memory_ranking import Index, Ranking
 from memory_search import rarity

@@ -13,10 +13,8 @@ from itertools import compress, groupby
 from typing import Any, Literal
 
 from memory_engine import has_question, is_rule, sentences
-from memory_fit_calls import FENCE, Action, actions_in, command_in, failures
-from memory_fit_recall import RECALL_TOOL
-from memory_fit_records import names_in, records_in
-from memory_fit_writing import (
+from memory_fit_calls import FENCE, Action, actions_in, command_in, failures, names_in, records_in
+from memory_fit_notes import (
     LEFT_OUT,
     MARK_CHARS,
     Cutter,
@@ -27,6 +25,7 @@ from memory_fit_writing import (
     stored_count,
     stored_lines,
 )
+from memory_fit_recall import RECALL_TOOL
 from memory_messages import Entry, Part, size
 from memory_messages_groups import Group, repaired, split_thinking
 from memory_ranking import Passage, passages

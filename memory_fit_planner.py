@@ -19,8 +19,8 @@ from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 from memory_fit_choice import Draft, Finder, History, NoRoom, Repetition, arrival_tokens, compact
+from memory_fit_notes import SUMMARY, Form, Settings, water_level
 from memory_fit_pieces import Piece, Step
-from memory_fit_writing import SUMMARY, Form, Settings, water_level
 from memory_messages import Entry, common_length, dump, size
 from memory_messages_groups import Group
 from memory_secrets import masked

@@ -32,10 +32,10 @@ from weakref import WeakKeyDictionary, WeakSet
 from memory_context import MemoryContext
 from memory_frameworks_gateway import Gateway
 from memory_messages_formats import with_own_reasoning
-from memory_user_runs import Exchange, MemorySource, Remembering
-from memory_user_turns import (
+from memory_user_ingest import (
     FORGET_TOOL,
 )
+from memory_user_runs import Exchange, MemorySource, Remembering
 
 __all__ = ["for_langchain", "for_litellm", "for_openai_agents", "for_pydantic_ai", "for_strands"]
 

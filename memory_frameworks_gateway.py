@@ -19,9 +19,8 @@ from memory_context import MemoryContext
 from memory_engine import check_integer, check_text, estimate_tokens
 from memory_fit_choice import NoRoom
 from memory_fit_recall import RECALL_TOOL
-from memory_messages import MessageError
+from memory_messages import MessageError, traits_of
 from memory_messages_formats import read
-from memory_messages_models import traits_of
 
 __all__: list[str] = []  # for the library's own use
 

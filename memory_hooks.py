@@ -15,14 +15,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from memory_cli_store import memory_options, search_command, store_of
+from memory_cli_options import memory_options, search_command, store_of
 from memory_hooks_recall import Told, at_prompt, at_start, both
 from memory_repository import checkout_at, is_switched_off, project_of, register
 from memory_store import Database, MemoryStore, database_of
 from memory_text import clip, own_words
 from memory_user_records import QUERY_LIMIT, Record, check_user, fingerprint, flat, read_time
-from memory_user_schema import prepare_tables
-from memory_user_tables import Session, read_transaction, write_transaction
+from memory_user_tables import Session, prepare_tables, read_transaction, write_transaction
 
 __all__: list[str] = []  # the command is the interface
 

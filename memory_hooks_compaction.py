@@ -7,12 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from memory_cli_turns import Conversation, conversation_of
 from memory_fit_choice import Draft, History
+from memory_fit_notes import Form, Settings, indented
 from memory_fit_pieces import CHANGES, Step
-from memory_fit_writing import Form, Settings, indented
 from memory_hooks_recall import Told, both, pinned
-from memory_hooks_store import secrets_at
+from memory_hooks_store import Conversation, conversation_of, secrets_at
 from memory_logs_agents import read_stretch
 from memory_logs_files import Chat
 from memory_messages import edited
@@ -21,10 +20,9 @@ from memory_messages_groups import Group, Meter, regroup
 from memory_secrets import masked
 from memory_store import Database
 from memory_text import without_private
-from memory_user_ingest import records_of
+from memory_user_ingest import Turn, exchanges_of, in_forgetting, read_all, records_of
 from memory_user_records import read_time, tombstone_of
 from memory_user_tables import Session, UserTables, read_transaction
-from memory_user_turns import Turn, exchanges_of, in_forgetting, read_all
 
 __all__: list[str] = []  # for the library's own use
 

@@ -16,9 +16,9 @@ from memory_repository import OFF_SWITCH, checkout_at, is_switched_off, project_
 from memory_store import StoreError
 from memory_user import UserMemory, account_of
 from memory_user_account import Account
+from memory_user_ingest import FORGET_TOOL
 from memory_user_records import QUERY_LIMIT, check_size, read_time
 from memory_user_tools import REMEMBER_TOOL, SEARCH_TOOL, TOOLS, Tool
-from memory_user_turns import FORGET_TOOL
 
 if TYPE_CHECKING:
     from mcp.server import Server

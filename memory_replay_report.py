@@ -19,9 +19,9 @@ from typing import Any
 from memory_context import MemoryContext
 from memory_logs import Log, latest, read_log
 from memory_logs_files import History
+from memory_messages import traits_for
 from memory_messages_formats import read
 from memory_messages_groups import LABEL, NOTE
-from memory_messages_models import traits_for
 from memory_replay import (
     CACHED_PRICE,
     FRESH_PRICE,

@@ -26,7 +26,7 @@ from memory_messages import declared
 from memory_store import MemoryStore, database_of
 from memory_user_account import Account
 from memory_user_export import export_of, read_export, restore_export
-from memory_user_ingest import as_one
+from memory_user_ingest import Turn, as_one, read_all, secrets_of, turns_of
 from memory_user_progress import AddOptions
 from memory_user_prompt import text_around
 from memory_user_records import (
@@ -41,10 +41,8 @@ from memory_user_records import (
     in_utc,
     read_time,
 )
-from memory_user_schema import prepare_tables
-from memory_user_tables import UserTables, users_in
+from memory_user_tables import UserTables, prepare_tables, users_in
 from memory_user_tools import TOOLS
-from memory_user_turns import Turn, read_all, secrets_of, turns_of
 
 __all__ = ["Memory", "UserMemory", "users"]
 

@@ -21,7 +21,17 @@ from memory_user_forgetting import (
     without_forgotten,
     without_private_echoes,
 )
-from memory_user_ingest import Messages, as_one, insert_messages, records_of, slot_of, standing_of
+from memory_user_ingest import (
+    Messages,
+    Turn,
+    as_one,
+    exchanges_of,
+    in_forgetting,
+    insert_messages,
+    records_of,
+    slot_of,
+    standing_of,
+)
 from memory_user_progress import AddOptions, News, news_of, save_progress, time_of
 from memory_user_prompt import draft_prompt
 from memory_user_records import (
@@ -36,15 +46,17 @@ from memory_user_records import (
     read_time,
 )
 from memory_user_search import CachedIndex, Filter, Relevance, records_passing
-from memory_user_tables import Progress, UserTables, read_transaction, write_transaction
-from memory_user_turns import Turn, exchanges_of, in_forgetting
-from memory_user_vectors import (
+from memory_user_tables import (
     Embed,
     NewVectors,
+    Progress,
+    UserTables,
     Vector,
     lacking_vectors,
+    read_transaction,
     store_vectors,
     vectors_of,
+    write_transaction,
 )
 
 __all__: list[str] = []  # for the library's own use

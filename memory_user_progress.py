@@ -17,9 +17,9 @@ from datetime import datetime
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
+from memory_user_ingest import Turn
 from memory_user_records import fingerprint
 from memory_user_tables import Progress, UserTables
-from memory_user_turns import Turn
 
 __all__: list[str] = []  # for the library's own use
 

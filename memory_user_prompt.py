@@ -23,8 +23,7 @@ from memory_user_search import (
     revisions_of,
     strength,
 )
-from memory_user_tables import UserTables
-from memory_user_vectors import Vector
+from memory_user_tables import UserTables, Vector
 
 __all__: list[str] = []  # for the library's own use
 

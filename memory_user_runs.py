@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from memory_messages import traits_of
 from memory_messages_formats import without_thinking
-from memory_messages_models import traits_of
 from memory_user import UserMemory, account_of
+from memory_user_ingest import Turn, forget_call, read_all, secrets_of, turns_of, within_limit
 from memory_user_progress import AddOptions
 from memory_user_records import QUERY_LIMIT, read_time
 from memory_user_tools import TOOLS
-from memory_user_turns import Turn, forget_call, read_all, secrets_of, turns_of, within_limit
 
 __all__: list[str] = []  # for the library's own use
 

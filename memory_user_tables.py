@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import heapq
 import json
 import operator
 import re
 import secrets
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+import struct
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, fields
 from datetime import datetime
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
+from memory_engine import ScoringError, unit_vectors
 from memory_store import Database, StoreError, escape, unescape
-from memory_user_index import StoredIndex
 from memory_user_records import (
     PINNED,
     SESSION_PLACES,
@@ -25,9 +28,117 @@ from memory_user_records import (
     read_time,
     tombstone_of,
 )
-from memory_user_schema import LASTING, OWNED_TABLES, RECORDS
 
 __all__: list[str] = []  # for the library's own use
+
+
+# ---- The inverted index -------------------------------------------------------------------------
+#
+# A row lists one term's holders within one block of places. So a write touches only the newest
+# block, however much came before, and a read takes one row for each term and block.
+
+_BLOCK_PLACES = 256  # places
+_MOST_PARAMETERS = 500
+
+
+class Posting(NamedTuple):
+    place: int
+    times: int  # that the passage has the term
+    length: int  # of the passage, in terms; negative for a reply
+    offset: int  # of its place from its session's
+
+
+class PostingList:
+    """One term's postings, of which only the newest are parsed."""
+
+    def __init__(self, postings: str = "") -> None:
+        self._postings = postings
+        self.total = postings.count(";")
+
+    def newest(self, most: int | None = None) -> list[Posting]:
+        entries = self._postings.split(";")[:-1][-(most or 0) :]
+        try:
+            numbers = iter(json.loads(f"[{','.join(entries)}]"))
+        except ValueError:
+            raise StoreError("this user's index is damaged") from None
+        return list(map(Posting, numbers, numbers, numbers, numbers))
+
+
+def _passage_terms(passage: Sequence[Record]) -> Counter[str]:
+    """Its sender's name counts too, so that a request can ask what somebody said."""
+    terms = Counter(passage[0].name_terms)
+    for record in passage:
+        terms.update(record.terms)
+    return terms
+
+
+def _posting_text(posting: Iterable[int]) -> str:
+    return "{},{},{},{};".format(*posting)
+
+
+class StoredIndex:
+    def __init__(self, db: Database, owner: int) -> None:
+        self._db, self._owner = db, owner
+
+    def add(self, passages: Iterable[Sequence[Record]]) -> int:
+        """Return how many terms they have."""
+        rows, total = defaultdict[tuple[int, str], str](str), 0
+        for passage in passages:
+            first, terms = passage[0], _passage_terms(passage)
+            place, length = first.place, terms.total()
+            rest = (-length if first.voice == "reply" else length, place - first.session)
+            for term, times in terms.items():
+                rows[place // _BLOCK_PLACES, term] += _posting_text((place, times, *rest))
+            total += length
+        self._append(rows)
+        return total
+
+    def _append(self, rows: dict[tuple[int, str], str]) -> None:
+        self._db.run_many(
+            "INSERT INTO fading_user_index VALUES (?, ?, ?, ?) ON CONFLICT (owner, block, term) "
+            "DO UPDATE SET postings = fading_user_index.postings || excluded.postings",
+            [(self._owner, *key, postings) for key, postings in sorted(rows.items())],
+        )
+
+    def remove(self, passages: Iterable[Sequence[Record]]) -> int:
+        """Return how many terms they had."""
+        blocks, places = defaultdict[int, Counter[str]](Counter), set()
+        for passage in passages:
+            blocks[passage[0].place // _BLOCK_PLACES].update(_passage_terms(passage))
+            places.add(passage[0].place)
+        for block, terms in blocks.items():
+            rests = {
+                (block, term): "".join(
+                    _posting_text(p) for p in found.newest() if p.place not in places
+                )
+                for term, found in self._read(terms, [block]).items()
+            }
+            self._db.run_many(
+                "DELETE FROM fading_user_index WHERE owner = ? AND block = ? AND term = ?",
+                [(self._owner, *key) for key in rests],
+            )
+            self._append({key: rest for key, rest in rests.items() if rest})
+        return sum(terms.total() for terms in blocks.values())
+
+    def holders(self, terms: Collection[str], stop: int) -> dict[str, PostingList]:
+        """For each term that is known. `stop` is the next place."""
+        return self._read(terms, range(stop // _BLOCK_PLACES + 1))
+
+    def _read(self, terms: Collection[str], blocks: Iterable[int]) -> dict[str, PostingList]:
+        found, wanted = defaultdict[str, str](str), list(terms)
+        where = f"owner = ? AND block IN ({', '.join(map(str, blocks))})"
+        for start in range(0, len(wanted), _MOST_PARAMETERS):
+            some = wanted[start : start + _MOST_PARAMETERS]
+            query = (
+                f"SELECT term, postings FROM fading_user_index WHERE {where} "
+                f"AND term IN ({', '.join('?' * len(some))}) ORDER BY block"
+            )
+            for term, postings in self._db.run(query, (self._owner, *some)):
+                found[term] += postings
+        return {term: PostingList(postings) for term, postings in found.items()}
+
+
+# ---- Queries ------------------------------------------------------------------------------------
 
 _COLUMNS = [field.name for field in fields(Record)]
 _values_of = operator.attrgetter("at", "text_id", *_COLUMNS)
@@ -526,3 +637,212 @@ def _user_row(db: Database, user_id: str, lock: str) -> UserRow | None:
     columns = ", ".join(field.name for field in fields(UserRow))
     rows = db.run(f"SELECT {columns} FROM fading_user WHERE name = ?{lock}", (escape(user_id),))
     return UserRow(*rows[0]) if rows else None
+
+
+# ---- The schema and its migrations --------------------------------------------------------------
+
+_FIRST_TABLES = {
+    "fading_user": """(
+        name TEXT PRIMARY KEY, owner BIGINT NOT NULL, next_place BIGINT NOT NULL,
+        passages BIGINT NOT NULL, terms BIGINT NOT NULL, tokens BIGINT NOT NULL,
+        dimensions BIGINT NOT NULL, embedded BIGINT NOT NULL)""",
+    "fading_user_records": """(
+        at DOUBLE PRECISION NOT NULL, wording BIGINT, text TEXT NOT NULL,
+        voice TEXT NOT NULL, name TEXT NOT NULL, time TEXT NOT NULL, kind TEXT NOT NULL,
+        worth DOUBLE PRECISION NOT NULL, standing DOUBLE PRECISION NOT NULL, expires TEXT,
+        place BIGINT NOT NULL, part BIGINT NOT NULL, session BIGINT NOT NULL, answers BIGINT,
+        slot BIGINT, layer TEXT NOT NULL, repeats BIGINT NOT NULL, tokens BIGINT NOT NULL,
+        owner BIGINT NOT NULL, PRIMARY KEY (owner, place, part))""",
+    "fading_user_index": """(
+        owner BIGINT NOT NULL, block BIGINT NOT NULL, term TEXT NOT NULL, postings TEXT NOT NULL,
+        PRIMARY KEY (owner, block, term)){clustered}""",
+    "fading_user_vectors": """(
+        owner BIGINT NOT NULL, wording BIGINT NOT NULL, signs BYTEA NOT NULL, vector BYTEA NOT NULL,
+        PRIMARY KEY (owner, wording))""",
+    "fading_user_conversations": """(
+        owner BIGINT NOT NULL, conversation BIGINT NOT NULL, seen TEXT NOT NULL,
+        place BIGINT NOT NULL, PRIMARY KEY (owner, conversation))""",
+    "fading_user_prompts": """(
+        owner BIGINT NOT NULL, conversation BIGINT NOT NULL, day TEXT NOT NULL, text TEXT NOT NULL,
+        since BIGINT NOT NULL, PRIMARY KEY (owner, conversation))""",
+}
+RECORDS = "fading_user_records"
+LASTING = "kind IN ('fact', 'taste')"
+_FIRST_INDEXES = {  # of the records: a column, and which of them it covers
+    "times": ("at", "voice <> 'reply'"),
+    "lasting": ("at", LASTING),
+    "rules": ("standing", "standing > 0"),
+    "wordings": ("wording", "wording IS NOT NULL"),
+    "slots": ("slot", "slot IS NOT NULL"),
+}
+_MIGRATIONS = (  # each list makes the next version
+    [
+        *(f"CREATE TABLE {name} {columns}" for name, columns in _FIRST_TABLES.items()),
+        *(
+            f"CREATE INDEX fading_user_{name} ON {RECORDS} (owner, {column}) WHERE {covers}"
+            for name, (column, covers) in _FIRST_INDEXES.items()
+        ),
+    ],
+    [
+        f"ALTER TABLE {RECORDS} ADD COLUMN returns BIGINT NOT NULL DEFAULT 0",
+        *(
+            f"ALTER TABLE {RECORDS} ADD COLUMN {name} TEXT"
+            for name in ("conversation", "project", "key")
+        ),
+        "ALTER TABLE fading_user ADD COLUMN origin BIGINT NOT NULL DEFAULT 0",
+        f"""CREATE INDEX fading_user_threads ON {RECORDS} (owner, conversation, place)
+            WHERE conversation IS NOT NULL""",
+        f"""CREATE INDEX fading_user_projects ON {RECORDS} (owner, project, session)
+            WHERE project IS NOT NULL""",
+        """CREATE TABLE fading_user_forgotten (
+            owner BIGINT NOT NULL, mark BIGINT NOT NULL, place BIGINT NOT NULL,
+            part BIGINT NOT NULL, said DOUBLE PRECISION NOT NULL,
+            forgotten DOUBLE PRECISION NOT NULL, PRIMARY KEY (owner, mark, place, part))""",
+        """CREATE TABLE fading_user_sessions (
+            owner BIGINT NOT NULL, session BIGINT NOT NULL, project TEXT,
+            at DOUBLE PRECISION NOT NULL,
+            state TEXT NOT NULL, shown TEXT NOT NULL, PRIMARY KEY (owner, session))""",
+        "DELETE FROM fading_user_prompts",
+        "ALTER TABLE fading_user_prompts RENAME COLUMN day TO until",
+        "CREATE TABLE fading_user_version (version INTEGER NOT NULL)",
+        "INSERT INTO fading_user_version VALUES (2)",
+    ],
+    [
+        f"ALTER TABLE {RECORDS} ADD COLUMN branch TEXT",
+        f"ALTER TABLE {RECORDS} ADD COLUMN message BIGINT",
+        f"ALTER TABLE {RECORDS} ADD COLUMN opening BIGINT",
+        "ALTER TABLE fading_user_conversations ADD COLUMN at DOUBLE PRECISION",
+        "ALTER TABLE fading_user_conversations ADD COLUMN name TEXT",
+        "ALTER TABLE fading_user_conversations ADD COLUMN exchange BIGINT NOT NULL DEFAULT -1",
+        """CREATE TABLE fading_user_seen (
+            person BIGINT NOT NULL, mark BIGINT NOT NULL, state TEXT NOT NULL,
+            PRIMARY KEY (person, mark)){clustered}""",
+        """CREATE TABLE fading_user_repositories (
+            owner BIGINT NOT NULL, id TEXT NOT NULL, project TEXT NOT NULL, origin TEXT NOT NULL,
+            folder TEXT NOT NULL, PRIMARY KEY (owner, id))""",
+        "UPDATE fading_user_version SET version = 3",
+    ],
+)
+OWNED_TABLES = (  # each has a column `owner`
+    *_FIRST_TABLES,
+    "fading_user_forgotten",
+    "fading_user_sessions",
+    "fading_user_repositories",
+)
+
+
+def prepare_tables(db: Database) -> None:
+    """Make our tables, or bring them up to date in one transaction."""
+    with db.transaction(write=False):
+        if _version(db) == len(_MIGRATIONS):
+            return
+    try:
+        _migrate(db)
+    except StoreError as error:
+        step = "its users' tables must be made or upgraded first, by a process that may write"
+        raise StoreError(f"{error}; {step}") from error
+
+
+def _migrate(db: Database) -> None:
+    with db.transaction(write=True):
+        db.lock_setup()
+        for statements in _MIGRATIONS[_version(db) :]:  # another worker may have been first
+            for statement in statements:
+                db.run(statement.format(clustered=db.clustered))
+
+
+def _version(db: Database) -> int:
+    if not db.has_table("fading_user_version"):
+        return int(db.has_table("fading_user"))
+    versions = [version for (version,) in db.run("SELECT version FROM fading_user_version")]
+    if len(versions) != 1 or versions[0] not in range(2, len(_MIGRATIONS) + 1):
+        raise StoreError(
+            f"{db.name}: its users' tables have version {versions[0] if versions else 'none'}, and "
+            f"this release reads up to {len(_MIGRATIONS)}; upgrade fading-memory"
+        )
+    return int(versions[0])
+
+
+# ---- Vectors ------------------------------------------------------------------------------------
+
+Embed = Callable[[list[str]], Any]
+Vector = Sequence[float]
+
+_BATCH = 256  # texts in one call of the hook
+_EMBEDDED_CHARS = 2000
+_SHORTLIST = 250  # by their signs, for an exact cosine
+
+
+class NewVectors(NamedTuple):
+    """New vectors by text id, which complete those of one owner up to a place."""
+
+    vectors: dict[int, Vector]
+    owner: int
+    stop: int
+
+
+def vectors_of(embed: Embed, texts: Sequence[str]) -> list[Vector]:
+    batches = (texts[start : start + _BATCH] for start in range(0, len(texts), _BATCH))
+    cut = ([text[:_EMBEDDED_CHARS] for text in batch] for batch in batches)
+    return [vector for batch in cut for vector in unit_vectors(embed, batch)]
+
+
+def lacking_vectors(tables: UserTables, new: Iterable[Record]) -> dict[int, str]:
+    """By text id, the texts with no vector: new ones, and any that were added without the hook."""
+    earlier = tables.statements_from(tables.user.embedded, tables.user.next_place)
+    texts = {record.text_id: record.text for record in (*earlier, *new) if record.text_id}
+    for text_id, _ in _stored(tables, "signs", texts):
+        del texts[text_id]
+    return texts
+
+
+def store_vectors(tables: UserTables, made: NewVectors) -> None:
+    user, rows = tables.user, []
+    still_there = {record.text_id or 0 for record in tables.whole.with_text_ids(made.vectors)}
+    for text_id in still_there:
+        vector = made.vectors[text_id]
+        user.dimensions = user.dimensions or len(vector)
+        _check_size(tables, vector)
+        rows.append((user.owner, text_id, _signs(vector), struct.pack(f"<{len(vector)}e", *vector)))
+    if made.owner == user.owner:
+        user.embedded = made.stop
+    tables.db.run_many(
+        "INSERT INTO fading_user_vectors VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", rows
+    )
+
+
+def similarities(tables: UserTables, query: Vector) -> dict[int, float]:
+    """By text id, the cosines of the nearest texts."""
+    _check_size(tables, query)
+    ours = int.from_bytes(_signs(query), "big")
+    rows = tables.db.run(
+        "SELECT wording, signs FROM fading_user_vectors WHERE owner = ?", (tables.user.owner,)
+    )
+    distances = (((ours ^ int.from_bytes(signs, "big")).bit_count(), key) for key, signs in rows)
+    nearest = (text_id for _, text_id in heapq.nsmallest(_SHORTLIST, distances))
+    unpack = struct.Struct(f"<{len(query)}e").unpack
+    return {
+        text_id: sum(map(operator.mul, query, unpack(vector)))
+        for text_id, vector in _stored(tables, "vector", nearest)
+    }
+
+
+def _stored(tables: UserTables, column: str, text_ids: Iterable[int]) -> list[Any]:
+    where = f"owner = ? AND wording IN {listed(text_ids)}"
+    query = f"SELECT wording, {column} FROM fading_user_vectors WHERE {where}"
+    return tables.db.run(query, (tables.user.owner,))
+
+
+def _signs(vector: Vector) -> bytes:
+    """A bit for each dimension. The more of them differ, the wider the angle tends to be."""
+    mean = sum(vector) / len(vector)  # some models give no negative numbers
+    bits = int("".join("01"[x > mean] for x in vector), 2)
+    return bits.to_bytes(len(vector) // 8 + 1, "big")
+
+
+def _check_size(tables: UserTables, vector: Vector) -> None:
+    if tables.user.dimensions not in (0, len(vector)):
+        raise ScoringError(
+            f"the embed hook gave a vector of {len(vector)} numbers, and this user's have "
+            f"{tables.user.dimensions}; use the model that made them, or no embed"
+        )

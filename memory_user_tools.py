@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 from memory_text import clip
 from memory_user_account import Account
-from memory_user_ingest import as_one
+from memory_user_ingest import FORGET_TOOL, as_one
 from memory_user_prompt import joined, label_with_state, text_around, with_frame
 from memory_user_records import check_name, check_size, flat, read_time
 from memory_user_search import CachedIndex
-from memory_user_turns import FORGET_TOOL
 
 __all__: list[str] = []  # for the library's own use
 

@@ -352,7 +352,7 @@ class TestControl(Case):
         self.assertIn("user (assistant): Pay \\u202e005", self.ok("list"))
 
     def test_a_missing_extra_is_named(self):
-        with mock.patch("memory_cli_store.find_spec", return_value=None):
+        with mock.patch("memory_cli_options.find_spec", return_value=None):
             for option, extra in ((["--embed"], "embed"), (["--store", "postgres://"], "postgres")):
                 self.assertIn(f"fading-memory[{extra}]", self.run_it("list", *option)[2])
 

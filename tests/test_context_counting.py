@@ -7,8 +7,7 @@ from unittest import mock
 
 from memory_context import MemoryContext
 from memory_engine import estimate_tokens
-from memory_replay import size
-from memory_replay_example import example
+from memory_replay import example, size
 from tests.histories import (
     LONG,
     TASK,

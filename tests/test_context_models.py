@@ -5,7 +5,7 @@ import unittest
 
 from memory_context import MemoryContext
 from memory_engine import estimate_tokens
-from memory_messages_models import traits_of
+from memory_messages import traits_of
 from tests.histories import LONG, TASK, assistant, blocks, chatter, exchange, user
 
 SENTENCE = [user(LONG[:4000])]

@@ -26,7 +26,7 @@ MAY_IMPORT = {  # by family
     "repository": "user",
     "mcp": "engine store user repository hooks",
     "hooks": "secrets engine search text store messages fit user logs repository cli hooks",
-    "setup": "repository mcp setup cli",
+    "setup": "repository mcp cli",
     "cli": "secrets engine text store logs report replay user repository mcp hooks setup cli",
 }
 

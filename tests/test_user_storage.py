@@ -16,10 +16,10 @@ from itertools import chain
 from pathlib import Path
 from unittest import mock
 
-import memory_user_schema
+import memory_user_tables
 from memory_cli_import import store_conversation
-from memory_cli_turns import conversation_of
 from memory_engine import MemoryEngine
+from memory_hooks_store import conversation_of
 from memory_logs import read_log
 from memory_logs_files import Dated
 from memory_store import Database, MemoryStore, StoreError, database_of
@@ -153,7 +153,7 @@ class Suite:
         with MemoryStore(database) as store, closing(sqlite3.connect(source, uri=True)) as old:
             db = database_of(store)
             with db.transaction(write=True):
-                for statement in chain(*memory_user_schema._MIGRATIONS[:version]):
+                for statement in chain(*memory_user_tables._MIGRATIONS[:version]):
                     db.run(statement.format(clustered=db.clustered))
                 for table in TABLES[:-2] if version == 1 else TABLES:
                     if rows := old.execute(f"SELECT * FROM fading_user{table}").fetchall():

@@ -13,17 +13,17 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # not needed once installed
 
+import memory_fit_calls
 import memory_fit_choice
 import memory_fit_pieces
 import memory_fit_planner
-import memory_fit_records
 from benchmark import log_table
 from data_loader import load_histories
 from memory_fit_choice import STABILITY, fading
 from memory_replay import TRIMMERS, Fit, Trimmer
 from report import as_text, make_parser, positive, run
 
-MODULES = (memory_fit_choice, memory_fit_pieces, memory_fit_planner, memory_fit_records)
+MODULES = (memory_fit_choice, memory_fit_pieces, memory_fit_planner, memory_fit_calls)
 NAMES = """FADED NEWEST LATER COVERED USED WHOLE CUT ANSWER_CHARS LIKENESS COVERAGE MATCHES
 RUN_CHARS TYPED_CHARS RECORD_CHARS ASIDE_CHARS HEADROOM CACHED_ROOM REPEATED_SHARE""".split()
 NUMBERS = {name: kind.stability for name, kind in STABILITY.items()} | {
