@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Mapping
+from importlib import import_module
 from typing import Any
 
 from memory_engine import (
@@ -28,6 +29,7 @@ __all__ = [
     "KeepOnceRecalled",
     "RandomEviction",
     "contenders",
+    "load_policy",
 ]
 
 
@@ -85,12 +87,33 @@ RIVALS: dict[str, Factory] = {
 }
 
 
+def load_policy(name: str) -> type[MemoryEngine]:
+    """Import `module:Class`, and check that the benchmark can build it."""
+    module, _, attribute = name.partition(":")
+    if not (module and attribute) or module.endswith(".py"):
+        raise ValueError(f"a policy is named as module:Class, not {name!r}")
+    try:
+        policy = getattr(import_module(module), attribute)
+    except (ImportError, AttributeError) as error:
+        raise ValueError(f"cannot load {name}: {error}") from None
+    if not (isinstance(policy, type) and issubclass(policy, MemoryEngine)):
+        raise ValueError(f"{name} is not a subclass of MemoryEngine")
+    try:
+        policy(token_budget=1, count_tokens=count_once)
+    except TypeError as error:
+        raise ValueError(f"{name} must take **shared, and need no other: {error}") from None
+    return policy
+
+
 def contenders(
-    budget: int, worth: Mapping[str, float], scorer: MemoryAdmissionScorer | None = None
+    budget: int,
+    worth: Mapping[str, float],
+    scorer: MemoryAdmissionScorer | None = None,
+    policies: Mapping[str, Factory] = POLICIES,
 ) -> dict[str, MemoryEngine]:
     """A fresh engine of every kind at one budget, then the two references."""
     shared: dict[str, Any] = {"token_budget": budget, "count_tokens": count_once}
-    factories: dict[str, Factory] = {"recommended": recommended_engine, **POLICIES, **RIVALS}
+    factories: dict[str, Factory] = {"recommended": recommended_engine, **policies, **RIVALS}
     engines = {
         name: make(**shared, **({"scorer": scorer} if name in ("recommended", "admission") else {}))
         for name, make in factories.items()

@@ -1,7 +1,7 @@
 """Measure the policies against each other and against simple rivals.
 
 With no options it runs on generated sessions, in under half a minute. The options add real data;
-docs/results.md says where to get it.
+docs/results.md says where to get it. --policy adds your own to the tables that compare policies.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import itertools
 import json
 import random
 import sqlite3
+import sys
 import tempfile
 import time
 import tracemalloc
@@ -23,7 +24,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean, median
 
-from baselines import POLICIES, RIVALS, contenders
+from baselines import POLICIES, RIVALS, Factory, contenders, load_policy
 from data_loader import Conversation, load_histories, load_locomo
 from memory_context import MemoryContext
 from memory_engine import (
@@ -38,7 +39,23 @@ from memory_engine import (
 )
 from memory_logs_files import History
 from memory_replay import CACHED_PRICE, TRIMMERS, Fit, Trimmer, measure, system_size, text_of
-from memory_report import fraction
+from memory_report import (
+    Block,
+    Cell,
+    Chart,
+    Series,
+    Table,
+    as_html,
+    as_svg,
+    as_text,
+    check_writable,
+    fraction,
+    make_parser,
+    positive,
+    progress,
+    run,
+    write,
+)
 from memory_search import SearchIndex
 from memory_store import MemoryStore
 from metrics import (
@@ -51,25 +68,7 @@ from metrics import (
     survival_times,
     terminal_survival_rate,
 )
-from report import (
-    Block,
-    Cell,
-    Chart,
-    Series,
-    Table,
-    as_html,
-    as_svg,
-    as_text,
-    check_writable,
-    forgetting_curves,
-    item_timeline,
-    make_parser,
-    parallel,
-    positive,
-    progress,
-    run,
-    write,
-)
+from report import forgetting_curves, item_timeline, parallel
 from scenarios import BUDGET, RULES, SCENARIOS, rules_among, varied
 from session_generator import Session, SessionConfig, generate_session
 from simulate import RunTrace, count_once, run_simulation
@@ -81,7 +80,13 @@ __all__ = ["log_table"]
 
 # ---- Generated sessions --------------------------------------------------------------------------
 
+_BUILT_IN = frozenset(POLICIES)
 _CASES = [(name, alike) for name in SCENARIOS for alike in (False, True)]
+
+
+def _own_policies() -> dict[str, Factory]:
+    """Those that --policy has added."""
+    return {name: make for name, make in POLICIES.items() if name not in _BUILT_IN}
 
 
 def _sessions(seeds: int, **changes: int) -> list[Session]:
@@ -146,9 +151,12 @@ def sweep(seeds: int) -> Table:
 
     windows = {size: terminal(partial(RecencyOnlyBaseline, size)) for size in (10, 15, 20, 30, 50)}
     decay = {cut: terminal(partial(EbbinghausMemoryEngine, cut)) for cut in (0.1, 0.2, 0.3)}
-    rows: list[list[Cell]] = [[f"{cut}", ours, *windows.values()] for cut, ours in decay.items()]
+    own = {name: terminal(make) for name, make in _own_policies().items()}
+    rows: list[list[Cell]] = [
+        [f"{cut}", ours, *windows.values(), *own.values()] for cut, ours in decay.items()
+    ]
     wins = [ours > theirs for ours in decay.values() for theirs in windows.values()]
-    columns = ["threshold", "ebbinghaus", *(f"window {size}" for size in windows)]
+    columns = ["threshold", "ebbinghaus", *(f"window {size}" for size in windows), *own]
     note = f"{seeds} seeds. Ebbinghaus is ahead in {sum(wins)} of {len(wins)} settings."
     return Table("Terminal FRR by threshold and window", columns, rows, note)
 
@@ -162,14 +170,16 @@ def failure_case(seeds: int) -> Table:
     return Table("A fact that is never recalled", ["policy", "terminal FRR"], rows, note)
 
 
-def _contest(entry: tuple[str, bool, int, int]) -> dict[str, float]:
-    """Each contender's terminal FRR for one scenario, kind of text, seed and budget."""
+def _contest(policies: dict[str, Factory], entry: tuple[str, bool, int, int]) -> dict[str, float]:
+    """Each contender's terminal FRR for one scenario, kind of text, seed and budget.
+
+    The policies are passed in, since a worker process need not know those that were added.
+    """
     name, alike, seed, budget = entry
     session = SCENARIOS[name](seed, alike)
     needed_until = {mem_id: span.stop for mem_id, span in session.facts.items()}
-    return {
-        who: frr(run_simulation(e, session)) for who, e in contenders(budget, needed_until).items()
-    }
+    engines = contenders(budget, needed_until, policies=policies)
+    return {who: frr(run_simulation(engine, session)) for who, engine in engines.items()}
 
 
 def _by_contender(results: list[dict[str, float]]) -> dict[str, list[float]]:
@@ -177,9 +187,8 @@ def _by_contender(results: list[dict[str, float]]) -> dict[str, list[float]]:
 
 
 def scenario_table(seeds: int) -> Table:
-    results = parallel(
-        _contest, [(*case, s, BUDGET) for case in _CASES for s in range(seeds)], "scenarios"
-    )
+    entries = [(*case, seed, BUDGET) for case in _CASES for seed in range(seeds)]
+    results = parallel(partial(_contest, POLICIES), entries, "scenarios")
     rows: list[list[Cell]] = []
     behind = []
     for i, (name, alike) in enumerate(_CASES):
@@ -199,10 +208,12 @@ def scenario_table(seeds: int) -> Table:
     return Table(f"Terminal FRR in {BUDGET} tokens", ["scenario", "text", *scores], rows, note)
 
 
-def _rules_held(noise: Sequence[str], entry: tuple[str, int]) -> list[Cell]:
+def _rules_held(
+    policies: list[Factory], noise: Sequence[str], entry: tuple[str, int]
+) -> list[Cell]:
     language, budget = entry
     session = rules_among(RULES[language], noise)
-    engines = (make(token_budget=budget) for make in (recommended_engine, RIVALS["lru"]))
+    engines = (make(token_budget=budget) for make in policies)
     held = (len(run_simulation(engine, session).facts_held[-1]) for engine in engines)
     return [language, budget, *(f"{count} of {len(session.facts)}" for count in held)]
 
@@ -214,10 +225,12 @@ def rules_table(talks: list[Conversation] | None) -> Table:
         config = SessionConfig(session_length=400)
         noise = list(generate_session(config, alike=True).texts().values())
     cases = [(language, budget) for language in RULES for budget in (500, 2000)]
-    rows = parallel(partial(_rules_held, noise), cases, "rules")
+    policies: dict[str, Factory] = {"recommended": recommended_engine}
+    policies |= {"sliding window": RIVALS["lru"], **_own_policies()}
+    rows = parallel(partial(_rules_held, list(policies.values()), noise), cases, "rules")
     source = "real chat" if talks else "generated records; --locomo gives real chat"
     note = f"Each is said once and never recalled. Then come {len(noise):,} turns of {source}."
-    columns = ["rules", "budget", "recommended", "sliding window"]
+    columns = ["rules", "budget", *policies]
     return Table("Standing rules still held", columns, rows, note)
 
 
@@ -253,7 +266,8 @@ def pictures() -> list[Block]:
 def budget_chart() -> Chart:
     scores = {}
     for budget in (150, 300, 600, 1200):
-        results = parallel(_contest, [(*case, 0, budget) for case in _CASES], f"{budget} tokens")
+        entries = [(*case, 0, budget) for case in _CASES]
+        results = parallel(partial(_contest, POLICIES), entries, f"{budget} tokens")
         scores[float(budget)] = {name: fmean(row) for name, row in _by_contender(results).items()}
     note = "Mean over every scenario, with both kinds of text and one seed."
     return Chart("Facts held against budget", "token budget", "terminal FRR", curves(scores), note)
@@ -486,6 +500,12 @@ def _kilobytes(engine: MemoryEngine, marks: list[int]) -> list[Cell]:
     return sizes
 
 
+def _turn_us(make: Factory, held: int) -> float:
+    """With a budget of so many items."""
+    engine = make(token_budget=held, count_tokens=lambda _: 1)
+    return 1000 * _ms(_turns(engine, held // 3), 200)
+
+
 def speed_tables(shrink: int = 1) -> list[Table]:
     with tempfile.TemporaryDirectory() as folder:
         rows: list[list[Cell]] = [
@@ -494,6 +514,7 @@ def speed_tables(shrink: int = 1) -> list[Table]:
                 _ms(_turns(EbbinghausMemoryEngine(0.2, held / 3 / 1.61), held // 3), 2000) * 1000,
                 _decision_ms(held) if held <= 10_000 else None,
                 *_store_ms(Path(folder), held),
+                *(_turn_us(make, held) for make in _own_policies().values()),
             ]
             for held in progress((100, 10_000 // shrink, 100_000 // shrink), "time")
         ]
@@ -504,10 +525,12 @@ def speed_tables(shrink: int = 1) -> list[Table]:
         "ms a save",
         "ms a bare commit",
         "ms a load",
+        *(f"us a turn of {name}" for name in _own_policies()),
     ]
     cases = [
         ("ebbinghaus", EbbinghausMemoryEngine(), 10**6 // shrink),
         ("recommended", recommended_engine(600), 10**4 // shrink),
+        *((n, make(token_budget=600), 10**4 // shrink) for n, make in _own_policies().items()),
     ]
     memory: list[list[Cell]] = [
         [name, turns, *_kilobytes(engine, [turns // 10, turns // 2, turns])]
@@ -550,6 +573,24 @@ def log_table(
     )
 
 
+def bill_chart(table: Table) -> Chart:
+    """From `log_table`: what is still known against what it costs, with a dot for each budget."""
+    rows = [dict(zip(table.columns, row)) for row in table.rows]
+    series = []
+    for name in ("fit", "masking"):
+        pairs = [(row["bill"], row["told"]) for row in rows if row["trimmer"] == name]
+        points = [(x, y) for x, y in pairs if isinstance(x, float) and isinstance(y, float)]
+        series.append(Series(name, points, dots=points))
+    budgets = dict.fromkeys(f"{row['budget']:,}" for row in rows)
+    x_label = f"bill, against sending everything (budgets of {'; '.join(budgets)})"
+    return Chart(
+        "What the model still knows, against the bill",
+        x_label,
+        "share of its own paragraphs shown",
+        series,
+    )
+
+
 def _arguments() -> Namespace:
     parser = make_parser(__doc__)
     add = parser.add_argument
@@ -557,6 +598,13 @@ def _arguments() -> Namespace:
         "--seeds",
         type=positive,
         help="for every table; default: 20 for the headline, fewer elsewhere",
+    )
+    add(
+        "--policy",
+        action="append",
+        default=[],
+        metavar="MODULE:CLASS",
+        help="add your own subclass of MemoryEngine, from this folder or PYTHONPATH",
     )
     add("--locomo", metavar="PATH", help="add admission, retention and search on LoCoMo")
     add("--held-out", action="store_true", help="with --locomo: refit without each conversation")
@@ -577,7 +625,7 @@ def _arguments() -> Namespace:
     add("--no-sessions", action="store_true", help="leave out the generated sessions")
     add("--json", action="store_true", help="print the tables as JSON")
     add("--html", metavar="FILE", help="also write a page with the tables and charts")
-    add("--svg", metavar="FILE", help="also write the last chart of quality against budget")
+    add("--svg", metavar="FILE", help="also write the last chart")
     args = parser.parse_args()
     if args.held_out and not args.locomo:
         parser.error("--held-out needs --locomo")
@@ -585,9 +633,9 @@ def _arguments() -> Namespace:
         parser.error("--quick needs --speed")
     if args.embed and not (args.users and find_spec(args.embed)):
         parser.error("--embed needs --users, and a module that Python can find")
-    if args.no_sessions and not (
-        args.locomo or (not args.svg and (args.logs or args.users or args.speed))
-    ):
+    has_chart = args.locomo or (args.logs and len(args.budget) > 1)
+    has_table = args.locomo or args.logs or args.users or args.speed
+    if args.no_sessions and not (has_chart if args.svg else has_table):
         parser.error("--no-sessions leaves nothing to " + ("draw" if args.svg else "run"))
     check_writable(args.html, args.svg, inputs=[args.locomo, args.logs, args.users])
     return args
@@ -610,7 +658,9 @@ def _blocks(args: Namespace) -> list[Block]:
     blocks = [] if args.no_sessions else _session_blocks(args.seeds, bool(args.html or args.svg))
     blocks += [rules_table(talks), wording_table()] if talks or not args.no_sessions else []
     blocks += conversation_blocks(talks, args.held_out) if talks else []
-    blocks += [log_table(logs, args.budget, TRIMMERS, args.cached_price)] if logs else []
+    if logs:
+        table = log_table(logs, args.budget, TRIMMERS, args.cached_price)
+        blocks += [table, bill_chart(table)] if len(args.budget) > 1 else [table]
     embed = import_module(args.embed).embed if args.embed else None
     blocks += [users_table(args.users, embed)] if args.users else []
     shrink = 20 if args.quick else 1
@@ -619,6 +669,9 @@ def _blocks(args: Namespace) -> list[Block]:
 
 def main() -> None:
     args = _arguments()
+    sys.path.append(str(Path.cwd()))
+    for name in args.policy:
+        POLICIES[name] = load_policy(name)
     blocks = _blocks(args)
     if args.html:
         write(args.html, as_html("fading-memory benchmark", blocks))

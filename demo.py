@@ -1,6 +1,6 @@
-"""See what each policy keeps.
+"""See what an agent keeps when there is no room for everything.
 
-    python3 demo.py                                  a generated session of 150 turns
+    python3 demo.py                                  the policies, then fit, then UserMemory
     python3 demo.py LOG --max-tokens N               your chat log, through MemoryContext
     python3 demo.py locomo10.json --max-tokens N     a real conversation, through each policy
 
@@ -14,51 +14,50 @@ provider's messages as JSON or JSON Lines. Use - for standard input. To try one:
 from __future__ import annotations
 
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 
 from baselines import LRU, POLICIES, Factory
-from data_loader import Conversation, conversations_in
+from data_loader import Conversation, conversations_in, load_histories
+from fading_memory import MemoryContext, UserMemory, recommended_engine
 from memory_cli import replay_arguments
-from memory_engine import recommended_engine
 from memory_logs import LOCOMO
 from memory_replay_report import check_page, opened, show, usual_room
-from metrics import evidence_held, frr
-from report import (
+from memory_report import (
     Block,
     Cell,
     Table,
     as_html,
     as_text,
     clip,
-    forgetting_curves,
-    item_timeline,
     make_parser,
     progress,
     run,
     write,
 )
+from metrics import evidence_held
+from report import forgetting_curves, item_timeline
 from scenarios import BUDGET, PUBLISHED
 from session_generator import generate_session
 from simulate import RunTrace, run_simulation
 
+EXAMPLE_LOG = Path(__file__).parent / "examples" / "support_log.json"
+EXAMPLE_BUDGET = 600
+RULES = {
+    "ebbinghaus": "Fades with time, more slowly once used",
+    "window": "Stays for 15 turns after its last use",
+    "palimpsest": "Fades as newer items are written over it",
+    "admission": "Gets in only if it scores well enough",
+    "recommended": "Admission and the curve, in {budget} tokens",
+}
 
-def _story(name: str, trace: RunTrace) -> Table:
-    """Everything that happened to the facts, and the first of each thing that happened to noise."""
-    texts = trace.session.texts()
-    facts = {mem_id: f"fact {i}" for i, mem_id in enumerate(trace.session.facts, 1)}
-    events = [
-        (turn, "recalled" if held else "needed, but gone", facts[k])
-        for turn, k, held in trace.recalls
-    ]
-    for fate, turns in (("rejected", trace.rejected), ("faded", trace.evicted)):
-        noise = [key for key in turns if key not in facts]
-        events += [(turns[key], fate, f"noise: {clip(texts[key], 60)}") for key in noise[:1]]
-        events += [(turns[key], f"LOST ({fate})", facts[key]) for key in facts if key in turns]
-    grouped: dict[tuple[int, str], list[str]] = {}
-    for turn, event, what in sorted(events):
-        grouped.setdefault((turn, event), []).append(what)
-    rows: list[list[Cell]] = [[*key, ", ".join(whats)] for key, whats in grouped.items()]
-    return Table(name, ["turn", "event", "what"], rows)
+
+def _fate(trace: RunTrace, mem_id: str) -> str:
+    if mem_id in trace.rejected:
+        return "turned away"
+    if mem_id in trace.evicted:
+        return f"lost at {trace.evicted[mem_id]}"
+    return "held"
 
 
 def session_blocks(seed: int, budget: int | None) -> list[Block]:
@@ -69,32 +68,79 @@ def session_blocks(seed: int, budget: int | None) -> list[Block]:
         name: run_simulation(engine, session, curves=True) for name, engine in engines.items()
     }
     texts = session.texts()
-    facts: list[list[Cell]] = [[f"fact {i}", texts[key]] for i, key in enumerate(session.facts, 1)]
-    ending: list[list[Cell]] = [
-        [
-            name,
-            f"{len(t.facts_held[-1])} of {len(facts)}",
-            frr(t),
-            t.sizes[-1],
-            t.tokens[-1],
-            len(t.evicted),
-            len(t.rejected),
-        ]
-        for name, t in traces.items()
-    ]
-    about = "Each is recalled four times early on. Three noise items arrive on each of 150 turns."
-    columns = ["policy", "facts held", "FRR", "items", "tokens", "evicted", "rejected"]
+    facts: list[list[Cell]] = []
+    for number, mem_id in enumerate(session.facts, 1):
+        turns = [str(turn) for turn, used, _ in traces["window"].recalls if used == mem_id]
+        facts.append([f"fact {number}", texts[mem_id], ", ".join(turns)])
+    noise = next(text for mem_id, text in texts.items() if mem_id not in session.facts)
+    fates: list[list[Cell]] = []
+    for name, trace in traces.items():
+        rule = RULES[name].format(budget=budget or BUDGET)
+        fates.append([name, rule, *(_fate(trace, key) for key in session.facts), trace.tokens[-1]])
     return [
-        Table("Said on turn 1", ["fact", "text"], facts, about),
-        *(_story(name, trace) for name, trace in traces.items()),
         Table(
-            "After turn 150",
-            columns,
-            ending,
-            f"The recommended engine has {budget or BUDGET} tokens.",
+            "1. An agent learns three facts on turn 1",
+            ["fact", "text", "used on turns"],
+            facts,
+            f"Each of 150 turns then brings three items of noise, such as: {noise}",
+        ),
+        Table(
+            "What four policies, and their blend, hold after turn 150",
+            ["policy", "an item", *(str(row[0]) for row in facts), "tokens"],
+            fates,
+            "Once a fact is no longer used, only what a policy has learnt about it can keep it.",
         ),
         forgetting_curves(traces, next(iter(session.facts)), "How fact 1 fades"),
         *(item_timeline(traces[name], f"What {name} holds") for name in ("ebbinghaus", "window")),
+    ]
+
+
+def fit_table() -> Table:
+    (history,) = load_histories(EXAMPLE_LOG)
+    context = MemoryContext(EXAMPLE_BUDGET)
+    rows: list[list[Cell]] = []
+    for message in context.fit(history):
+        calls = [f"calls {call['function']['name']}" for call in message.get("tool_calls", ())]
+        role = message["role"]
+        for line in filter(None, [*(message["content"] or "").splitlines(), *calls]):
+            rows.append([role, clip(line, 86)])
+            role = ""
+    sizes = f"{context.stats['tokens_in']:,} tokens into {EXAMPLE_BUDGET}"
+    note = (
+        "The user's words fade slowest, and old tool output soonest. A note keeps the values that "
+        "later calls may need. Long lines are cut here, and not in the prompt."
+    )
+    title = f"2. The same idea trims a conversation: fit puts {sizes}"
+    return Table(title, ["role", "what the model is sent"], rows, note)
+
+
+def user_tables() -> list[Block]:
+    said = {
+        "2026-01-09": "I am allergic to peanuts, so please leave them out of any recipe.",
+        "2026-02-02": "How do I get candle wax out of a tablecloth?",
+        "2026-03-14": "What is 15 percent off 42 pounds?",
+        "2026-05-20": "We moved from Lisbon to Berlin this month, and I now cycle to work.",
+        "2026-06-11": "Why is my television saying no signal?",
+    }
+    request = "Plan a dinner for Saturday."
+    budget = 90
+    with UserMemory("ana") as memory:
+        for day, text in said.items():
+            memory.add(text, time=day)
+        prompt = memory.prompt(request, budget, time="2026-10-01")
+    return [
+        Table(
+            "3. And it remembers a user: UserMemory is told these, in five conversations",
+            ["day", "Ana says"],
+            [[day, text] for day, text in said.items()],
+        ),
+        Table(
+            f'In October she asks "{request}", and there is room for {budget} tokens',
+            ["added to the system prompt"],
+            [[line] for line in prompt.splitlines()],
+            "What she said of herself stays, word for word. Her passing questions have faded.\n"
+            "Next: python3 benchmark.py measures the policies, and README.md shows the code.",
+        ),
     ]
 
 
@@ -132,8 +178,7 @@ def conversation_blocks(talk: Conversation, budget: int) -> list[Block]:
 
 def _show(blocks: list[Block], page: str | None) -> None:
     if page:
-        pictures_first = sorted(blocks[1:], key=lambda block: isinstance(block, Table))
-        write(page, as_html("fading-memory demo", [blocks[0], *pictures_first]))
+        write(page, as_html("fading-memory demo", blocks))
     print(as_text(blocks))
 
 
@@ -155,7 +200,8 @@ def main() -> None:
         talk = conversations_in(log.samples)[(args.conversation or 1) - 1]
         _show(conversation_blocks(talk, args.max_tokens or 2000), args.html)
     else:
-        _show(session_blocks(args.seed, args.max_tokens), args.html)
+        blocks = session_blocks(args.seed, args.max_tokens)
+        _show([*blocks, fit_table(), *user_tables()], args.html)
 
 
 if __name__ == "__main__":

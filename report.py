@@ -1,4 +1,4 @@
-"""What the scripts share: pictures of a run, work on every core, and the library's reports."""
+"""What the scripts share: pictures of a run, and work on every core."""
 
 from __future__ import annotations
 
@@ -8,53 +8,10 @@ import signal
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from memory_report import (
-    Beside,
-    Block,
-    Cell,
-    Chart,
-    Passage,
-    Series,
-    Table,
-    Timeline,
-    as_html,
-    as_svg,
-    as_text,
-    check_writable,
-    clip,
-    make_parser,
-    positive,
-    printable,
-    progress,
-    run,
-    write,
-)
+from memory_report import Chart, Series, Timeline, progress
 from simulate import RunTrace
 
-__all__ = [
-    "Beside",
-    "Block",
-    "Cell",
-    "Chart",
-    "Passage",
-    "Series",
-    "Table",
-    "Timeline",
-    "as_html",
-    "as_svg",
-    "as_text",
-    "check_writable",
-    "clip",
-    "forgetting_curves",
-    "item_timeline",
-    "make_parser",
-    "parallel",
-    "positive",
-    "printable",
-    "progress",
-    "run",
-    "write",
-]
+__all__ = ["forgetting_curves", "item_timeline", "parallel"]
 
 T = TypeVar("T")
 R = TypeVar("R")

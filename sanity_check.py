@@ -13,8 +13,8 @@ from memory_engine import (
     WeightedAdmissionEngine,
     recommended_engine,
 )
+from memory_report import make_parser, run
 from metrics import frr, survival_times
-from report import make_parser, run
 from scenarios import PUBLISHED
 from session_generator import generate_session
 from simulate import RunTrace, run_simulation

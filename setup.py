@@ -1,4 +1,4 @@
-"""Build each `memory_*.py` as a package, since only a package can declare its types (PEP 561)."""
+"""Build each module as a package, since only a package can declare its types (PEP 561)."""
 
 from pathlib import Path
 
@@ -21,6 +21,6 @@ class BuildPackages(build_py):
 
 
 setup(
-    py_modules=sorted(path.stem for path in Path().glob("memory_*.py")),
+    py_modules=["fading_memory", *sorted(path.stem for path in Path().glob("memory_*.py"))],
     cmdclass={"build_py": BuildPackages},
 )

@@ -23,10 +23,10 @@ from typing import Any
 
 from memory_engine import estimate_tokens, sentences
 from memory_logs_files import read_records
+from memory_report import Cell, Table, progress
 from memory_search import SearchIndex, terms_of
 from memory_user import UserMemory
 from memory_user_tables import Embed
-from report import Cell, Table, progress
 
 Prompter = Callable[[dict[str, Any]], str]
 Learner = Callable[[list[Any]], Prompter]  # from a user's sessions

@@ -35,8 +35,9 @@ from memory_engine import (
     sentence_texts,
     utility_of,
 )
+from memory_report import check_writable, make_parser, positive, progress, run
 from metrics import classification
-from report import check_writable, make_parser, parallel, positive, progress, run
+from report import parallel
 
 __all__ = [
     "Model",

@@ -13,7 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # not needed on
 from agents import Agent, Model, ModelResponse, RunConfig, Runner, Usage, function_tool
 from openai.types.responses import ResponseFunctionToolCall, ResponseOutputMessage
 
-from memory_frameworks import for_openai_agents
+from fading_memory import for_openai_agents
 
 TASK = "Check every shelf in the warehouse. Never reorder from Acme."
 prompts: list[Any] = []

@@ -17,7 +17,7 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 
-from memory_frameworks import for_langchain
+from fading_memory import for_langchain
 
 TASK = "Check every shelf in the warehouse. Never reorder from Acme."
 prompts: list[list[BaseMessage]] = []

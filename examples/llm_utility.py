@@ -14,7 +14,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # not needed once installed
 
-from memory_engine import MemoryAdmissionScorer, ScoringError
+from fading_memory import MemoryAdmissionScorer, ScoringError
 
 
 def chat_client(base_url: str, model: str) -> Callable[[str], str]:

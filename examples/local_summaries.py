@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # not needed on
 
 from transformers import pipeline
 
-from memory_context import MemoryContext
+from fading_memory import MemoryContext
 
 generate = pipeline("text-generation", "HuggingFaceTB/SmolLM2-360M-Instruct")
 

@@ -9,7 +9,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # not needed on
 
 from sentence_transformers import SentenceTransformer
 
-from memory_engine import MemoryAdmissionScorer, MemoryCandidate
+from fading_memory import MemoryAdmissionScorer, MemoryCandidate
 
 
 def minilm() -> Callable[[list[str]], Any]:

@@ -20,8 +20,13 @@ os.environ.update(
     LANGSMITH_TRACING="false", OPENAI_AGENTS_DISABLE_TRACING="1", OTEL_SDK_DISABLED="true"
 )
 
-from memory_context import MemoryContext
-from memory_frameworks import for_langchain, for_openai_agents, for_pydantic_ai, for_strands
+from fading_memory import (
+    MemoryContext,
+    for_langchain,
+    for_openai_agents,
+    for_pydantic_ai,
+    for_strands,
+)
 
 MODEL, TASK, BUDGET = "claude-sonnet-4-6", "Count the crates.", 8000
 CACHE: Any = {"type": "ephemeral"}

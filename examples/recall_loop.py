@@ -19,8 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # not needed on
 import anthropic
 import openai
 
-from memory_context import MemoryContext
-from memory_engine import estimate_tokens
+from fading_memory import MemoryContext, estimate_tokens
 
 BUDGET, SHELVES = 1500, 12
 SYSTEM = "You keep the warehouse's stock book."

@@ -6,7 +6,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # not needed once installed
 
-from memory_user import UserMemory
+from fading_memory import UserMemory
 
 with tempfile.TemporaryDirectory() as folder, UserMemory("ana", Path(folder, "users.db")) as memory:
     conversation = [

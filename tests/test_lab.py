@@ -17,7 +17,18 @@ from baselines import RIVALS
 from data_loader import load_labelled, load_locomo, load_locomo_dataset, load_log
 from memory_engine import RecencyOnlyBaseline, recommended_engine
 from memory_replay import TRIMMERS, Replay, measure, sample, size, text_of
-from report import Beside, Chart, Passage, Series, Table, Timeline, as_html, as_svg, as_text, clip
+from memory_report import (
+    Beside,
+    Chart,
+    Passage,
+    Series,
+    Table,
+    Timeline,
+    as_html,
+    as_svg,
+    as_text,
+    clip,
+)
 from scenarios import SCENARIOS
 from session_generator import Event, Session, SessionConfig, generate_session
 from simulate import run_simulation

@@ -30,6 +30,32 @@ def build(root=ROOT):
     return run([sys.executable, root / "tools/one_file.py"], capture_output=True, check=False)
 
 
+class TestFrontDoor(unittest.TestCase):
+    def printed(self, code):
+        done = run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, check=True)
+        return done.stdout.decode().split()
+
+    def test_it_has_every_public_name(self):
+        public = sorted(name for each in PUBLIC for name in importlib.import_module(each).__all__)
+        code = "import fading_memory as f; from fading_memory import *; print(*dir(f))"
+        self.assertEqual(self.printed(code), public)
+
+    def test_it_loads_only_what_is_asked_for(self):
+        loaded = "; import sys; print(*(name for name in sys.modules if name[:7] == 'memory_'))"
+        self.assertEqual(self.printed(f"import fading_memory{loaded}"), [])
+        asked = "from fading_memory import recommended_engine"
+        self.assertEqual(self.printed(asked + loaded), ["memory_engine"])
+
+    def test_it_has_the_version(self):
+        version = importlib.import_module("memory_engine").__version__
+        self.assertEqual(self.printed("import fading_memory as f; print(f.__version__)"), [version])
+
+    def test_an_unknown_name_is_an_attribute_error(self):
+        self.assertEqual(
+            self.printed("import fading_memory as f; print(hasattr(f, 'x'))"), ["False"]
+        )
+
+
 class TestOneFile(unittest.TestCase):
     def test_it_works_alone_inside_a_package(self):
         with tempfile.TemporaryDirectory() as folder:

@@ -18,7 +18,7 @@ from pathlib import Path
 from unittest import mock
 
 import memory_engine
-import report
+import memory_report
 import sanity_check
 from data_loader import load_log
 from memory_context import MemoryContext
@@ -83,17 +83,11 @@ class TestScripts(unittest.TestCase):
 
     def test_the_demo_narrates_and_draws(self):
         text = self.ok("demo.py", "--html", self.out)
-        for word in (
-            "ebbinghaus",
-            "window",
-            "palimpsest",
-            "admission",
-            "recalled",
-            "faded",
-            "rejected",
-            "LOST",
-        ):
-            self.assertIn(word, text)
+        self.assertRegex(text, r"ebbinghaus .* held +held +held.*\nwindow .* lost at \d+")
+        self.assertRegex(text, r"(?s)trims a conversation.*#2-5 omitted.*remembers a user")
+        prompt = text.partition("added to the system prompt")[2]
+        shown = [word for word in ("peanuts", "Berlin", "wax", "percent") if word in prompt]
+        self.assertEqual(shown, ["peanuts", "Berlin"])
         self.assertEqual(self.out.read_text(encoding="utf-8").count("<svg"), 3)
         self.assertIn(
             "evidence held", self.ok("demo.py", LOCOMO, "--max-tokens", 30, "--html", self.out)
@@ -183,6 +177,10 @@ class TestScripts(unittest.TestCase):
             (["demo.py", LOG, "--max-tokens", 5], "system prompt alone"),
             (["benchmark.py", "--locomo", LOG], "'conversation' is missing"),
             (["benchmark.py", "--html", self.out / "x"], "folder does not exist"),
+            (["benchmark.py", "--policy", "mine.py"], "module:Class"),
+            (["benchmark.py", "--policy", "nowhere:Mine"], "No module named"),
+            (["benchmark.py", "--policy", "json:JSONDecoder"], "not a subclass"),
+            (["benchmark.py", "--policy", "baselines:Clairvoyant"], "need no other"),
             (["weight_optimizer.py", LOCOMO], "5 folds"),
         ):
             result = python(*arguments)
@@ -204,6 +202,23 @@ class TestScripts(unittest.TestCase):
         self.assertEqual(tables["Agent logs: 1 conversation(s)"]["rows"][0]["kept"], 1)
         self.assertEqual(tables["Evidence held, with no question seen"]["rows"][-1]["25%"], 1)
         self.assertIn("ceiling", self.out.read_text(encoding="utf-8"))
+
+    def test_the_benchmark_takes_a_policy_from_the_working_folder(self):
+        source = "from fading_memory import MemoryEngine\n"
+        source += "class Closed(MemoryEngine):\n    def admit(self, item):\n        return False\n"
+        self.out.with_name("mine.py").write_text(source, encoding="utf-8")
+        options = ["--policy", "mine:Closed", "--seeds", 1, "--json"]
+        tables = json.loads(self.ok(ROOT / "benchmark.py", *options, cwd=self.out.parent))
+        lacking = [title for title, table in tables.items() if "mine:Closed" not in str(table)]
+        self.assertEqual(lacking, ["Sentences taken for rules"])
+        scenarios = tables["Terminal FRR in 600 tokens"]["rows"]
+        self.assertEqual({row["mine:Closed"] for row in scenarios}, {0})
+
+    def test_the_benchmark_draws_the_bill(self):
+        self.ok(
+            "benchmark.py", "--no-sessions", "--logs", LOG, "--budget", 500, 700, "--svg", self.out
+        )
+        self.assertRegex(self.out.read_text(encoding="utf-8"), "(?s)against the bill.*masking")
 
     def test_the_optimizer(self):
         self.assertIn(
@@ -263,5 +278,5 @@ class TestScripts(unittest.TestCase):
 
     def test_progress_stays_out_of_a_pipe(self):
         with redirect_stderr(io.StringIO()) as errors, redirect_stdout(errors):
-            self.assertEqual(list(report.progress("ab", "work")), ["a", "b"])
+            self.assertEqual(list(memory_report.progress("ab", "work")), ["a", "b"])
         self.assertEqual(errors.getvalue(), "")

@@ -14,8 +14,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # not needed on
 from data_loader import LabelledTurn, load_locomo
 from examples.llm_utility import chat_client
 from memory_engine import MemoryAdmissionScorer, ScoringError, WeightedAdmissionEngine
+from memory_report import Cell, Table, as_text, make_parser, positive, progress, run
 from metrics import classification
-from report import Cell, Table, as_text, make_parser, positive, progress, run
 
 
 def measure(talks: list[list[LabelledTurn]], hook: dict[str, Any]) -> list[Cell]:

@@ -16,7 +16,7 @@ from benchmark import log_table
 from data_loader import load_histories
 from memory_logs_files import History
 from memory_replay import TRIMMERS, Fit, Trimmer, size
-from report import as_text, make_parser, positive, run
+from memory_report import as_text, make_parser, positive, run
 
 
 def langchain(max_tokens: int, start_on: str | tuple[str, ...]) -> Fit:

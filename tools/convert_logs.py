@@ -18,7 +18,7 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # not needed once installed
 
 from memory_logs_files import History, read_records, tool_call
-from report import make_parser, run
+from memory_report import make_parser, run
 
 Converter = Callable[[list[Any]], Iterator[History]]
 

@@ -13,7 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # not needed on
 from data_loader import load_histories
 from memory_context import MemoryContext
 from memory_replay import Replay
-from report import make_parser, positive, run
+from memory_report import make_parser, positive, run
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """Join the library into one module, to copy into your own project.
 
-python3 tools/one_file.py > fading_memory.py
+python3 tools/one_file.py > ../my-project/fading_memory.py
 
 It has every public name of the engines, `fit`, `UserMemory`, the store and the adapters. The
 command is not in it.

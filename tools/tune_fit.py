@@ -21,7 +21,7 @@ from benchmark import log_table
 from data_loader import load_histories
 from memory_fit_choice import STABILITY, fading
 from memory_replay import TRIMMERS, Fit, Trimmer
-from report import as_text, make_parser, positive, run
+from memory_report import as_text, make_parser, positive, run
 
 MODULES = (memory_fit_choice, memory_fit_pieces, memory_fit_planner, memory_fit_calls)
 NAMES = """FADED NEWEST LATER COVERED USED WHOLE CUT ANSWER_CHARS LIKENESS COVERAGE MATCHES
