@@ -1,4 +1,8 @@
-"""The neutral form of a message, whichever provider's it was, and what a format is built from."""
+"""A provider-neutral model of a message, and the helpers that each provider's format uses.
+
+`memory_messages_formats` parses a caller's raw message into a `Message`, whose `Part`s each hold a
+path back into the raw one. Changes are collected as `Edits` by path and applied to a copy.
+"""
 
 from __future__ import annotations
 
@@ -24,14 +28,14 @@ __all__: list[str] = []  # for the library's own use
 
 # ---- The neutral form ---------------------------------------------------------------------------
 
-MESSAGE_TOKENS = 4
+MESSAGE_TOKENS = 4  # the overhead of each message
 
 Role = Literal["system", "user", "model", "tool"]
 PartKind = Literal[
     "said", "result", "arguments", "reasoning", "sealed", "thinking", "media", "lasting", "fixed"
 ]
-Path = tuple[Any, ...]
-Edits = Mapping[Path, Any]  # what to put at each path of a message; None removes what is there
+Path = tuple[Any, ...]  # keys and indexes into a raw message
+Edits = Mapping[Path, Any]  # the new value at each path of a raw message; None deletes it
 
 
 class MessageError(ValueError):
@@ -39,7 +43,8 @@ class MessageError(ValueError):
 
     def __init__(self, index: int, cause: str) -> None:
         super().__init__(index, cause)
-        self.index, self.cause = index, cause
+        self.index = index
+        self.cause = cause
 
     def __str__(self) -> str:
         return f"message {self.index}: {self.cause}"
@@ -48,32 +53,32 @@ class MessageError(ValueError):
 class Part(NamedTuple):
     """Something in a message that costs tokens.
 
-    said        the words of whoever sent the message
-    result      a tool's output, a document, or a harness's text in a user's message
-    arguments   of a call, as text
-    reasoning   free text, which may be cut
-    sealed      reasoning that goes back whole or not at all
-    thinking    the same, and valid only while nothing before it changes
+    said        the sender's own text
+    result      a tool's output, a document, or text that a harness put in a user message
+    arguments   a tool call's arguments, as text
+    reasoning   plain-text reasoning, which may be shortened
+    sealed      reasoning that must be sent whole or dropped
+    thinking    Claude's signed reasoning: sealed, and invalid once an earlier message changes
     media       an image, a sound or a file
-    lasting     what holds for the rest of the conversation, so that its message must stay
-    fixed       anything else: it is charged for and never changed
+    lasting     applies to the rest of the conversation, so its message must be kept
+    fixed       anything else: counted, and never edited
     """
 
     kind: PartKind
     text: str
     path: Path = ()
-    link: int = -1  # which of the message's calls or results it belongs to
-    stand_in: Any = None  # empty arguments, or a block whose last field takes a text in its place
+    link: int = -1  # the index of the call or result that it belongs to, or -1
+    stand_in: Any = None  # its replacement: empty arguments, or a block whose last field takes text
     hidden_tokens: int = 0  # an estimate for what is encrypted or encoded
     pages: int = 0  # how many times it costs `media_tokens`
-    is_signed: bool = False  # it has a signature or citations, so our words stay out of it
+    is_signed: bool = False  # it has a signature or citations, so no note may be added to it
 
 
 class Call(NamedTuple):
     id: Any
     name: str
-    type: str = ""  # how the format spells it, where it has several ways
-    waits: bool = True  # false if the conversation may go on before its result
+    type: str = ""  # the format's name for this kind of call, if it has several
+    is_blocking: bool = True  # false if the conversation may continue before its result
     is_hosted: bool = False  # the provider runs it, and its result is in the model's message
 
 
@@ -83,12 +88,12 @@ class Result(NamedTuple):
     running: bool = False  # more results follow
     name: str | None = None
     is_hosted: bool = False
-    is_refusal: bool = False  # the user would not have the call made
+    is_refusal: bool = False  # the user denied the call
 
 
 @dataclass(slots=True)
 class Message:
-    """All that matters about a message. It leaves out cache markers, which callers move."""
+    """A parsed message. It omits cache markers, since callers move them between requests."""
 
     format: Format
     label: str  # its role or type, as the caller wrote it
@@ -99,17 +104,17 @@ class Message:
     results: list[Result] = field(default_factory=list)
     has_reasoning: bool = False  # the model's next items depend on this one
     has_blocks: bool = False  # its content is a list
-    pinned: bool = False  # all of its parts last, or the caller says so
-    observed: bool | None = None  # a user-role message that no person wrote; None if unjudged
-    is_aside: bool = False  # a reminder, which goes with the message before it
+    pinned: bool = False  # it is never dropped or edited
+    observed: bool | None = None  # it is tool output in the user's role; None if not yet decided
+    is_aside: bool = False  # a reminder, grouped with the message before it
     is_unknown: bool = False  # an item of a type that we do not know
-    passing: str | None = None  # its text, if the model sees that only until the user's next turn
-    has_reasoning_content: bool = False  # DeepSeek then wants some on every message of the model's
-    model: str = ""  # the name of the one that wrote it, where a framework records that
-    run: object = None  # pydantic-ai's: a prompt beside results of the same run is a tool's
+    transient_text: str | None = None  # text that the model sees only until the next user turn
+    has_reasoning_content: bool = False  # DeepSeek then requires it on every assistant message
+    model: str = ""  # the name of the model that wrote it, if a framework recorded it
+    run: object = None  # pydantic-ai's run: a prompt among one run's results came from a tool
     is_anthropic: bool = False  # it has a block that only Claude's API has
-    supersedes: bool = False  # it has Claude's compaction block, which voids all before it
-    is_superseded: bool = False  # so it is sent as it is, and costs nothing
+    supersedes: bool = False  # it has Claude's compaction block, which replaces earlier messages
+    is_superseded: bool = False  # it precedes such a block, so it is sent as is and costs nothing
     instructions: str | None = field(default=None, compare=False)  # only the newest are sent
     tokens: int = field(default=0, compare=False)
 
@@ -126,41 +131,48 @@ class Message:
 
     @property
     def who(self) -> str:
-        """Its sender, in the same words for every format."""
-        return "tool" if self.is_output else "assistant" if self.role == "model" else self.role
+        """The sender, under OpenAI Chat's name for the role."""
+        if self.is_output:
+            return "tool"
+        return "assistant" if self.role == "model" else self.role
 
 
 class Entry(NamedTuple):
-    """One message of a plan: a message of the history, perhaps edited, or one of ours."""
+    """One message to send: a message of the history, perhaps edited, or a generated one."""
 
-    source: int | None  # its index in the history; None if we wrote it
+    source: int | None  # its index in the history; None if it is generated
     message: Message
-    parts: Sequence[Part]  # as shown
+    parts: Sequence[Part]  # after the edits
     tokens: int
     edits: Edits = MappingProxyType({})
-    raw: Any = None  # if we wrote it
+    raw: Any = None  # the raw message, if it is generated
     cut: bool = False
 
 
 def arguments_parts(entry: Entry, link: int) -> list[Part]:
-    """The parts that hold the arguments of one of its calls."""
+    """The parts that hold the arguments of the entry's call number `link`."""
     return [p for p in entry.parts if p.link == link and p.path and p.kind != "result"]
 
 
 class Insert(NamedTuple):
-    """An edit that adds blocks to a list. Its path ends between two places, as 1.5 does."""
+    """An edit that inserts blocks into a list. Its path ends between two indexes, as 1.5 does."""
 
     blocks: list[Any]
 
 
-def inserted(edits: Edits, key: str, place: float, blocks: list[Any]) -> Edits:
-    """The edits, and one that puts blocks before this place of a message's list."""
-    path = (key, place - 0.5)
-    return {**edits, path: Insert([*edits.get(path, Insert([])).blocks, *blocks])}
+def with_insert(edits: Edits, key: str, index: float, blocks: list[Any]) -> Edits:
+    """The edits, plus one that inserts blocks before `index` in the message's list `key`."""
+    path = (key, index - 0.5)
+    earlier = edits.get(path, Insert([]))
+    return {**edits, path: Insert([*earlier.blocks, *blocks])}
 
 
-def holding(stand_in: Any, text: str) -> Any:
-    return {**stand_in, next(reversed(stand_in)): text} if isinstance(stand_in, dict) else text
+def fill_stand_in(stand_in: Any, text: str) -> Any:
+    """The raw value that replaces a part: the text, wrapped in a block if the part needs one."""
+    if not isinstance(stand_in, dict):
+        return text
+    last_field = next(reversed(stand_in))
+    return {**stand_in, last_field: text}
 
 
 _tokens_of = attrgetter("tokens")
@@ -171,7 +183,7 @@ def size(entries: Iterable[Entry | Message]) -> int:
 
 
 def last_spoken(entries: Sequence[Entry]) -> int:
-    """The place of the last message from the user, the model or a tool, or -1."""
+    """The index of the last message from the user, the model or a tool, or -1."""
     for k in range(len(entries) - 1, -1, -1):
         message = entries[k].message
         if not (message.role == "system" or message.is_aside or message.is_unknown):
@@ -180,22 +192,22 @@ def last_spoken(entries: Sequence[Entry]) -> int:
 
 
 class Format(ABC):
-    """One provider's messages. Its rules stay in its subclass."""
+    """Parses and writes one provider's messages. Provider rules belong in the subclasses."""
 
     key = "content"  # where a message has its text or its blocks
     is_flat = False  # whether each call and each result is an item of its own
     has_chunks = False  # whether one reply may be split anywhere, over parts and messages
     has_result_blocks = False  # whether the results of one step are blocks of one message
     notes_go_in_results = False  # whether a template may hide the text beside a call
-    holds_notes = True  # whether our text can be added to a message of the model's
+    holds_notes = True  # whether a note can be added to an assistant message
 
     @abstractmethod
     def read(self, raw: Any) -> Message:
-        """The neutral form of a plain copy. A `ValueError` says what is wrong with it."""
+        """Parse a plain copy of a message. Raises `ValueError` if it is malformed."""
 
     @abstractmethod
     def may_lack_call(self, result: Result) -> bool:
-        """Whether the provider takes this result with no call before it."""
+        """Whether the provider accepts this result with no call before it."""
 
     @abstractmethod
     def edited(self, raw: Any, edits: Edits) -> Any:
@@ -203,23 +215,23 @@ class Format(ABC):
 
     @abstractmethod
     def text_block(self, text: str) -> Any:
-        """A block of a message's list that holds this text."""
+        """A content block that holds this text."""
 
     @abstractmethod
     def say(self, role: str, text: str, speaker: str | None = None) -> Any:
-        """A message of ours, for the role "user" or "model"."""
+        """A new raw message, for the role "user" or "model"."""
 
     @abstractmethod
-    def no_results(self, calls: list[Call]) -> list[Any]:
-        """Messages of ours, which say that these calls were interrupted."""
+    def interrupted_results(self, calls: list[Call]) -> list[Any]:
+        """New raw messages that answer these calls as interrupted."""
 
-    def like(self, sample: Any, raw: Any) -> Any:
-        """A message of ours as an SDK's object, if the format wants that and the sample is one."""
+    def to_sdk_object(self, sample: Any, raw: Any) -> Any:
+        """Convert a generated message to an SDK object, if the caller's `sample` is one."""
         return raw
 
 
 def common_length(old: Sequence[object], new: Sequence[object]) -> int:
-    """How many of their first items are the same objects."""
+    """The length of the common prefix, comparing by identity."""
     differences = compress(count(), map(operator.is_not, old, new))
     return next(differences, min(len(old), len(new)))
 
@@ -235,20 +247,21 @@ def is_gemini_object(value: Any) -> bool:
     return type(value).__module__.startswith("google.genai")
 
 
-def is_record(value: Any) -> bool:
+def is_dataclass_instance(value: Any) -> bool:
     return is_dataclass(value) and not isinstance(value, type)
 
 
 def _fields_of(value: Any, is_data: bool = False) -> Any:
-    """An SDK's object as a dict, with the keys that its client would send. Data keeps them all."""
-    if is_record(value):
+    """An SDK object as the dict that its client would send. `is_data` keeps null fields."""
+    if is_dataclass_instance(value):
         found = {f.name: getattr(value, f.name, None) for f in fields(value)}
         if type(value).__module__.startswith("pydantic_ai."):
             found.pop("metadata", None)  # it is the application's own, and may hold anything
         return found
     if not hasattr(value, "model_dump"):
         return value
-    by_alias, exclude = not is_gemini_object(value), getattr(value, "__api_exclude__", None)
+    by_alias = not is_gemini_object(value)
+    exclude = getattr(value, "__api_exclude__", None)
     try:
         return value.model_dump(exclude_none=not is_data, by_alias=by_alias, exclude=exclude)
     except TypeError:  # not pydantic's method
@@ -261,8 +274,10 @@ def plain(value: Any, depth: int = 0, is_data: bool = False) -> Any:
         return value
     if depth > MAX_DEPTH:
         raise ValueError(f"is nested deeper than {MAX_DEPTH} levels")
-    if type(value) not in (dict, list):  # a model within a dataclass is what a tool returned
-        value, is_data = _fields_of(value, is_data), is_data or is_record(value)
+    if type(value) not in (dict, list):
+        in_dataclass = is_dataclass_instance(value)
+        value = _fields_of(value, is_data)
+        is_data |= in_dataclass  # a pydantic model inside a dataclass is a tool's return value
     if isinstance(value, (dict, Mapping)):
         return {key: plain(inner, depth + 1, is_data) for key, inner in value.items()}
     if isinstance(value, (list, tuple)):
@@ -280,10 +295,15 @@ def dump(value: Any) -> str:
         return str(value)
 
 
+def json_text(value: Any) -> str:
+    """A string as it is, and any other value as JSON."""
+    return value if isinstance(value, str) else dump(value)
+
+
 def _with_edit(holder: Any, path: Path, value: Any) -> Any:
-    """A copy with one edit made. Whatever is off the path is shared."""
+    """A copy with one edit applied. Values off the path are shared with the original."""
     key = path[0]
-    if is_record(holder) or is_gemini_object(holder):
+    if is_dataclass_instance(holder) or is_gemini_object(holder):
         holder = copy(holder)
         inner = _with_edit(getattr(holder, key), path[1:], value) if path[1:] else value
         object.__setattr__(holder, key, inner)
@@ -304,31 +324,33 @@ def _with_edit(holder: Any, path: Path, value: Any) -> Any:
 
 
 def edited(raw: Any, edits: Edits, make_block: Callable[[Any], Any] = plain) -> Any:
-    """A copy of a message with the edits made. Later paths go first, so earlier ones hold."""
+    """A copy of a message with the edits applied, last path first so that indexes stay valid."""
     for path in sorted(edits, key=lambda path: [(type(k) is str, k) for k in path], reverse=True):
         value = edits[path]
         if isinstance(value, Insert):
             value = Insert([make_block(block) for block in value.blocks])
+        elif len(path) == 2 and type(value) is dict:  # it replaces a whole block
+            value = make_block(value)
         else:
-            value = make_block(value) if len(path) == 2 and type(value) is dict else plain(value)
+            value = plain(value)
         raw = _with_edit(raw, path, value)
     return raw
 
 
 # ---- JSON, with its numbers as they were written -----------------------------------------------
 
-_MOST_JSON_CHARS = 300_000  # parsing takes ten times a text's size
+_MAX_JSON_CHARS = 300_000  # parsing takes ten times a text's size
 
 
 class Number(str):
-    """So that 19.90 does not become 19.9."""
+    """A JSON number kept as text, so that 19.90 does not become 19.9."""
 
 
 _decode = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=Number).decode
 
 
-def parsed(text: str, limit: float = _MOST_JSON_CHARS) -> Any:
-    """The object or list that a text holds. None if it is too long or too deep to walk."""
+def parsed(text: str, limit: float = _MAX_JSON_CHARS) -> Any:
+    """Parse a JSON object or list. None for other text, or if it is too long or too deep."""
     if len(text) > limit or text[:40].lstrip()[:1] not in ("{", "["):
         return None
     try:
@@ -336,15 +358,22 @@ def parsed(text: str, limit: float = _MOST_JSON_CHARS) -> Any:
     except (ValueError, RecursionError):
         return None
     may_be_deep = text.count("{") + text.count("[") > MAX_DEPTH
-    return None if may_be_deep and _is_too_deep(data) else data
+    return None if may_be_deep and is_deeper_than(data, MAX_DEPTH) else data
 
 
-def _is_too_deep(data: Any) -> bool:
+def is_deeper_than(data: Any, depth: int) -> bool:
+    """Whether any value lies inside more than `depth` nested lists and objects."""
     level = [data]
-    for _ in range(MAX_DEPTH):
-        inner = chain.from_iterable(x.values() if isinstance(x, dict) else x for x in level)
-        level = [value for value in inner if isinstance(value, (dict, list))]
-    return bool(level)
+    for _ in range(depth + 1):
+        containers = (value for value in level if isinstance(value, (dict, list)))
+        level = list(chain.from_iterable(map(children_of, containers)))
+        if not level:
+            return False
+    return True
+
+
+def children_of(container: dict[Any, Any] | list[Any]) -> Iterable[Any]:
+    return container.values() if isinstance(container, dict) else container
 
 
 # ---- Checked fields, and the parts for calls, results and media ---------------------------------
@@ -356,8 +385,8 @@ KNOWN_FORMATS = (
     "Strands, Ollama, pydantic-ai and LangChain"
 )
 
-FREE_TEXT = ("text", "content", "output", "stdout", "stderr", "logs", "result")
-_UNCHARGED = frozenset(
+FREE_TEXT_KEYS = ("text", "content", "output", "stdout", "stderr", "logs", "result")
+_UNCOUNTED_KEYS = frozenset(
     """type id status signature fingerprint cache_control prompt_cache_breakpoint kind part_kind
     timestamp provider_name""".split()
 )
@@ -365,7 +394,9 @@ NO_RESULT = "[no result: this call was interrupted, and may not have run]"
 _IS_TEXT_FILE = re.compile(r"(?:data:)?(?:text/|application/json)|(?:txt|md|csv|html)$").match
 _PDF_PAGES = re.compile(rb"/Type\s*/Page\b").findall
 _OBJECT_STREAMS = re.compile(rb"/ObjStm\b.{0,300}?stream\r?\n", re.DOTALL).finditer
-_MOST_STREAMS, _STREAM_BYTES, _MOST_UNPACKED_BYTES = 2000, 2**18, 2**25
+_MAX_PDF_STREAMS = 2000
+_PDF_STREAM_BYTES = 2**18
+_MAX_DECOMPRESSED_BYTES = 2**25
 _ENCRYPTED_PAGE_BYTES = 100_000  # a guess, for a PDF whose pages cannot be counted
 
 
@@ -379,7 +410,8 @@ def check_known(messages: Sequence[Message]) -> None:
         raise MessageError(0, str(cause))
 
 
-def need(holder: Any, key: str, kind: type | tuple[type, ...], default: Any = None) -> Any:
+def typed_field(holder: Any, key: str, kind: type | tuple[type, ...], default: Any = None) -> Any:
+    """A field of the given type, or the default if it is null. Raises `ValueError` otherwise."""
     if not isinstance(holder, dict):
         raise ValueError(f"has {holder!r:.40} where an object with {key!r} belongs")
     value = holder.get(key)
@@ -392,7 +424,7 @@ def need(holder: Any, key: str, kind: type | tuple[type, ...], default: Any = No
 
 
 def failure_flag(result: dict[str, Any]) -> bool | None:
-    """What a result's own flag or status says. "completed" means only that it has arrived."""
+    """Whether a result is flagged as failed, or None. "completed" says only that it arrived."""
     if result.get("status") in ("error", "failed", "incomplete"):
         return True
     flag = result.get("is_error")
@@ -404,50 +436,58 @@ def _encrypted_tokens(data: Any) -> int:
     return chars // _ENCRYPTED_CHARS_PER_TOKEN
 
 
-def _leaves(value: Any) -> Iterator[str | bytes]:
+def _string_leaves(value: Any) -> Iterator[str | bytes]:
     if isinstance(value, (str, bytes)):
         yield value
     elif isinstance(value, (dict, list)):
-        for inner in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(inner)
+        for inner in children_of(value):
+            yield from _string_leaves(inner)
 
 
-def _pages(data: str | bytes) -> int:
+def _pdf_page_count(data: str | bytes) -> int:
     """How many pages a PDF has. Anything else counts as one."""
-    if isinstance(data, str) and (at := data.find("JVBER", 0, 60)) >= 0:  # "%PDF" in base64
+    if isinstance(data, str) and "JVBER" in data[:60]:  # "%PDF" in base64
         try:
-            data = base64.urlsafe_b64decode(data[at:] + "==")
+            data = base64.urlsafe_b64decode(data[data.index("JVBER") :] + "==")
         except ValueError:
             return 1
     if not isinstance(data, bytes) or not data.startswith(b"%PDF"):
         return 1
-    pages = len(_PDF_PAGES(data)) + sum(len(_PDF_PAGES(objects)) for objects in _unpacked(data))
+    pages = len(_PDF_PAGES(data)) + sum(
+        len(_PDF_PAGES(objects)) for objects in _object_streams(data)
+    )
     return pages or max(1, len(data) // _ENCRYPTED_PAGE_BYTES)
 
 
-def _unpacked(pdf: bytes) -> Iterator[bytes]:
-    """The streams in which a PDF compresses its objects, as far as a bound on their size."""
-    left = _MOST_UNPACKED_BYTES
-    for found in islice(_OBJECT_STREAMS(pdf), _MOST_STREAMS):
+def _object_streams(pdf: bytes) -> Iterator[bytes]:
+    """A PDF's decompressed object streams, up to a limit on their total size."""
+    left = _MAX_DECOMPRESSED_BYTES
+    for found in islice(_OBJECT_STREAMS(pdf), _MAX_PDF_STREAMS):
         with suppress(zlib.error):
-            packed = pdf[found.end() : found.end() + _STREAM_BYTES]
-            yield (objects := zlib.decompressobj().decompress(packed, left))
+            compressed = pdf[found.end() : found.end() + _PDF_STREAM_BYTES]
+            objects = zlib.decompressobj().decompress(compressed, left)
+            yield objects
             left -= len(objects)
         if left <= 0:
             return
 
 
 def media_part(block: Any, path: Path = (), stand_in: Any = None) -> Part:
-    """The part for an image, a sound or a file. A document costs more, the more it holds."""
-    leaves = list(_leaves(block))
+    """The part for an image, a sound or a file. A document's cost grows with its size."""
+    leaves = list(_string_leaves(block))
     data = max(leaves, key=len, default="")
     is_text = len(data) > 4000 and any(_IS_TEXT_FILE(x[:40]) for x in leaves if type(x) is str)
     tokens = _encrypted_tokens(data) if is_text else 0
-    return Part("media", "", path, stand_in=stand_in, hidden_tokens=tokens, pages=_pages(data))
+    return Part(
+        "media", "", path, stand_in=stand_in, hidden_tokens=tokens, pages=_pdf_page_count(data)
+    )
 
 
 def opaque_parts(value: Any, path: Path, result: int = -1, call: int = -1) -> Iterator[Part]:
-    """Charge for an unknown structure. Only free text may be cut, and in a call only code."""
+    """Parts for a structure that we do not know. Only free text, or a call's code, is editable.
+
+    `result` or `call` is the index of the result or call that the structure belongs to.
+    """
     if isinstance(value, (str, bytes)):
         yield _opaque_text(value, path, result, call)
     elif isinstance(value, list):
@@ -461,7 +501,7 @@ def opaque_parts(value: Any, path: Path, result: int = -1, call: int = -1) -> It
         for key, inner in value.items():
             if key == "data" and value.get("type") == "text" and isinstance(inner, str):
                 yield Part("result", inner, (*path, key), result)  # a page that was fetched
-            elif key not in _UNCHARGED and not str(key).endswith("_id"):
+            elif key not in _UNCOUNTED_KEYS and not str(key).endswith("_id"):
                 yield from opaque_parts(inner, (*path, key), result, call)
 
 
@@ -470,19 +510,18 @@ def _opaque_text(text: str | bytes, path: Path, result: int, call: int) -> Part:
         return Part("fixed", "", hidden_tokens=_encrypted_tokens(text))
     if call >= 0 and path[-1] in ("diff", "code"):
         return Part("arguments", text, path, call, stand_in="")
-    if call < 0 and path[-1] in FREE_TEXT:
+    if call < 0 and path[-1] in FREE_TEXT_KEYS:
         return Part("result", text, path, result)
     return Part("fixed", text, path, call)
 
 
 def whole_part(kind: PartKind, block: Any, path: Path) -> Part:
-    """One part for a block that is never cut, however its text is laid out."""
+    """One part for a block that is never shortened, whatever its structure."""
     if not isinstance(block, dict):
         return Part(kind, block if isinstance(block, str) else "", path)
     data = block.get("data") if isinstance(block.get("data"), str) else ""
-    found = list(
-        opaque_parts({k: v for k, v in block.items() if v != data and k != "format"}, path)
-    )
+    readable = {key: value for key, value in block.items() if value != data and key != "format"}
+    found = list(opaque_parts(readable, path))
     hidden = _encrypted_tokens(data) + sum(part.hidden_tokens for part in found)
     return Part(kind, "".join(part.text for part in found), path, hidden_tokens=hidden)
 
@@ -496,16 +535,15 @@ def add_thinking(message: Message, block: Any, path: Path) -> None:
     message.parts.append(whole_part("thinking", block, path))
 
 
-def add_call(message: Message, call: Call, given: Any, path: Path, empty: str = "{}") -> None:
-    """Add a call and its arguments. Those of a hosted call are the provider's, and stay."""
+def add_call(message: Message, call: Call, arguments: Any, path: Path, empty: str = "{}") -> None:
+    """Add a call and its arguments. A hosted call's arguments are not editable."""
     link = len(message.calls)
     message.calls.append(call)
     message.parts.append(Part("fixed", call.name))
-    text = given if isinstance(given, str) else "" if given is None else dump(given)
-    kind: PartKind = (
-        "arguments" if isinstance(given, (str, dict)) and not call.is_hosted else "fixed"
-    )
-    message.parts.append(Part(kind, text, path, link, {} if isinstance(given, dict) else empty))
+    text = "" if arguments is None else json_text(arguments)
+    is_editable = isinstance(arguments, (str, dict)) and not call.is_hosted
+    stand_in = {} if isinstance(arguments, dict) else empty
+    message.parts.append(Part("arguments" if is_editable else "fixed", text, path, link, stand_in))
 
 
 def add_result(message: Message, result: Result) -> int:
@@ -517,27 +555,28 @@ def add_result(message: Message, result: Result) -> int:
 
 
 def data_part(value: Any, path: Path, link: int, stand_in: Any = None) -> Part:
-    """A result that may be any JSON value. An excerpt of it is a text."""
-    return Part("result", value if isinstance(value, str) else dump(value), path, link, stand_in)
+    """The part for a result that may be any JSON value. Shortening turns it into a string."""
+    return Part("result", json_text(value), path, link, stand_in)
 
 
 def signature_parts(data: Any) -> list[Part]:
-    """What a Gemini signature costs: it is the model's reasoning, encrypted."""
+    """The cost of a signature that holds the model's encrypted reasoning, as Gemini's does."""
     return [Part("fixed", "", hidden_tokens=_encrypted_tokens(data))] if data else []
 
 
-# ---- What is sent apart: the system prompt and the declarations of tools ------------------------
+# ---- Sent outside the history: the system prompt and the tool declarations ----------------------
 
 
 def declared(
     format: str, name: str, description: str, schema: dict[str, Any], strict: bool = False
 ) -> dict[str, Any]:
-    """A tool's declaration, as a provider wants it."""
+    """A tool's declaration in a provider's format."""
     named: dict[str, Any] = {"name": name, "description": description}
     if strict:
         if format not in ("openai-chat", "openai-responses"):
             raise ValueError(f"strict is for openai-chat and openai-responses, not {format!r}")
-        named, schema = named | {"strict": True}, _strict(schema)
+        named["strict"] = True
+        schema = _strict_schema(schema)
     chat = {"type": "function", "function": named | {"parameters": schema}}
     declarations: dict[str, dict[str, Any]] = {
         "openai-chat": chat,
@@ -558,8 +597,8 @@ def declared(
     return declarations[format]
 
 
-def _strict(schema: dict[str, Any]) -> dict[str, Any]:
-    """Every argument is required, and one that was optional may be null."""
+def _strict_schema(schema: dict[str, Any]) -> dict[str, Any]:
+    """The schema for OpenAI's strict mode: all arguments required, optional ones nullable."""
     fields = {
         key: field if key in schema["required"] else field | {"type": [field["type"], "null"]}
         for key, field in schema["properties"].items()
@@ -568,14 +607,14 @@ def _strict(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def system_text(system: Any) -> str:
-    """The text of a system prompt that is sent apart: a string, or a list of blocks."""
+    """The text of a separate system prompt: a string, or a list of blocks."""
     if not isinstance(system, (str, list, tuple, Mapping)) and not hasattr(system, "model_dump"):
         raise TypeError(f"system must be a string or a list, not {type(system).__name__}")
     return "\n".join(part.text for part in opaque_parts(plain(system), ("system",)))
 
 
-def _described(tool: Any) -> Any:
-    """A tool's declaration. Of a function or a framework's tool, about what its client sends."""
+def _declaration_of(tool: Any) -> Any:
+    """A tool's declaration, approximated for a function or a framework's tool object."""
     if inspect.isroutine(tool):
         schema = {name: str(kind) for name, kind in inspect.signature(tool).parameters.items()}
         return declared("ollama", tool.__name__, inspect.getdoc(tool) or "", schema)
@@ -591,35 +630,34 @@ def _described(tool: Any) -> Any:
 
 
 def tools_text(tools: Any, history: Sequence[Message]) -> str:
-    """Tool declarations as the model gets them. A deferred one is a name until it is loaded."""
+    """Tool declarations as the model gets them. A deferred tool is only a name until loaded."""
     if isinstance(tools, Mapping):  # as Bedrock's toolConfig is
         return dump(plain(tools))
     if isinstance(tools, (str, bytes)) or not isinstance(tools, Sequence):
         raise TypeError(f"tools must be a list, not {type(tools).__name__}")
-    described = [_described(tool) for tool in tools]
-    if any(tool.get("defer_loading") for tool in described):
-        named = {part.text for message in history for part in message.parts if part.kind == "fixed"}
-        described = [
-            tool.get("name")
-            if tool.get("defer_loading") and tool.get("name") not in named
-            else tool
-            for tool in described
-        ]
-    return dump(described) if described else ""
+    declarations = [_declaration_of(tool) for tool in tools]
+    if any(tool.get("defer_loading") for tool in declarations):
+        loaded = {
+            part.text for message in history for part in message.parts if part.kind == "fixed"
+        }
+        for i, tool in enumerate(declarations):
+            if tool.get("defer_loading") and tool.get("name") not in loaded:
+                declarations[i] = tool.get("name")
+    return dump(declarations) if declarations else ""
 
 
-# ---- What a model's name tells ------------------------------------------------------------------
+# ---- Token counts and thinking rules, by model name ---------------------------------------------
 
 
 class ModelTraits(NamedTuple):
-    token_factor: float = 1.0  # its count, over `estimate_tokens`
-    keeps_thinking: bool = False  # it needs the block that opens a tool turn, whatever came before
+    token_factor: float = 1.0  # the model's token count divided by `estimate_tokens`
+    keeps_thinking: bool = False  # it requires a tool turn's thinking, even after a compaction
 
     def scaled(self, estimate: int) -> int:
         return math.ceil(self.token_factor * estimate)
 
     def keeps_thinking_with(self, option: str | None) -> bool:
-        """The caller's `thinking` option overrides it."""
+        """`keeps_thinking`, unless the caller's `thinking` option overrides it."""
         return option == "keep" if option else self.keeps_thinking
 
 
@@ -648,7 +686,7 @@ def traits_of(name: str) -> ModelTraits:
 
 
 def traits_for(name: str | None, history: Sequence[Message], tools: str = "") -> ModelTraits:
-    """By the name given, or else the newest that the history gives, or else by its form."""
+    """Traits by the given name, else the newest name in the history, else its format."""
     name = name or next(filter(None, map(attrgetter("model"), reversed(history))), "")
     is_opaque = name.startswith("arn:") and not _IS_CLAUDE(name)  # a profile on Bedrock
     if name and not is_opaque:

@@ -149,7 +149,7 @@ def prompt_text(raw: dict[str, Any]) -> tuple[str, str]:
             lines.append(
                 f"(call) {part.text}" if part.kind == "fixed" and part.text in names else part.text
             )
-    return message.who, "\n".join(filter(None, [*lines, message.passing]))
+    return message.who, "\n".join(filter(None, [*lines, message.transient_text]))
 
 
 # ---- The measures -------------------------------------------------------------------------------
