@@ -231,7 +231,7 @@ _FORMAT_COMPLAINT = re.compile(
 ).search
 
 
-def judged(message: Message, follows_output: bool) -> Message:
+def judged(message: Message, amid_output: bool) -> Message:
     """A user-role message, with any text that no person wrote marked as a result."""
 
     def is_observed(part: Part) -> bool:
@@ -239,7 +239,7 @@ def judged(message: Message, follows_output: bool) -> Message:
             return False
         if message.observed is not None:
             return message.observed
-        complains = follows_output and _FORMAT_COMPLAINT(part.text[:200])
+        complains = amid_output and _FORMAT_COMPLAINT(part.text[:200])
         return bool(complains) or is_output(part.text)
 
     if not any(map(is_observed, message.parts)):
