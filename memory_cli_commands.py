@@ -15,10 +15,22 @@ from typing import Any
 from memory_cli_options import check_extra, data_folder, is_url, store_name, store_of, store_path
 from memory_report import printable
 from memory_repository import checkout_at, project_of, register
-from memory_user import UserMemory, account_of, given_to_add, memories, users
+from memory_user import (
+    STATEMENT_CHARS,
+    UserMemory,
+    embed_missing,
+    list_records,
+    memories,
+    parse_add_arguments,
+    project_view,
+    read_tables,
+    search_records,
+    store_turns,
+    users,
+    write_tables,
+)
 from memory_user_prompt import label_of
-from memory_user_records import PINNED, Record, flat, read_time
-from memory_user_tools import STATEMENT_CHARS
+from memory_user_records import PINNED, Record, on_one_line
 
 __all__: list[str] = []  # for the library's own use
 
@@ -50,18 +62,16 @@ def opened(args: Namespace, creates: bool = False, searches: bool = False) -> It
         check_extra("fastembed", "embed", "--embed")
     embed = _embed if args.embed else None
     with store_of(args, creates) as store, UserMemory(args.user, store, embed=embed) as memory:
-        if args.project is not None:
-            enter(memory, args.project)
         if embed and searches:
-            account_of(memory).embed_the_rest()
-        yield memory
+            embed_missing(memory)
+        yield memory if args.project is None else folder_view(memory, args.project)
 
 
-def enter(memory: UserMemory, folder: str) -> None:
-    """Give it the view from a folder: its repository's memories, and those of none."""
-    account, checkout = account_of(memory), checkout_at(folder)
-    with account.reading() as tables:
-        account.project, account.branch = project_of(tables, checkout), checkout.branch
+def folder_view(memory: UserMemory, folder: str) -> UserMemory:
+    """The memories of a folder's repository, and those that have no project."""
+    checkout = checkout_at(folder)
+    with read_tables(memory) as tables:
+        return project_view(memory, project_of(tables, checkout), checkout.branch)
 
 
 # ---- What is printed ---------------------------------------------------------------------------
@@ -86,13 +96,17 @@ def counted(number: int, one: str, several: str = "") -> str:
 
 
 def line_of(record: Record, project: str | None = None) -> str:
-    """With its label, for a reader who is not in that project."""
-    marks = ["pinned"] if record.standing == PINNED else []
-    marks += [f"until {record.expires[:10]}"] if record.expires else []
-    marks += [f"in {flat(record.project)}"] if record.project and record.project != project else []
-    marks += [f"on branch {flat(record.branch)}"] if record.branch else []
-    speaker = " ".join([label_of(record), *(f"({mark})" for mark in marks)])
-    return f"{record.mem_id}  {record.day}  {speaker}: {flat(record.text)}"
+    """One line of a listing. It names the record's project, unless that is `project`."""
+    parts = [label_of(record)]
+    if record.rule_strength == PINNED:
+        parts.append("(pinned)")
+    if record.expires:
+        parts.append(f"(until {record.expires[:10]})")
+    if record.project and record.project != project:
+        parts.append(f"(in {on_one_line(record.project)})")
+    if record.branch:
+        parts.append(f"(on branch {on_one_line(record.branch)})")
+    return f"{record.mem_id}  {record.day}  {' '.join(parts)}: {on_one_line(record.text)}"
 
 
 def _lines(args: Namespace, records: list[Record]) -> list[str]:
@@ -126,19 +140,18 @@ def remember(args: Namespace) -> None:
     text = sys.stdin.read() if args.text == ["-"] else " ".join(args.text)
     if not text.strip():
         raise ValueError("the text is empty")
-    turns, options = given_to_add(text, args.time, None, args.key, args.pin, args.expires)
-    is_one = len(text) <= STATEMENT_CHARS or args.pin or args.key is not None
+    turns, options = parse_add_arguments(text, args.time, None, args.key, args.pin, args.expires)
+    is_single = len(text) <= STATEMENT_CHARS or args.pin or args.key is not None
     with opened(args, creates=True) as memory:
-        account = account_of(memory)
         if args.project is not None:
-            with account.writing() as tables:
-                account.project = register(tables, checkout_at(args.project))
-        _show(args, account.store(turns, options._replace(is_one=is_one)))
+            with write_tables(memory) as tables:
+                memory = project_view(memory, register(tables, checkout_at(args.project)))
+        _show(args, store_turns(memory, turns, options._replace(is_single=is_single)))
 
 
 def search(args: Namespace) -> None:
     with opened(args, searches=True) as memory:
-        found = account_of(memory).matches(" ".join(args.query), args.limit, read_time("", None))
+        found = search_records(memory, " ".join(args.query), args.limit)
     _show(args, found, "nothing matches")
 
 
@@ -152,8 +165,8 @@ def _is_filtered(args: Namespace) -> bool:
 
 def list_all(args: Namespace) -> None:
     with opened(args, searches=args.about is not None) as memory:
-        found = account_of(memory).chosen(*_filters(args))
-        with account_of(memory).reading() as tables:
+        found = list_records(memory, *_filters(args))
+        with read_tables(memory) as tables:
             is_empty = not tables.user.passages
     _show(args, found, "nothing is stored" if is_empty else "nothing matches")
 
@@ -161,8 +174,8 @@ def list_all(args: Namespace) -> None:
 def prompt(args: Namespace) -> None:
     """It feeds a model, which must not be told another repository's rules."""
     with opened(args, searches=True) as memory:
-        enter(memory, args.project or ".")
-        text = memory.prompt(" ".join(args.request), args.max_tokens)
+        view = folder_view(memory, args.project or ".")
+        text = view.prompt(" ".join(args.request), args.max_tokens)
     answer(args, {"prompt": text}, text)
     if not text:
         _remark(args, f"nothing to show in {args.max_tokens:,} tokens")
@@ -182,7 +195,9 @@ def show(args: Namespace) -> None:
     lines.append(text or f"It does not fit in {args.max_tokens:,} tokens.")
     if len(layers) > 1:
         lines += ["", "Its layers, oldest first:"]
-        lines += [f"{layer.mem_id}  {layer.time.date()}  {flat(layer.text)}" for layer in layers]
+        lines += [
+            f"{layer.mem_id}  {layer.time.date()}  {on_one_line(layer.text)}" for layer in layers
+        ]
     data = {"memory": asdict(own), "around": text, "layers": list(map(asdict, layers))}
     answer(args, data, "\n".join(lines))
 
@@ -190,7 +205,8 @@ def show(args: Namespace) -> None:
 def set_pin(args: Namespace, is_pinned: bool) -> None:
     with opened(args) as memory:
         _check_ids(args, memory, [args.id])
-        account_of(memory).set_pin(args.id, is_pinned)
+        change = memory.pin if is_pinned else memory.unpin
+        change(args.id)
     done = "pinned" if is_pinned else "unpinned"
     answer(args, {done: args.id}, f"{done.capitalize()} {args.id}.")
 
@@ -204,14 +220,15 @@ def forget(args: Namespace) -> int:
     with opened(args, searches=args.about is not None) as memory:
         _check_ids(args, memory, ids)
         if not ids:
-            found = account_of(memory).chosen(*_filters(args))
+            found = list_records(memory, *_filters(args))
             found = [record for record in found if record.project or args.project is None]
             ids = [record.mem_id for record in found]
             question = "\n".join([*_lines(args, found), f"Forget {counted_memories(len(ids))}?"])
             if ids and not args.yes and not agrees(question):
                 answer(args, {"forgotten": []}, "Nothing was forgotten.")
                 return 1
-        account_of(memory).forget(ids)
+        if ids:
+            memory.forget(*ids)
     answer(args, {"forgotten": ids}, f"Forgot {counted_memories(len(ids))}.")
     return 0
 
@@ -247,6 +264,6 @@ def export(args: Namespace) -> None:
 def list_users(args: Namespace) -> None:
     with store_of(args, creates=False) as store:
         found = users(store)
-    answer(args, found, "\n".join(map(flat, found)))
+    answer(args, found, "\n".join(map(on_one_line, found)))
     if not (found or args.json):
         print(printable(f"nobody has a memory in {store_name(args)}"), file=sys.stderr)

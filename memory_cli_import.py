@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from argparse import Namespace
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
@@ -18,11 +18,10 @@ from memory_logs import OWN_EXPORT, latest, read_to_import
 from memory_logs_files import name_of
 from memory_report import progress
 from memory_repository import checkout_at, is_switched_off, register
-from memory_user import account_of
-from memory_user_account import Account
+from memory_user import UserMemory, project_view, store_turns, write_tables
 from memory_user_export import read_export
 from memory_user_progress import AddOptions
-from memory_user_records import fingerprint, read_time
+from memory_user_records import fingerprint, read_time, utc_now
 
 __all__: list[str] = []  # the command is the interface
 
@@ -35,7 +34,7 @@ class _Found:
 
     folder: str | None  # for the conversations that name none
     time: datetime | None  # for those that have no date
-    talks: list[Conversation] = field(default_factory=list)
+    conversations: list[Conversation] = field(default_factory=list)
     exports: list[Any] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
     private: int = 0  # conversations that are left out
@@ -59,7 +58,7 @@ def _files(path: str) -> list[str]:
 
 def _last_written(path: str) -> datetime:
     """Nothing in a file was said later than that."""
-    now = read_time("time", None)
+    now = utc_now()
     if not os.path.isfile(path):
         return now
     return min(now, datetime.fromtimestamp(os.path.getmtime(path), timezone.utc))
@@ -82,12 +81,12 @@ def _read_file(path: str, found: _Found) -> None:
             found.private += 1
             continue
         try:
-            talk = conversation_of(chat, fallback, next(iter(folders), None))
+            conversation = conversation_of(chat, fallback, next(iter(folders), None))
         except ValueError as error:
             found.errors.append(f"{name_of(path)}, conversation {number}: {error}")
             continue
-        if talk.turns:
-            found.talks.append(talk._replace(rewound=log.rewound))
+        if conversation.turns:
+            found.conversations.append(conversation._replace(rewound=log.rewound))
 
 
 def _read_files(args: Namespace) -> _Found:
@@ -95,16 +94,16 @@ def _read_files(args: Namespace) -> _Found:
     found = _Found(args.project, args.time and read_time("--time", args.time))
     for path in progress([file for log in args.logs for file in _files(log)], "files"):
         _read_file(path, found)
-    if not (found.talks or found.exports or found.private):
+    if not (found.conversations or found.exports or found.private):
         raise ValueError([*found.errors, "the log has no words of a user or a model"][0])
     for error in found.errors:
         _IMPORT_LOG.warning("warning: left out %s", error)
-    found.talks.sort(key=lambda talk: talk.start)
+    found.conversations.sort(key=lambda conversation: conversation.start)
     return found
 
 
 def _restore(args: Namespace, found: _Found) -> None:
-    if found.talks or len(found.exports) > 1:
+    if found.conversations or len(found.exports) > 1:
         raise ValueError("an export of a memory is imported alone, before any log")
     read_export(found.exports[0])  # so that a damaged one leaves no new file behind
     with opened(Namespace(**vars(args) | {"project": None}), creates=True) as memory:
@@ -115,17 +114,21 @@ def _restore(args: Namespace, found: _Found) -> None:
     answer(args, {"conversations": 0, "added": added, "undated": 0}, text)
 
 
-def store_conversation(account: Account, talk: Conversation) -> int:
-    """Return how many memories are new."""
-    if talk.folder is not None:
-        with account.writing() as tables:
-            # Another repository may stand in its folder by now.
-            session = tables.session(fingerprint(talk.name)) if talk.name else None
-            project = (session and session.project) or register(tables, checkout_at(talk.folder))
-        account = replace(account, project=project)
-    source: Any = "log" if talk.is_dated else "undated log"
-    options = AddOptions(source, talk.name, secrets=talk.secrets, rewound=talk.rewound)
-    return len(account.store(talk.turns, options))
+def store_conversation(memory: UserMemory, conversation: Conversation) -> int:
+    """Store one conversation under its repository, and return how many memories are new."""
+    if conversation.folder is not None:
+        with write_tables(memory) as tables:
+            # Prefer the project that the hook saw: the folder may hold another repository by now.
+            session = tables.session(fingerprint(conversation.name)) if conversation.name else None
+            project = (session and session.project) or register(
+                tables, checkout_at(conversation.folder)
+            )
+        memory = project_view(memory, project)
+    source: Any = "log" if conversation.is_dated else "undated log"
+    options = AddOptions(
+        source, conversation.name, secrets=conversation.secrets, rewound=conversation.rewound
+    )
+    return len(store_turns(memory, conversation.turns, options))
 
 
 def import_logs(args: Namespace) -> None:
@@ -135,21 +138,21 @@ def import_logs(args: Namespace) -> None:
     if found.exports:
         _restore(args, found)
         return
-    talks = found.talks
+    conversations = found.conversations
     with opened(args, creates=True) as memory:
-        added = [store_conversation(account_of(memory), t) for t in progress(talks, "storing")]
-    changed = [talk for talk, count in zip(talks, added) if count]
-    undated = [talk for talk in changed if not talk.is_dated]
-    lines = [f"Nothing is new in {counted(len(talks), 'conversation')}."]
+        added = [store_conversation(memory, each) for each in progress(conversations, "storing")]
+    changed = [conversation for conversation, count in zip(conversations, added) if count]
+    undated = [conversation for conversation in changed if not conversation.is_dated]
+    lines = [f"Nothing is new in {counted(len(conversations), 'conversation')}."]
     if changed:
-        among = f"{len(changed):,} of {counted(len(talks), 'conversation')}"
+        among = f"{len(changed):,} of {counted(len(conversations), 'conversation')}"
         lines = [f"Added {counted_memories(sum(added))} from {among} to {path}."]
     if undated:
-        days = ", ".join(sorted({str(talk.start.date()) for talk in undated}))
+        days = ", ".join(sorted({str(conversation.start.date()) for conversation in undated}))
         why = "" if found.time else ", when the log was last written"
         lines.append(f"{counted(len(undated), 'conversation')} had no date, and got {days}{why}.")
     if found.private:
         left = counted(found.private, "conversation")
         lines.append(f"Left out {left}: a subagent's, not to be remembered, or switched off.")
-    data = {"conversations": len(talks), "added": sum(added), "undated": len(undated)}
+    data = {"conversations": len(conversations), "added": sum(added), "undated": len(undated)}
     answer(args, data, "\n".join(lines))

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from memory_report import why_no_file
-from memory_user_records import flat
+from memory_user_records import on_one_line
 
 __all__: list[str] = []  # for the library's own use
 
@@ -92,7 +92,7 @@ def _connection(url: str) -> Any:
     try:
         return psycopg.connect(url, autocommit=True)
     except psycopg.OperationalError as error:
-        raise ValueError(f"PostgreSQL: {flat(str(error))}") from None
+        raise ValueError(f"PostgreSQL: {on_one_line(str(error))}") from None
     except psycopg.Error:  # its message would repeat the URL
         raise ValueError("--store is not a valid postgresql:// URL") from None
 

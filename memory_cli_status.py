@@ -5,31 +5,30 @@ from __future__ import annotations
 from argparse import Namespace
 from dataclasses import asdict
 
-from memory_cli_commands import answer, counted, counted_memories, enter, line_of, opened
+from memory_cli_commands import answer, counted, counted_memories, folder_view, line_of, opened
 from memory_cli_options import is_url, search_command, store_name, store_path
 from memory_hooks_recall import at_start
 from memory_repository import OFF_SWITCH, checkout_at, is_switched_off
 from memory_setup import agents_set_up
 from memory_text import clip
-from memory_user import account_of, memories
-from memory_user_records import SHORT_MESSAGE, read_time
+from memory_user import memories, read_tables
+from memory_user_records import SHORT_MESSAGE, utc_now
 
 __all__: list[str] = []  # the command is the interface
 
 
 def status(args: Namespace) -> None:
     folder = args.project or "."
-    checkout, agents, is_off = checkout_at(folder), agents_set_up(), is_switched_off(folder)
-    with opened(args) as memory:
-        enter(memory, folder)
-        account = account_of(memory)
-        with account.reading() as tables:
-            totals = tables.totals()
-            now = read_time("time", None)
-            start = at_start(tables, lambda _: True, checkout.branch, now, search_command(args))
-    own, sessions = next((rest for label, *rest in totals if label == account.project), (0, 0))
-    unlabelled = sum(many for label, many, _ in totals if label is None)
-    elsewhere = sum(many for _, many, _ in totals) - own - unlabelled
+    checkout = checkout_at(folder)
+    agents = agents_set_up()
+    is_off = is_switched_off(folder)
+    with opened(args) as memory, read_tables(folder_view(memory, folder)) as tables:
+        project = tables.project
+        totals = tables.totals()
+        start = at_start(tables, lambda _: True, checkout.branch, utc_now(), search_command(args))
+    own, sessions = totals.pop(project, (0, 0))
+    unlabelled, _ = totals.pop(None, (0, 0))
+    elsewhere = sum(count for count, _ in totals.values())
     records = [] if is_off else list(start.records)
 
     branch = f", on branch {checkout.branch}" if checkout.branch else ""
@@ -45,12 +44,12 @@ def status(args: Namespace) -> None:
         lines.append(f"It is switched off here, by a file named {OFF_SWITCH}.")
     elif records:
         lines += ["", "A session would start with:"]
-        lines += [clip(line_of(record, account.project), SHORT_MESSAGE) for record in records]
+        lines += [clip(line_of(record, project), SHORT_MESSAGE) for record in records]
     else:
         lines.append("A session would start with no pin, rule or earlier session.")
     data = {
         "repository": str(checkout.folder),
-        "project": account.project,
+        "project": project,
         "branch": checkout.branch,
         "store": store_name(args),
         "agents": agents,
@@ -62,7 +61,7 @@ def status(args: Namespace) -> None:
 
 
 def shown(args: Namespace) -> None:
-    with opened(args) as memory, account_of(memory).reading() as tables:
+    with opened(args) as memory, read_tables(memory) as tables:
         text = tables.last_shown()
     why = "The hook has added nothing in the latest session."
     if is_switched_off(args.project or "."):

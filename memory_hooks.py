@@ -16,18 +16,27 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from memory_cli_options import memory_options, search_command, store_of
-from memory_hooks_recall import Told, at_prompt, at_start, both
+from memory_hooks_recall import Injection, at_prompt, at_start, concatenate
 from memory_repository import checkout_at, is_switched_off, project_of, register
-from memory_store import Database, MemoryStore, database_of
+from memory_store import MemoryStore, database_of
 from memory_text import clip, own_words
-from memory_user_records import QUERY_LIMIT, Record, check_user, fingerprint, flat, read_time
+from memory_user_records import (
+    QUERY_LIMIT,
+    Record,
+    check_user,
+    fingerprint,
+    on_one_line,
+    utc_now,
+)
 from memory_user_tables import Session, prepare_tables, read_transaction, write_transaction
 
 __all__: list[str] = []  # the command is the interface
 
 _WAIT = 2.0  # seconds, for another process's lock
-_STOP_SECONDS, _OTHER_SECONDS = 6.0, 1.0  # after so long, no further batch is begun
-_OTHER_SESSIONS = 20  # the newest are looked at for lines that no stop has stored
+_STOP_SECONDS = 6.0  # at a stop, no batch of the transcript is begun after this long
+_OTHER_SECONDS = 1.0  # the same, at any other event
+_OTHER_SESSIONS = 20  # this many of the newest are checked for lines that were never stored
+_OPENING_BYTES = 2**16  # of a transcript, searched for the session's first folder
 _SHOWN_CHARS = 60
 
 _PROMPTS = ("UserPromptSubmit", "BeforeAgent")
@@ -48,11 +57,11 @@ def hook(arguments: list[str]) -> None:
         parser = memory_options(ArgumentParser(add_help=False, exit_on_error=False), is_main=True)
         args, _ = parser.parse_known_args(arguments)
         event = _event(sys.stdin.buffer.read())
-        told = _handle(args, event)
-        if told.text:
-            output = {"hookEventName": event.name, "additionalContext": told.text}
-            notice = f"fading-memory added {told.about}. To see it: fading-memory shown"
-            notices = {"systemMessage": notice} if told.about else {}
+        injection = _handle(args, event)
+        if injection.text:
+            output = {"hookEventName": event.name, "additionalContext": injection.text}
+            notice = f"fading-memory added {injection.about}. To see it: fading-memory shown"
+            notices = {"systemMessage": notice} if injection.about else {}
             print(json.dumps({"hookSpecificOutput": output} | notices), flush=True)
 
 
@@ -61,7 +70,7 @@ def _reporting() -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit, KeyboardInterrupt) as error:
-        print(f"fading-memory: {flat(str(error)) or type(error).__name__}", file=sys.stderr)
+        print(f"fading-memory: {on_one_line(str(error)) or type(error).__name__}", file=sys.stderr)
 
 
 def _event(given: bytes) -> _Event:
@@ -78,31 +87,38 @@ def _event(given: bytes) -> _Event:
     return _Event(name, session, os.path.abspath(folder), transcript, fields)
 
 
-def _handle(args: Namespace, event: _Event) -> Told:
+def _handle(args: Namespace, event: _Event) -> Injection:
     is_stop = event.name in _STOPS
     if not (
         os.path.isfile(event.transcript) if is_stop else event.name in ("SessionStart", *_PROMPTS)
     ):
-        return Told()
+        return Injection()
     check_user(args.user, None)
     # Until there is something to store, or to mark as not to be stored, no file is made.
     creates = is_stop or (event.name in _PROMPTS and is_switched_off(event.folder))
     with store_of(args, creates) as where, MemoryStore(where or ":memory:", timeout=_WAIT) as store:
         prepare_tables(database_of(store))
-        visit = _Visit(database_of(store), args, event, is_kept=where is not None)
+        handler = _Handler(store, args, event, is_persistent=where is not None)
         if is_stop:
-            visit.store(_STOP_SECONDS)
-            return Told()
-        return visit.recall()
+            handler.store(_STOP_SECONDS)
+            return Injection()
+        return handler.recall()
 
 
-class _Visit:
+class _Handler:
     """One event of one session."""
 
-    def __init__(self, db: Database, args: Namespace, event: _Event, is_kept: bool) -> None:
-        self._db, self._args, self._event, self._is_kept = db, args, event, is_kept
-        self._key, self._begun = fingerprint(event.session), time.monotonic()
-        with read_transaction(db, args.user, None) as tables:
+    def __init__(
+        self, store: MemoryStore, args: Namespace, event: _Event, is_persistent: bool
+    ) -> None:
+        self._store = store
+        self._db = database_of(store)
+        self._args = args
+        self._event = event
+        self._is_persistent = is_persistent
+        self._key = fingerprint(event.session)
+        self._begun = time.monotonic()
+        with read_transaction(self._db, args.user, None) as tables:
             self._known = tables.session(self._key)
             was_erased = self._known is None and bool(tables.seen([self._key]))
         known = self._known or Session(was_off=was_erased)  # so that none of it is stored again
@@ -114,12 +130,13 @@ class _Visit:
         self._is_off = any(map(is_switched_off, {self._session.folder, event.folder}))
 
     def _first_folder(self) -> str:
-        """The event's follows the agent's shell, and the session may be older than our hooks."""
+        """The folder that the session started in. The event's folder follows the agent's shell."""
         if not os.path.isfile(self._event.transcript):
             return self._event.folder
-        from memory_hooks_store import first_folder
+        from memory_logs_agents import read_stretch
 
-        folder = first_folder(self._event.transcript)
+        chats = read_stretch(self._event.transcript, 0, _OPENING_BYTES).chats
+        folder = next((said.folder for chat in chats for said in chat if said.folder), "")
         return folder if os.path.isdir(folder) else self._event.folder
 
     def store(self, seconds: float) -> None:
@@ -131,7 +148,9 @@ class _Visit:
 
             was_off = self._session.was_off or self._is_off
             session = self._session._replace(was_off=was_off)
-            self._session = store_session(self._db, self._args.user, self._key, session, deadline)
+            self._session = store_session(
+                self._store, self._args.user, self._key, session, deadline
+            )
         if self._event.name in _PROMPTS or self._is_off:
             return
         with read_transaction(self._db, self._args.user, None) as tables:
@@ -141,25 +160,25 @@ class _Visit:
                 from memory_hooks_store import store_session
 
                 with _reporting():
-                    store_session(self._db, self._args.user, key, other, deadline, is_own=False)
+                    store_session(self._store, self._args.user, key, other, deadline, is_own=False)
 
-    def recall(self) -> Told:
+    def recall(self) -> Injection:
         """A store that cannot be written is still read."""
         is_prompt = self._event.name in _PROMPTS
-        if self._is_kept and (self._session.was_off or not is_prompt):
+        if self._is_persistent and (self._session.was_off or not is_prompt):
             with _reporting():
                 self.store(_OTHER_SECONDS)
         if self._is_off:
-            told = Told()
+            injection = Injection()
             self._session = self._session._replace(was_off=self._session.was_off or is_prompt)
         else:
-            told = self._told()
-        if self._is_kept and (told.text or self._session != self._known):
+            injection = self._told()
+        if self._is_persistent and (injection.text or self._session != self._known):
             with _reporting():
-                self._save(told)
-        return told
+                self._save(injection)
+        return injection
 
-    def _told(self) -> Told:
+    def _told(self) -> Injection:
         """Gemini CLI can lose what is added at a start, so it gets that with the first prompt."""
         name, fields, session = self._event.name, self._event.fields, self._session
         start, here = checkout_at(session.folder), checkout_at(self._event.folder)
@@ -171,28 +190,33 @@ class _Visit:
 
             self._session = session._replace(given=[])
             return after_compaction(self._db, self._args.user, project, session)
-        told, now = Told(), read_time("time", None)
+        injection, now = Injection(), utc_now()
 
-        def is_news(record: Record) -> bool:
-            is_given = record.mem_id in session.given or record.mem_id in told.ids
+        def is_unseen(record: Record) -> bool:
+            is_given = record.mem_id in session.given or record.mem_id in injection.ids
             return record.conversation != session.conversation and not is_given
 
         is_start = name == "SessionStart" and fields.get("source") != "resume"
         with read_transaction(self._db, self._args.user, project) as tables:
             if is_start or (name == "BeforeAgent" and self._known is None):
-                told = at_start(tables, is_news, branch, now, search_command(self._args))
+                injection = at_start(tables, is_unseen, branch, now, search_command(self._args))
             if name in _PROMPTS and _is_typed(fields):
                 request = own_words(fields["prompt"])[-QUERY_LIMIT:]
-                told = both(
-                    told, at_prompt(tables, request, session.conversation, is_news, branch, now)
+                injection = concatenate(
+                    injection,
+                    at_prompt(tables, request, session.conversation, is_unseen, branch, now),
                 )
-        return told
+        return injection
 
-    def _save(self, told: Told) -> None:
-        ids = [f"{r.mem_id}  {clip(flat(r.text), _SHOWN_CHARS)}" for r in told.records]
-        shown = "\n".join([told.text, "", "The ids of these memories:", *ids]) if ids else told.text
+    def _save(self, injection: Injection) -> None:
+        ids = [f"{r.mem_id}  {clip(on_one_line(r.text), _SHOWN_CHARS)}" for r in injection.records]
+        shown = (
+            "\n".join([injection.text, "", "The ids of these memories:", *ids])
+            if ids
+            else injection.text
+        )
         with write_transaction(self._db, self._args.user, None) as tables:
-            session = self._session._replace(given=sorted({*self._session.given, *told.ids}))
+            session = self._session._replace(given=sorted({*self._session.given, *injection.ids}))
             if not (session.project or self._is_off):
                 session = session._replace(project=register(tables, checkout_at(session.folder)))
             tables.save_session(self._key, session, shown)

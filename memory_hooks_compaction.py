@@ -10,7 +10,7 @@ from typing import Any
 from memory_fit_choice import Draft, History
 from memory_fit_notes import Form, Settings, indented
 from memory_fit_pieces import CHANGES, Step
-from memory_hooks_recall import Told, both, pinned
+from memory_hooks_recall import Injection, concatenate, pinned
 from memory_hooks_store import Conversation, conversation_of, secrets_at
 from memory_logs_agents import read_stretch
 from memory_logs_files import Chat
@@ -20,8 +20,8 @@ from memory_messages_groups import Group, Meter, regroup
 from memory_secrets import masked
 from memory_store import Database
 from memory_text import without_private
-from memory_user_ingest import Turn, exchanges_of, in_forgetting, read_all, records_of
-from memory_user_records import read_time, tombstone_of
+from memory_user_ingest import Turn, exchanges_of, read_all, records_of, turns_that_forget
+from memory_user_records import tombstone_hash, utc_now
 from memory_user_tables import Session, UserTables, read_transaction
 
 __all__: list[str] = []  # for the library's own use
@@ -35,19 +35,25 @@ _COMPACTED_HEADING = (
 )
 
 
-def after_compaction(db: Database, user: str, project: str, session: Session) -> Told:
+def after_compaction(db: Database, user: str, project: str, session: Session) -> Injection:
     """The pins, the user's words, the model's findings and the changes."""
-    now, chat = read_time("time", None), _newest_chat(session.transcript)
-    talk = conversation_of(chat, now, session.folder) if chat else None
+    now, chat = utc_now(), _newest_chat(session.transcript)
+    conversation = conversation_of(chat, now, session.folder) if chat else None
     with read_transaction(db, user, project) as tables:  # no longer: it keeps others from writing
         pins = pinned(tables, now)
-        hidden, skipped = _not_to_repeat(tables, talk) if talk else (set(), set())
-    if not talk:
+        hidden, skipped = _not_to_repeat(tables, conversation) if conversation else (set(), set())
+    if not conversation:
         return pins
-    history = _history(chat, talk.turns, hidden, skipped)
+    history = _history(chat, conversation.turns, hidden, skipped)
     room = _COMPACTED_BYTES - len(f"{pins.text}\n\n{_COMPACTED_HEADING}\n".encode(errors="replace"))
-    text = _words_and_changes(history, talk.secrets | secrets_at(session), room) if history else ""
-    return both(pins, Told(text and f"{_COMPACTED_HEADING}\n{text}", [], "this session's record"))
+    text = (
+        _words_and_changes(history, conversation.secrets | secrets_at(session), room)
+        if history
+        else ""
+    )
+    return concatenate(
+        pins, Injection(text and f"{_COMPACTED_HEADING}\n{text}", [], "this session's record")
+    )
 
 
 def _newest_chat(transcript: str) -> Chat:
@@ -58,20 +64,20 @@ def _newest_chat(transcript: str) -> Chat:
     return chats[-1] if chats else []
 
 
-def _not_to_repeat(tables: UserTables, talk: Conversation) -> tuple[set[Turn], set[int]]:
+def _not_to_repeat(tables: UserTables, conversation: Conversation) -> tuple[set[Turn], set[int]]:
     """The turns that were forgotten, and the messages of each exchange that was off or erased."""
-    gone = {each.mark for each in tables.forgotten()}
-    hidden = in_forgetting(talk.turns)
-    for turn in talk.turns:
-        records = records_of(turn, talk.secrets, tables.project) if gone else []
-        if any(tombstone_of(record.text) in gone for record in records):
+    gone = {each.digest for each in tables.tombstones()}
+    hidden = turns_that_forget(conversation.turns)
+    for turn in conversation.turns:
+        records = records_of(turn, conversation.secrets, tables.project) if gone else []
+        if any(tombstone_hash(record.text) in gone for record in records):
             hidden.add(turn)
-    states = tables.seen(turn.log_mark for turn in talk.turns if turn.log_mark)
-    exchanges = list(filter(None, exchanges_of(talk.turns)))
+    states = tables.seen(turn.log_hash for turn in conversation.turns if turn.log_hash)
+    exchanges = list(filter(None, exchanges_of(conversation.turns)))
     skipped = set[int]()
     for exchange, following in zip(exchanges, [*exchanges[1:], None]):
-        if any(states.get(turn.log_mark or 0) in ("off", "erased") for turn in exchange):
-            stop = following[0].index if following else talk.length
+        if any(states.get(turn.log_hash or 0) in ("off", "erased") for turn in exchange):
+            stop = following[0].index if following else conversation.length
             skipped.update(range(exchange[0].index, stop))
     return hidden, skipped
 

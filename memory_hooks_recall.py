@@ -13,7 +13,7 @@ from memory_engine import estimate_tokens, has_question
 from memory_search import rarity
 from memory_text import clip, opens_as_rule, start_after
 from memory_user_prompt import PromptDraft, joined, labeller, rules_of
-from memory_user_records import SHORT_MESSAGE, Record, flat, terms_in
+from memory_user_records import SHORT_MESSAGE, Record, on_one_line, terms_in
 from memory_user_search import (
     MOST_PASSAGES,
     CachedIndex,
@@ -32,91 +32,95 @@ PIN_BYTES = 6000  # the agents cut what is longer than 10,000, with all else tha
 _ASKED_CHARS, _ENDED_CHARS = 160, 360
 _SESSIONS_LOOKED_AT = 30
 
-_LAID_DOWN = "What the user has laid down, word for word and oldest first. Today is {}."
-_BEARING = "From earlier sessions, word for word. It may be out of date. Today is {}."
+_RULES_HEADING = "What the user has laid down, word for word and oldest first. Today is {}."
+_PASSAGE_HEADING = "From earlier sessions, word for word. It may be out of date. Today is {}."
 
 Wanted = Callable[[Record], bool]
 
 
-class Told(NamedTuple):
+class Injection(NamedTuple):
     text: str = ""
     records: Sequence[Record] = ()  # that it shows, whole or in part
     about: str = ""  # a few words for the person
     ids: Sequence[str] = ()  # of those that it shows whole
 
 
-def both(first: Told, second: Told, between: str = "\n\n") -> Told:
-    parts = [told for told in (first, second) if told.text]
-    return Told(
-        between.join(told.text for told in parts),
-        [record for told in parts for record in told.records],
-        " and ".join(told.about for told in parts if told.about),
-        [mem_id for told in parts for mem_id in told.ids],
+def concatenate(first: Injection, second: Injection, between: str = "\n\n") -> Injection:
+    parts = [injection for injection in (first, second) if injection.text]
+    return Injection(
+        between.join(injection.text for injection in parts),
+        [record for injection in parts for record in injection.records],
+        " and ".join(injection.about for injection in parts if injection.about),
+        [mem_id for injection in parts for mem_id in injection.ids],
     )
 
 
-def _told(draft: PromptDraft, about: str) -> Told:
+def _told(draft: PromptDraft, about: str) -> Injection:
     text = draft.text()
-    return Told(text, draft.records, about, [record.mem_id for record in draft.records])
+    return Injection(text, draft.records, about, [record.mem_id for record in draft.records])
 
 
 # ---- At a start --------------------------------------------------------------------------------
 
 
 def at_start(
-    tables: UserTables, is_news: Wanted, branch: str | None, now: datetime, search_command: str
-) -> Told:
-    told = laid_down(tables, now, branch)
+    tables: UserTables, is_unseen: Wanted, branch: str | None, now: datetime, search_command: str
+) -> Injection:
+    injection = pins_and_rules(tables, now, branch)
     if not tables.has_own_records():
-        return told
+        return injection
     hint = f"Earlier sessions can be searched with the tool search_memory, or: {search_command}"
-    spent = estimate_tokens(f"{told.text}\n\n{hint}") - estimate_tokens(pinned(tables, now).text)
-    last = _last_session(tables, is_news, branch)
+    spent = estimate_tokens(f"{injection.text}\n\n{hint}") - estimate_tokens(
+        pinned(tables, now).text
+    )
+    last = _last_session(tables, is_unseen, branch)
     for share in (1, 2, 4):
-        recap = recap_of(last, branch, "The last session here", share) if last else Told()
+        recap = recap_of(last, branch, "The last session here", share) if last else Injection()
         if spent + estimate_tokens(recap.text) <= START_TOKENS:
-            told = both(told, recap)
+            injection = concatenate(injection, recap)
             break
-    return both(told, Told(hint))
+    return concatenate(injection, Injection(hint))
 
 
-def pinned(tables: UserTables, now: datetime) -> Told:
+def pinned(tables: UserTables, now: datetime) -> Injection:
     """If they do not all fit, it says so."""
-    draft = PromptDraft(CachedIndex(tables), PIN_BYTES, _size_in_bytes, now, _LAID_DOWN)
-    pins = [record for record in tables.pinned() if record.holds(now)]
+    draft = PromptDraft(CachedIndex(tables), PIN_BYTES, _size_in_bytes, now, _RULES_HEADING)
+    pins = [record for record in tables.pinned() if record.is_current(now)]
     draft.fill(pins, PIN_BYTES)
-    told = _told(draft, "your pins")
-    left = [record.mem_id for record in pins if record.mem_id not in told.ids]
+    injection = _told(draft, "your pins")
+    left = [record.mem_id for record in pins if record.mem_id not in injection.ids]
     if not left:
-        return told
+        return injection
     note = f"The user's pins {' '.join(left[:_SESSIONS_LOOKED_AT])} did not fit here."
     note += " Read each with search_memory, or with: fading-memory show ID"
-    return both(told, Told(note, (), "a note that some pins did not fit"), "\n")
+    return concatenate(injection, Injection(note, (), "a note that some pins did not fit"), "\n")
 
 
 def _size_in_bytes(text: str) -> int:
     return len(text.encode(errors="replace"))
 
 
-def laid_down(tables: UserTables, now: datetime, branch: str | None) -> Told:
+def pins_and_rules(tables: UserTables, now: datetime, branch: str | None) -> Injection:
     """The pins, and the rules with what may have revised them."""
-    pins, reader = pinned(tables, now), CachedIndex(tables)
-    rules = [rule for rule in rules_of(tables, len(pins.records)) if _is_rule(reader, rule)]
+    pins, index = pinned(tables, now), CachedIndex(tables)
+    rules = [rule for rule in rules_of(tables, len(pins.records)) if _is_rule(index, rule)]
     rules = [_as_answer(tables, rule) for rule in rules]
-    heading = "Their rules:" if pins.records else _LAID_DOWN
-    draft = PromptDraft(reader, RULE_TOKENS, estimate_tokens, now, heading, branch, is_framed=False)
-    draft.fill(rules, RULE_TOKENS, revisions_of(reader, rules))
-    return both(pins, _told(draft, "your rules"), "\n")
+    heading = "Their rules:" if pins.records else _RULES_HEADING
+    draft = PromptDraft(
+        index, RULE_TOKENS, estimate_tokens, now, heading, branch, adds_context=False
+    )
+    draft.fill(rules, RULE_TOKENS, revisions_of(index, rules))
+    return concatenate(pins, _told(draft, "your rules"), "\n")
 
 
-def _is_rule(reader: CachedIndex, record: Record) -> bool:
+def _is_rule(index: CachedIndex, record: Record) -> bool:
     """What the model or the person chose to store, or a sentence that opens as a rule.
 
     Within a long message, such a sentence is a part of one task, or of something pasted.
     """
     if record.conversation is None and (record.project or record.voice == "note"):
         return True
-    passage = reader.records([record.first_place])
+    passage = index.records([record.first_passage_id])
     is_short = sum(len(each.text) for each in passage) <= 2 * SHORT_MESSAGE
     return opens_as_rule(record.text) and is_short
 
@@ -124,9 +128,11 @@ def _is_rule(reader: CachedIndex, record: Record) -> bool:
 def _as_answer(tables: UserTables, rule: Record) -> Record:
     """After "Which way shall I do it?", an "always" may be about that alone. So it is shown."""
     if rule.opens_message and rule.conversation is not None:
-        earlier = [each for each in tables.of_thread(rule.thread) if each.place < rule.place]
+        earlier = [
+            each for each in tables.of_thread(rule.thread) if each.passage_id < rule.passage_id
+        ]
         if earlier and earlier[-1].voice == "reply" and has_question(earlier[-1].text):
-            return replace(rule, answers=earlier[-1].place)
+            return replace(rule, answers=earlier[-1].passage_id)
     return rule
 
 
@@ -138,11 +144,11 @@ def sessions(tables: UserTables) -> Iterator[list[Record]]:
             yield said
 
 
-def _last_session(tables: UserTables, is_news: Wanted, branch: str | None) -> list[Record]:
+def _last_session(tables: UserTables, is_unseen: Wanted, branch: str | None) -> list[Record]:
     """On this branch. A script's counts only where no person's is."""
     scripted: list[Record] = []
     for said in sessions(tables):
-        if any(is_news(record) and record.branch in (None, branch) for record in said):
+        if any(is_unseen(record) and record.branch in (None, branch) for record in said):
             if any(record.voice == "person" for record in said):
                 return said
             if any(record.voice == "script" for record in said):
@@ -150,19 +156,21 @@ def _last_session(tables: UserTables, is_news: Wanted, branch: str | None) -> li
     return scripted
 
 
-def recap_of(said: list[Record], branch: str | None, title: str, share: int = 1) -> Told:
+def recap_of(said: list[Record], branch: str | None, title: str, share: int = 1) -> Injection:
     """What a session was asked, and how it ended. With a `share` of 2, at half the length."""
     asked = [r for r in said if r.role == "user" and r.answers is None]
     replies = [record for record in said if record.voice == "reply"]
     ends = {"first asked": asked[:1], "last asked": asked[-1:], "ended": replies[-1:]}
-    if asked and asked[0].first_place == asked[-1].first_place:
+    if asked and asked[0].first_passage_id == asked[-1].first_passage_id:
         del ends["last asked"]
-    if asked and replies and replies[-1].place < asked[-1].place:  # it got no answer
+    if asked and replies and replies[-1].passage_id < asked[-1].passage_id:  # it got no answer
         del ends["ended"]
     label = labeller(said[0].project, branch)
     lines, records, whole = [f"{title}, on {said[-1].day} (id {said[0].mem_id}):"], [], []
     for what, end in ends.items():
-        message = [record for record in said if end and record.first_place == end[0].first_place]
+        message = [
+            record for record in said if end and record.first_passage_id == end[0].first_passage_id
+        ]
         if message:
             text = joined(message)
             if what == "ended":
@@ -171,8 +179,8 @@ def recap_of(said: list[Record], branch: str | None, title: str, share: int = 1)
                 short = clip(text, _ASKED_CHARS // share)
             lines.append(f"{what}, {label(message[0])}: {short}")
             records.append(message[0])
-            whole += [record.mem_id for record in message if flat(record.text) in short]
-    return Told("\n".join(lines), records, "the last session", whole)
+            whole += [record.mem_id for record in message if on_one_line(record.text) in short]
+    return Injection("\n".join(lines), records, "the last session", whole)
 
 
 def _both_ends(text: str, chars: int) -> str:
@@ -205,20 +213,20 @@ def at_prompt(
     tables: UserTables,
     request: str,
     session: str | None,
-    is_news: Wanted,
+    is_unseen: Wanted,
     branch: str | None,
     now: datetime,
-) -> Told:
+) -> Injection:
     """One earlier exchange, if it shares a rare name or most of its words with the prompt."""
-    reader = CachedIndex(tables)
+    index = CachedIndex(tables)
     request = re.sub(r"\A/\S+", "", request).strip()  # a command's name says nothing of its subject
-    found = _by_name(reader, request, session, now) or _by_match(reader, request, session, now)
+    found = _by_name(index, request, session, now) or _by_match(index, request, session, now)
     if found is None or _recurs(tables, request):
-        return Told()
-    passages = list(filter(is_news, _passages_for(tables, found)))
+        return Injection()
+    passages = list(filter(is_unseen, _passages_for(tables, found)))
     if not any(record.address == found.address or record.voice == "reply" for record in passages):
-        return Told()
-    draft = PromptDraft(reader, PROMPT_TOKENS, estimate_tokens, now, _BEARING, branch, False)
+        return Injection()
+    draft = PromptDraft(index, PROMPT_TOKENS, estimate_tokens, now, _PASSAGE_HEADING, branch, False)
     draft.fill(passages, PROMPT_TOKENS)
     return _told(draft, "a passage of an earlier session")
 
@@ -228,16 +236,16 @@ def _recurs(tables: UserTables, request: str) -> bool:
     return len({record.thread for record in tables.with_text_ids([text_id])}) >= RECURRING
 
 
-def _by_name(
-    reader: CachedIndex, request: str, session: str | None, now: datetime
-) -> Record | None:
+def _by_name(index: CachedIndex, request: str, session: str | None, now: datetime) -> Record | None:
     """The newest mention of the rarest name, if this session has not come across it yet."""
     best: list[tuple[int, int, Record]] = []
     for name in dict.fromkeys(_NAME.findall(request[:_OWN_CHARS])):
-        holders = reader.holders([term for term in terms_in(name) if term.isalnum()]).values()
-        places = [{posting.place for posting in reader.newest(each, None)} for each in holders]
-        newest = sorted(set.intersection(*places) if places else ())[-MOST_PASSAGES:]
-        naming = [r for r in reader.records(newest) if name in r.text and r.holds(now)]
+        postings = index.postings([term for term in terms_in(name) if term.isalnum()]).values()
+        passage_ids = [
+            {posting.passage_id for posting in index.newest(each, None)} for each in postings
+        ]
+        newest = sorted(set.intersection(*passage_ids) if passage_ids else ())[-MOST_PASSAGES:]
+        naming = [r for r in index.records(newest) if name in r.text and r.is_current(now)]
         threads = {record.conversation for record in naming}
         if naming and session not in threads and len(threads) <= RARE_SESSIONS:
             best.append((len(threads), -len(name), max(naming, key=attrgetter("order"))))
@@ -245,18 +253,18 @@ def _by_name(
 
 
 def _by_match(
-    reader: CachedIndex, request: str, session: str | None, now: datetime
+    index: CachedIndex, request: str, session: str | None, now: datetime
 ) -> Record | None:
     """The finding or the instruction that has most of the prompt's weight, if that is enough."""
-    ranking = Relevance(reader, re.sub(r"\S*/\S*", "", request), None, now)
-    holders = reader.holders([term for term in ranking.weights if term[-1] != "*"])
-    among = reader.tables.user.passages + _SUPPOSED_PASSAGES
-    weights = {term: rarity(found.total, among) for term, found in holders.items() if found.total}
-    unknown = (len(holders) - len(weights)) * max(weights.values(), default=0)
+    ranking = Relevance(index, re.sub(r"\S*/\S*", "", request), None, now)
+    postings = index.postings([term for term in ranking.weights if term[-1] != "*"])
+    among = index.tables.user.passages + _SUPPOSED_PASSAGES
+    weights = {term: rarity(found.total, among) for term, found in postings.items() if found.total}
+    unknown = (len(postings) - len(weights)) * max(weights.values(), default=0)
     whole = sum(weights.values()) + unknown
-    own = reader.tables.places_of(session)
+    own = index.tables.passage_ids_of(session)
     for term in weights:
-        if any(posting.place in own for posting in holders[term].newest(MOST_PASSAGES)):
+        if any(posting.passage_id in own for posting in postings[term].newest(MOST_PASSAGES)):
             weights[term] *= USED_WORD
     least = max(LEAST_SHARED * rarity(1, among), (MOST_OF_IT if own else MUCH_OF_IT) * whole)
     if sum(weights.values()) < least:
@@ -264,12 +272,12 @@ def _by_match(
     candidates = [
         Scored(sum(weight for term, weight in weights.items() if term in record.terms), record)
         for _, record in ranking.ranked(_CANDIDATES)[: 2 * _CANDIDATES]
-        if record.place not in own and not _is_mere_request(record)
+        if record.passage_id not in own and not _is_mere_request(record)
     ]
     for shared, record in best_first(candidates):
         if shared < least:
             break
-        if shared >= MOST_OF_IT * whole or _is_in_report(reader.tables, record):
+        if shared >= MOST_OF_IT * whole or _is_in_report(index.tables, record):
             return record
     return None
 
@@ -277,7 +285,7 @@ def _by_match(
 def _is_mere_request(record: Record) -> bool:
     """That something like it was asked before tells the agent nothing."""
     is_asked = record.role == "user" and record.conversation is not None
-    return is_asked and record.answers is None and not record.standing
+    return is_asked and record.answers is None and not record.rule_strength
 
 
 def _exchange_of(tables: UserTables, record: Record) -> list[Record]:
@@ -288,7 +296,7 @@ def _exchange_of(tables: UserTables, record: Record) -> list[Record]:
 def _report_of(exchange: list[Record]) -> list[Record]:
     """The reply that closed the turn."""
     replies = [record for record in exchange if record.voice == "reply"]
-    return [record for record in replies if record.first_place == replies[-1].first_place]
+    return [record for record in replies if record.first_passage_id == replies[-1].first_passage_id]
 
 
 def _is_in_report(tables: UserTables, record: Record) -> bool:
@@ -303,5 +311,5 @@ def _passages_for(tables: UserTables, found: Record) -> list[Record]:
 
 
 def _clipped(record: Record, chars: int) -> Record:
-    text = clip(flat(record.text), chars)
+    text = clip(on_one_line(record.text), chars)
     return replace(record, text=text, tokens=estimate_tokens(text))

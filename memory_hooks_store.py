@@ -12,15 +12,14 @@ from dataclasses import replace
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
-from memory_engine import estimate_tokens
 from memory_logs_agents import Stretch, read_stretch
 from memory_logs_files import Chat, Dated, Lines, bytes_at, history_of
 from memory_repository import checkout_at, is_switched_off, register
-from memory_store import Database
-from memory_user_account import Account
-from memory_user_ingest import Turn, exchanges_of, read_all, secrets_of, turns_of, within_limit
-from memory_user_progress import AddOptions, mark_log_turns
-from memory_user_records import Voice, read_time
+from memory_store import MemoryStore
+from memory_user import UserMemory, project_view, store_turns, write_tables
+from memory_user_ingest import Turn, clip_long_turns, exchanges_of, read_all, secrets_of, turns_of
+from memory_user_progress import AddOptions, hash_log_turns
+from memory_user_records import Voice, read_time, utc_now
 from memory_user_tables import Session
 
 __all__: list[str] = []  # for the library's own use
@@ -62,7 +61,7 @@ def conversation_of(
         turn.log_id, turn.branch = said.id, said.branch or None
         turn.time = time.isoformat() if time else ""
     if any(times) or chat[0].session or chat[0].id:
-        mark_log_turns(turns)
+        hash_log_turns(turns)
     last = next(filter(None, times), fallback)
     for k, time in enumerate(times):
         times[k] = last = time or last
@@ -70,7 +69,9 @@ def conversation_of(
         turn.time = (times[turn.index] or fallback).isoformat()
     earlier = turns_of(read_all(history_of(list(previous))))
     asked = [turn for turn in earlier if turn.voice == "reply"]
-    secrets = secrets_of([*asked, *(turn for turn in within_limit(turns) if turn.words)], messages)
+    secrets = secrets_of(
+        [*asked, *(turn for turn in clip_long_turns(turns) if turn.words)], messages
+    )
     is_dated = any(_time_in_log(said.time) for said in chat)
     name = chat[0].session[:200] or None
     return Conversation(turns, secrets, name, folder, is_dated, len(chat))
@@ -103,24 +104,19 @@ def _time_in_log(value: Any) -> datetime | None:
 # ---- Storing a transcript -----------------------------------------------------------------------
 
 BATCH_BYTES = 2 * 2**20
-_OPENING_BYTES = 2**16
 _CHECKED_BYTES = 200  # before the place that a transcript was read to, by which it is known
 _MOST_KNOWN_SECRETS = 200
 
 
-def first_folder(transcript: str) -> str:
-    chats = read_stretch(transcript, 0, _OPENING_BYTES).chats
-    return next((said.folder for chat in chats for said in chat if said.folder), "")
-
-
 def store_session(
-    db: Database, user: str, key: int, session: Session, deadline: float, is_own: bool = True
+    store: MemoryStore, user: str, key: int, session: Session, deadline: float, is_own: bool = True
 ) -> Session:
-    """Up to the transcript's end, or the deadline. `is_own` says that the event is this session's.
+    """Store a transcript up to its end or the deadline, and return the session's new state.
 
-    What was said while it was off is marked, or a later stop or import would store it.
+    `is_own` says that the hook's event belongs to this session. Turns said while the memory was
+    off are marked as such, or a later stop or import would store them.
     """
-    account = Account(db, user, None, None, estimate_tokens, None)
+    memory = UserMemory(user, store)
     if _checksum(session.transcript, session.offset) != session.check:  # the file was replaced
         session = session._replace(offset=0, last_id="", secrets=())
     while True:
@@ -128,20 +124,21 @@ def store_session(
         folders = {session.folder, *(said.folder for chat in stretch.chats for said in chat)}
         is_off = session.was_off or any(map(is_switched_off, filter(None, folders)))
         if not is_off and (is_own or not session.project):
-            with account.writing() as tables:  # each time: it may have got a .git or an origin
+            with write_tables(memory) as tables:  # each time: it may have got a .git or an origin
                 project = register(tables, checkout_at(session.folder))
             session = session._replace(project=session.project or project)
-        account.project = session.project or None
-        is_done = not (stretch.lines.data and bytes_at(session.transcript, stretch.lines.end, 1))
-        session = _store_stretch(account, session, stretch, is_off, is_newest=is_done and is_own)
-        if is_done and is_own:
+        has_more = stretch.lines.data and bytes_at(session.transcript, stretch.lines.end, 1)
+        is_newest = is_own and not has_more
+        view = project_view(memory, session.project or None)
+        session = _store_stretch(view, session, stretch, is_off, is_newest)
+        if is_newest:
             session = session._replace(was_off=False)
-        with account.writing() as tables:
+        with write_tables(memory) as tables:
             if is_own:
                 tables.save_session(key, session, "")
             else:
-                tables.save_reading(key, session)
-        if is_done or time.monotonic() > deadline:
+                tables.save_read_position(key, session)
+        if not has_more or time.monotonic() > deadline:
             return session
 
 
@@ -158,26 +155,26 @@ def _next_stretch(session: Session) -> Stretch:
 
 
 def _store_stretch(
-    account: Account, session: Session, stretch: Stretch, is_off: bool, is_newest: bool
+    memory: UserMemory, session: Session, stretch: Stretch, is_off: bool, is_newest: bool
 ) -> Session:
-    known, now = secrets_at(session), read_time("time", None)
+    known, now = secrets_at(session), utc_now()
     chats = [chat for chat in stretch.chats if not chat[0].is_private]
-    talks = [conversation_of(chat, now, session.folder, stretch.previous) for chat in chats]
-    found = {secret for talk in talks for secret in talk.secrets}
+    conversations = [conversation_of(chat, now, session.folder, stretch.previous) for chat in chats]
+    found = {secret for conversation in conversations for secret in conversation.secrets}
     options = AddOptions(
         "hook", session.conversation, is_off=is_off, secrets=known | found, rewound=stretch.rewound
     )
     if _stored_by_version_2(session):
-        _mark_as_stored(account, talks)
+        _mark_as_stored(memory, conversations)
     else:
         branch = checkout_at(session.folder).branch
-        turns = [turn for talk in talks for turn in talk.turns]
+        turns = [turn for conversation in conversations for turn in conversation.turns]
         for turn in turns:
             turn.branch = turn.branch or branch
         if is_newest and chats and chats[-1][-1].is_first_branch:
             for turn in exchanges_of(turns)[-1]:
                 turn.branch = branch or turn.branch
-        stored = account.store(turns, options)
+        stored = store_turns(memory, turns, options)
         if stored:  # an earlier release may have given it another name
             session = session._replace(conversation=stored[0].conversation)
     places = [*session.secrets, *_places_of(found - known, stretch.lines)]
@@ -189,10 +186,15 @@ def _store_stretch(
     )
 
 
-def _mark_as_stored(account: Account, talks: list[Conversation]) -> None:
-    marks = [turn.log_mark for talk in talks for turn in talk.turns if turn.log_mark]
-    with account.writing() as tables:
-        tables.save_seen(dict.fromkeys(marks, "stored"))
+def _mark_as_stored(memory: UserMemory, conversations: list[Conversation]) -> None:
+    digests = [
+        turn.log_hash
+        for conversation in conversations
+        for turn in conversation.turns
+        if turn.log_hash
+    ]
+    with write_tables(memory) as tables:
+        tables.save_seen(dict.fromkeys(digests, "stored"))
 
 
 def _places_of(secrets: Collection[str], lines: Lines) -> Iterator[tuple[int, int]]:

@@ -5,20 +5,27 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from memory_engine import __version__
-from memory_hooks_recall import laid_down, recap_of, sessions
+from memory_hooks_recall import pins_and_rules, recap_of, sessions
 from memory_repository import OFF_SWITCH, checkout_at, is_switched_off, project_of, register
 from memory_store import StoreError
-from memory_user import UserMemory, account_of
-from memory_user_account import Account
+from memory_user import (
+    REMEMBER_TOOL,
+    SEARCH_TOOL,
+    TOOLS,
+    Tool,
+    UserMemory,
+    project_view,
+    read_tables,
+    write_tables,
+)
 from memory_user_ingest import FORGET_TOOL
-from memory_user_records import QUERY_LIMIT, check_size, read_time
-from memory_user_tools import REMEMBER_TOOL, SEARCH_TOOL, TOOLS, Tool
+from memory_user_records import utc_now
 
 if TYPE_CHECKING:
     from mcp.server import Server
@@ -31,85 +38,90 @@ _INSTRUCTIONS = (
     f"was said, found or decided before. Call {REMEMBER_TOOL} when the user states a lasting fact "
     "or preference, or corrects you in a way that should hold in later sessions too."
 )
-_OPENING_TOKENS, _MCP_PROMPT_TOKENS = 400, 1000  # clients cut long instructions
-_RECENT_TOOL, _MOST_RECENT = "recent_sessions", 20
+_INSTRUCTION_TOKENS = 400  # clients truncate long instructions
+_RECENT_TOOL = "recent_sessions"
+_MOST_RECENT = 20
 
 
-def _remember_for(account: Account, text: str, key: str, scope: str) -> str:
+def _remember_for(memory: UserMemory, text: str, key: str, scope: str) -> str:
     if scope not in ("", "project", "person"):
         raise ValueError('scope must be "project" or "person"')
-    whose = replace(account, project=None) if scope == "person" else account
-    return TOOLS[REMEMBER_TOOL].run(whose, text, key)
+    if scope == "person":
+        memory = project_view(memory, None)
+    return TOOLS[REMEMBER_TOOL].run(memory, text, key)
 
 
-def _recent_sessions(account: Account, count: str) -> str:
-    with account.reading() as tables:
-        most = min(_MOST_RECENT, int(count) if count.isdecimal() else 5)
-        found = [
-            recap_of(said, account.branch, "A session") for said in islice(sessions(tables), most)
-        ]
-    return (
-        "\n".join(told.text for told in reversed(found)) or "No session of this project is stored."
-    )
+def _recent_sessions(folder: str, memory: UserMemory, count: str) -> str:
+    most = min(_MOST_RECENT, int(count)) if count.isdecimal() else 5
+    branch = checkout_at(folder).branch
+    with read_tables(memory) as tables:
+        newest = list(islice(sessions(tables), most))
+    recaps = [recap_of(records, branch, "A session").text for records in reversed(newest)]
+    return "\n".join(recaps) or "No session of this project is stored."
 
 
-_PROJECT_TOOLS = {
-    REMEMBER_TOOL: Tool(
-        _remember_for,
-        "Keep a finding, a decision or a rule for later sessions. Never store a password or a key.",
-        TOOLS[REMEMBER_TOOL].arguments
-        | {"scope": '"project", the default, for this repository, or "person" for all of theirs.'},
-    ),
-    _RECENT_TOOL: Tool(
-        _recent_sessions,
-        "List the last sessions in this repository: when, what was asked and how each ended. Give "
-        f"an id to {SEARCH_TOOL} to read on.",
-        {"count": "How many, in digits; 5 if not given."},
-        required=0,
-    ),
-}
+def _project_tools(folder: str) -> dict[str, Tool]:
+    scope = '"project", the default, for this repository, or "person" for all of theirs.'
+    return {
+        REMEMBER_TOOL: Tool(
+            _remember_for,
+            "Keep a finding, a decision or a rule for later sessions. Never store a password or "
+            "a key.",
+            TOOLS[REMEMBER_TOOL].arguments | {"scope": scope},
+        ),
+        _RECENT_TOOL: Tool(
+            partial(_recent_sessions, folder),
+            "List the last sessions in this repository: when, what was asked and how each ended. "
+            f"Give an id to {SEARCH_TOOL} to read on.",
+            {"count": "How many, in digits; 5 if not given."},
+            required=0,
+        ),
+    }
 
 
-class _Served:
-    """A memory as seen from a folder. Only with a `project` does what is stored get its label."""
+class _ServedMemory:
+    """A memory as seen from a folder. What it stores gets a label only if a `project` is given."""
 
     def __init__(self, memory: UserMemory, project: str | None) -> None:
-        self._account, self._labels = account_of(memory), project is not None
+        self._memory = project_view(memory, None)
+        self._has_project = project is not None
         self._folder = project or "."
-        self.tools = TOOLS | (_PROJECT_TOOLS if self._labels else {})
+        self.tools = TOOLS | (_project_tools(self._folder) if self._has_project else {})
 
-    def _here(self, is_storing: bool = False) -> Account:
-        """The switch, the branch and the repository's id may all change while the server runs."""
+    def _view(self, is_storing: bool = False) -> UserMemory:
+        """Made for each call: the off switch, the branch and the repository's id may all change."""
         if is_switched_off(self._folder):
             raise ValueError(f"the memory is switched off for this repository, by {OFF_SWITCH}")
-        if is_storing and not self._labels:
-            return self._account
+        if is_storing and not self._has_project:
+            return self._memory
         checkout = checkout_at(self._folder)
-        with self._account.writing() if is_storing else self._account.reading() as tables:
-            project = register(tables, checkout) if is_storing else project_of(tables, checkout)
-        return replace(self._account, project=project, branch=checkout.branch)
+        if is_storing:
+            with write_tables(self._memory) as tables:
+                project = register(tables, checkout)
+        else:
+            with read_tables(self._memory) as tables:
+                project = project_of(tables, checkout)
+        return project_view(self._memory, project, checkout.branch)
 
     def answer(self, name: str, arguments: Any) -> str:
         try:
-            return self.tools[name].answer(name, self._here(name == REMEMBER_TOOL), arguments)
+            view = self._view(is_storing=name == REMEMBER_TOOL)
+            return self.tools[name].answer(name, view, arguments)
         except (ValueError, StoreError) as error:
             return f"Error: {error}"
 
     def prompt(self, request: str) -> str:
-        check_size("request", request, QUERY_LIMIT)
-        return self._here().prompt(request, _MCP_PROMPT_TOKENS, read_time("time", None))
+        return self._view().prompt(request)
 
     def instructions(self) -> str:
-        """What was said in a repository's sessions is for the model to fetch."""
+        """They leave out a repository's sessions, which the model searches when it needs to."""
         if is_switched_off(self._folder):
             return _INSTRUCTIONS
-        now = read_time("time", None)
-        if self._labels:
-            here = self._here()
-            with here.reading() as tables:
-                known = laid_down(tables, now, here.branch).text
+        if self._has_project:
+            with read_tables(self._view()) as tables:
+                known = pins_and_rules(tables, utc_now(), checkout_at(self._folder).branch).text
         else:
-            known = replace(self._account, project="").prompt("", _OPENING_TOKENS, now)
+            known = project_view(self._memory, "").prompt("", _INSTRUCTION_TOKENS)
         return f"{_INSTRUCTIONS}\n\n{known}".strip()
 
 
@@ -119,8 +131,7 @@ def serve(
     """Until the client closes standard input."""
     _check_sdk()
     with open_memory() as memory:
-        account_of(memory).project = None
-        asyncio.run(_run(_server(_Served(memory, project))))
+        asyncio.run(_run(_server(_ServedMemory(memory, project))))
 
 
 def sdk_version() -> str:
@@ -145,7 +156,7 @@ async def _run(server: Server[Any]) -> None:
         await server.run(reader, writer, server.create_initialization_options())
 
 
-def _server(memory: _Served) -> Server[Any]:
+def _server(memory: _ServedMemory) -> Server[Any]:
     from mcp import MCPError, types
     from mcp.server import Server
 

@@ -9,8 +9,9 @@ from datetime import datetime, timezone
 from operator import attrgetter
 from typing import Any, get_args
 
-from memory_user_ingest import standing_of
+from memory_user_ingest import rule_strength_of
 from memory_user_records import (
+    ID_PREFIXES,
     PINNED,
     LayerName,
     Record,
@@ -19,27 +20,14 @@ from memory_user_records import (
     fingerprint,
     in_utc,
     read_time,
+    stored_name,
 )
-from memory_user_tables import Forgotten, Progress, Repository, SeenState, UserTables
+from memory_user_tables import Progress, Repository, SeenState, Tombstone, UserTables
 
 __all__: list[str] = []  # for the library's own use
 
-EXPORT_FORMAT, _EXPORT_VERSION = "fading-memory user", 2
-_FIELDS: dict[str, Callable[[Any], object]] = {  # of a record, each with what it may be
-    "text": lambda value: isinstance(value, str) and value,
-    "voice": get_args(Voice).__contains__,
-    "kind": get_args(RecordKind).__contains__,
-    "layer": get_args(LayerName).__contains__,
-    "name": lambda value: isinstance(value, str),
-    "time": lambda value: isinstance(value, str) and datetime.fromisoformat(value).tzinfo,
-    "expires": lambda value: value is None or in_utc(read_time("expires", str(value))) == value,
-    **dict.fromkeys(("worth", "standing"), lambda v: type(v) in (int, float) and 0 <= v <= PINNED),
-    **dict.fromkeys(("place", "part", "session", "repeats", "returns"), lambda v: _is_count(v)),
-    **dict.fromkeys(("answers", "opening"), lambda value: value is None or _is_count(value)),
-    **dict.fromkeys(("conversation", "project", "key", "branch"), lambda v: _is_label(v)),
-}
-_HASHES = ("slot", "message")
-_SINCE_VERSION_2 = dict.fromkeys(("opening", "branch", "message"))
+EXPORT_FORMAT = "fading-memory user"
+_EXPORT_VERSION = 2
 
 
 def _is_label(value: Any) -> bool:
@@ -50,35 +38,63 @@ def _is_count(value: Any) -> bool:
     return type(value) is int and 0 <= value < 10**15
 
 
+def _is_strength(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value <= PINNED
+
+
+_VALIDATORS: dict[str, Callable[[Any], object]] = {  # for each field of a record but the hashes
+    "text": lambda value: isinstance(value, str) and value,
+    "voice": get_args(Voice).__contains__,
+    "kind": get_args(RecordKind).__contains__,
+    "layer": get_args(LayerName).__contains__,
+    "name": lambda value: isinstance(value, str),
+    "time": lambda value: isinstance(value, str) and datetime.fromisoformat(value).tzinfo,
+    "expires": lambda value: value is None or in_utc(read_time("expires", str(value))) == value,
+    **dict.fromkeys(("admission_score", "rule_strength"), _is_strength),
+    **dict.fromkeys(("passage_id", "part", "session", "repeats", "returns"), _is_count),
+    **dict.fromkeys(("answers", "opening"), lambda value: value is None or _is_count(value)),
+    **dict.fromkeys(("conversation", "project", "key", "branch"), _is_label),
+}
+_HASHES = ("slot", "message")
+_MISSING_IN_VERSION_1 = dict.fromkeys(("opening", "branch", "message"))
+
+
 def _iso(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, timezone.utc).isoformat()
 
 
 def export_of(tables: UserTables) -> dict[str, Any]:
-    """Hashes are texts, since readers of JSON may round numbers."""
+    """64-bit hashes are written as strings, since JSON readers may round large numbers."""
     return {
         "format": EXPORT_FORMAT,
         "version": _EXPORT_VERSION,
         "user": tables.user_id,
-        "ids": f"{tables.user.owner % 16**6:06x}",
-        "places": tables.user.next_place,
-        "memories": [
-            {name: getattr(record, name) for name in _FIELDS}
-            | {name: getattr(record, name) and str(getattr(record, name)) for name in _HASHES}
-            | {"pinned": record.standing == PINNED}
-            for record in tables.whole.everything()
-        ],
+        "ids": f"{tables.user.owner % ID_PREFIXES:06x}",
+        "places": tables.user.next_passage_id,
+        "memories": list(map(_exported_record, tables.unfiltered.everything())),
         "conversations": [
-            progress._asdict() | {"hash": str(key), "seen": " ".join(progress.seen)}
+            _stored_fields(progress) | {"hash": str(key), "seen": " ".join(progress.seen)}
             for key, progress in tables.progress().items()
         ],
-        "seen": {str(mark): state for mark, state in sorted(tables.seen().items())},
+        "seen": {str(digest): state for digest, state in sorted(tables.seen().items())},
         "repositories": [repository._asdict() for repository in tables.repositories()],
         "forgotten": [
-            gone._asdict() | {"said": _iso(gone.said), "forgotten": _iso(gone.forgotten)}
-            for gone in tables.forgotten()
+            _stored_fields(each) | {"said": _iso(each.said), "forgotten": _iso(each.forgotten)}
+            for each in tables.tombstones()
         ],
     }
+
+
+def _exported_record(record: Record) -> dict[str, Any]:
+    data = {stored_name(field): getattr(record, field) for field in _VALIDATORS}
+    for field in _HASHES:
+        value = getattr(record, field)
+        data[field] = value and str(value)
+    return data | {"pinned": record.rule_strength == PINNED}
+
+
+def _stored_fields(row: Progress | Tombstone) -> dict[str, Any]:
+    return dict(zip(map(stored_name, row._fields), row))
 
 
 @dataclass
@@ -90,7 +106,7 @@ class Export:
     places: int
     records: list[Record]
     conversations: dict[int, Progress]
-    forgotten: list[Forgotten]
+    forgotten: list[Tombstone]
     seen: dict[int, SeenState]
     repositories: list[Repository]
 
@@ -119,12 +135,12 @@ def _read_export(data: Mapping[str, Any]) -> Export:
     forgotten = list(map(_read_forgotten, data["forgotten"]))
     if not _is_count(data["places"]):
         raise ValueError("places is no count")
-    is_past_the_end = any(each.place >= data["places"] for each in records) or any(
-        each.place >= data["places"] for each in forgotten
+    is_past_the_end = any(each.passage_id >= data["places"] for each in records) or any(
+        each.passage_id >= data["places"] for each in forgotten
     )
     if is_past_the_end or len({record.address for record in records}) < len(records):
         raise ValueError("two memories have one place, or one stands past the last")
-    seen = {_read_hash(mark): state for mark, state in data.get("seen", {}).items()}
+    seen = {_read_hash(digest): state for digest, state in data.get("seen", {}).items()}
     repositories = [Repository(**given) for given in data.get("repositories", ())]
     if not all(state in get_args(SeenState) for state in seen.values()):
         raise ValueError("seen has an unknown state")
@@ -132,7 +148,7 @@ def _read_export(data: Mapping[str, Any]) -> Export:
         raise ValueError("a repository has a field that is no text")
     return Export(
         origin=fingerprint(json.dumps(data, sort_keys=True)),
-        ids=int(data["ids"], 16) % 16**6,
+        ids=int(data["ids"], 16) % ID_PREFIXES,
         places=data["places"],
         records=records,
         conversations={_read_hash(c["hash"]): _read_progress(c) for c in data["conversations"]},
@@ -148,8 +164,8 @@ def _read_progress(given: Mapping[str, Any]) -> Progress:
         _iso(at)  # it must be a time
     if not (name is None or (name.isascii() and name.isprintable())):
         raise ValueError(f"a conversation has the name {name!r:.40}")
-    place, exchange = _read_hash(given["place"]), _read_hash(given.get("exchange", -1))
-    return Progress(given["seen"].split(), place, at, name, exchange)
+    passage_id, exchange = _read_hash(given["place"]), _read_hash(given.get("exchange", -1))
+    return Progress(given["seen"].split(), passage_id, at, name, exchange)
 
 
 def _read_hash(text: Any) -> int:
@@ -158,22 +174,27 @@ def _read_hash(text: Any) -> int:
     return number
 
 
-def _read_forgotten(given: Mapping[str, Any]) -> Forgotten:
-    mark, place, part = (_read_hash(given[name]) for name in ("mark", "place", "part"))
+def _read_forgotten(given: Mapping[str, Any]) -> Tombstone:
+    digest, passage_id, part = (_read_hash(given[name]) for name in ("mark", "place", "part"))
     said, when = (read_time(name, str(given[name])).timestamp() for name in ("said", "forgotten"))
-    return Forgotten(mark, place, part, said, when)
+    return Tombstone(digest, passage_id, part, said, when)
 
 
 def _read_record(number: int, given: Mapping[str, Any]) -> Record:
-    given = {**_SINCE_VERSION_2, **given}
-    for name, is_valid in _FIELDS.items():
+    given = {**_MISSING_IN_VERSION_1, **given}
+    values = {}
+    for field, is_valid in _VALIDATORS.items():
+        name = stored_name(field)
         if not is_valid(given[name]):
             raise ValueError(f"memory {number} has the {name} {given[name]!r:.40}")
-    record = Record(**{name: given[name] for name in _FIELDS})
-    for name in _HASHES:
-        setattr(record, name, None if given[name] is None else _read_hash(given[name]))
-    if given["pinned"] or record.standing == PINNED:
-        record.standing = PINNED if given["pinned"] else standing_of(record)
+        values[field] = given[name]
+    for field in _HASHES:
+        values[field] = None if given[field] is None else _read_hash(given[field])
+    record = Record(**values)
+    if given["pinned"]:
+        record.rule_strength = PINNED
+    elif record.rule_strength == PINNED:  # it was unpinned by editing the export
+        record.rule_strength = rule_strength_of(record)
     return record
 
 
@@ -181,19 +202,19 @@ def restore_export(tables: UserTables, export: Export, count: Callable[[str], in
     """Into an empty memory. One that came from this export is left as it is now."""
     if tables.user.origin == export.origin:
         return
-    if tables.user.next_place:
+    if tables.user.next_passage_id:
         raise ValueError(
             "this memory is not empty, and did not come from this export; erase it first, or "
             "restore under another user's id"
         )
-    tables.take_ids(export.ids)
-    tables.user.origin, tables.user.next_place = export.origin, export.places
+    tables.set_id_prefix(export.ids)
+    tables.user.origin, tables.user.next_passage_id = export.origin, export.places
     for record in export.records:
         record.owner, record.tokens = tables.user.owner, count(record.text)
     tables.insert(export.records)
     for conversation, progress in export.conversations.items():
         tables.save_progress(conversation, progress)
-    tables.add_forgotten(export.forgotten)
+    tables.add_tombstones(export.forgotten)
     tables.save_seen(export.seen)
     for repository in export.repositories:
         tables.save_repository(repository)

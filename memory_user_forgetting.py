@@ -6,17 +6,31 @@ import math
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from itertools import chain
 
 from memory_engine import sentences
-from memory_user_progress import Source
-from memory_user_records import PINNED, Address, Record, in_utc, read_time, terms_in, tombstone_of
+from memory_user_ingest import RecordsByTurn, exchanges_of, share_slot
+from memory_user_progress import AddOptions, Delta, Source
+from memory_user_records import (
+    PINNED,
+    Address,
+    Record,
+    fingerprint,
+    in_utc,
+    terms_in,
+    tombstone_hash,
+    utc_now,
+)
 from memory_user_search import CachedIndex, revisions_of
 from memory_user_tables import UserTables
 
 __all__: list[str] = []  # for the library's own use
 
+TermWeights = dict[str, float]  # for one erased or private text, how much each term reveals of it
+
 ERASED = "[…]"
-_LEAST_QUOTE_CHARS, _FEW_TERMS = 12, 4
+_LEAST_QUOTE_CHARS = 12
+_FEW_TERMS = 4
 _IN_QUOTES = re.compile(r"""["“«「][^"“”«»「」\n]{8,}["”»」]""")
 
 # ---- Forgetting --------------------------------------------------------------------------------
@@ -24,13 +38,13 @@ _IN_QUOTES = re.compile(r"""["“«「][^"“”«»「」\n]{8,}["”»」]""")
 
 def forget_with_quotes(tables: UserTables, records: Collection[Record]) -> None:
     """What quotes one of them word for word loses the quote, and keeps its other words."""
-    reader, gone = CachedIndex(tables), {record.address for record in records}
+    index, gone = CachedIndex(tables), {record.address for record in records}
     quoted = [record for record in records if len(record.text) >= _LEAST_QUOTE_CHARS]
-    reader.holders({term for record in quoted for term in record.terms})  # in one query
+    index.postings({term for record in quoted for term in record.terms})  # in one query
     texts: dict[Record, str] = {}
     for record in quoted:
         quote = _pattern_of(record.text)
-        for other in reader.records(_places_with_all(reader, record)):
+        for other in index.records(_places_with_all(index, record)):
             if other.address not in gone and record.project in (None, other.project):
                 text, times = re.subn(quote, ERASED, texts.get(other, other.text))
                 if times:
@@ -44,20 +58,104 @@ def _pattern_of(text: str) -> str:
     return r"(?i)(?<![a-z\d])" + r"\s+".join(words) + r"(?![a-z\d])"
 
 
-def _places_with_all(reader: CachedIndex, record: Record) -> set[int]:
+def _places_with_all(index: CachedIndex, record: Record) -> set[int]:
     """A word's start is indexed only outside English, so a quote need not have it."""
-    holders = reader.holders([term for term in record.terms if not term.endswith("*")]).values()
-    rarest = sorted(holders, key=lambda found: found.total)[:2]
-    places = [{posting.place for posting in found.newest()} for found in rarest]
-    return set.intersection(*places) if places else set()
+    postings = index.postings([term for term in record.terms if not term.endswith("*")]).values()
+    rarest = sorted(postings, key=lambda found: found.total)[:2]
+    passage_ids = [{posting.passage_id for posting in found.newest()} for found in rarest]
+    return set.intersection(*passage_ids) if passage_ids else set()
 
 
-def is_telling(record: Record) -> bool:
-    """One "Yes." is not the same as another."""
+def retract(tables: UserTables, delta: Delta, options: AddOptions) -> bool:
+    """Remove rewound turns, and the stored start of an exchange in which the model now forgets.
+
+    Return whether there was such a start.
+    """
+    if options.rewound:
+        rewound = set(map(fingerprint, options.rewound))
+        stored = _conversation_so_far(tables, delta)
+        tables.remove([r for r in stored if r.message in rewound and r.rule_strength < PINNED])
+    start = delta.progress.exchange
+    if start < 0 or not any(turn.forgets for turn in exchanges_of(delta.turns)[0]):
+        return False
+    stored = _conversation_so_far(tables, delta)
+    begun = [r for r in stored if r.passage_id >= start and r.rule_strength < PINNED]
+    tables.forget([record for record in begun if record.slot is None])
+    return bool(begun)
+
+
+def _conversation_so_far(tables: UserTables, delta: Delta) -> list[Record]:
+    """Schema 1 stored no conversation ids, so the fallback is the session of the last record."""
+    found = tables.of_thread((tables.project, delta.conversation)) if delta.conversation else []
+    if found:
+        return found
+    last = tables.in_passages([delta.progress.passage_id])
+    return tables.of_thread(last[0].thread) if last else []
+
+
+# ---- Keeping forgotten text out of new records -------------------------------------------------
+
+
+def drop_forgotten(
+    tables: UserTables,
+    messages: RecordsByTurn,
+    delta: Delta,
+    options: AddOptions,
+    just_forgotten: Collection[TermWeights],
+) -> None:
+    """Remove from `messages` whatever would bring back a forgotten or replaced text."""
+    if options.is_single or (options.source == "text" and delta.conversation is None):
+        return
+    records = list(chain(*messages.values()))
+    *earlier, newest = exchanges_of(delta.turns)
+    dropped = set[Record]()
+    if options.source != "run":
+        dropped |= tombstoned(tables, records, options.source)
+    if options.source == "messages" and not (delta.conversation or options.is_timed):
+        undated = [record for turn in chain(*earlier) for record in messages.get(turn, ())]
+        dropped |= tombstoned(tables, undated, None)
+    if options.source != "text" and just_forgotten:
+        for turn in newest:
+            for record in messages.get(turn, ()):
+                record.rewrite(without_forgotten(record, just_forgotten))
+                if not record.text:
+                    dropped.add(record)
+    dropped |= _reconcile_repeats(tables, messages, delta)
+    for turn, of_turn in messages.items():
+        messages[turn] = [record for record in of_turn if record not in dropped]
+    erase_quotes(tables, records)
+
+
+def _reconcile_repeats(tables: UserTables, messages: RecordsByTurn, delta: Delta) -> set[Record]:
+    """For a history that may be added again, return the records forgotten or replaced since.
+
+    A restated record joins the slot of its stored copy, and is dated no later than the
+    conversation's last turn.
+    """
+    repeated = [record for turn in delta.repeated for record in messages.get(turn, ())]
+    if not repeated:
+        return set()
+    stored = _conversation_so_far(tables, delta)
+    same_text = tables.with_text_ids(record.text_id for record in repeated if record.text_id)
+    current = {record.text for record in (*stored, *same_text) if record.layer != "replaced"}
+    copies = [record for record in stored if record.layer == "top"]
+    restated = [records for turn, records in messages.items() if turn in delta.restated]
+    for record in chain(*restated):
+        copy = next((old for old in copies if old.text == record.text), None)
+        if copy:
+            copies.remove(copy)
+            share_slot(tables, record, copy)
+        if delta.progress.at is not None:
+            record.redate(min(record.at, delta.progress.at))
+    return {record for record in repeated if record.text not in current and is_distinctive(record)}
+
+
+def is_distinctive(record: Record) -> bool:
+    """Whether its text identifies it. One "Yes." is not the same as another."""
     return " " in record.text or len(record.text) > 8
 
 
-def come_back(
+def tombstoned(
     tables: UserTables, records: Collection[Record], source: Source | None
 ) -> set[Record]:
     """Those that were forgotten, and come again by another route. They may still be said anew.
@@ -65,27 +163,29 @@ def come_back(
     With no `source`, it is not known when they were said.
     """
     until: dict[int, float] = {}
-    marks = {record: tombstone_of(record.text) for record in records if is_telling(record)}
-    for gone in tables.forgotten(marks.values()):
+    digests = {record: tombstone_hash(record.text) for record in records if is_distinctive(record)}
+    for gone in tables.tombstones(digests.values()):
         last = gone.said
         if source in (None, "undated log"):
             last = math.inf
         elif source == "log":
             last = max(gone.said, gone.forgotten)
-        until[gone.mark] = max(last, until.get(gone.mark, last))
-    return {record for record, mark in marks.items() if record.at <= until.get(mark, -math.inf)}
+        until[gone.digest] = max(last, until.get(gone.digest, last))
+    return {
+        record for record, digest in digests.items() if record.at <= until.get(digest, -math.inf)
+    }
 
 
 def erase_quotes(tables: UserTables, records: Iterable[Record]) -> None:
     """Take what was forgotten out of new records that have it between quotation marks."""
     quotes = [
-        (record, quote, {tombstone_of(quote[1:-1].rstrip(".") + end) for end in ("", ".")})
+        (record, quote, {tombstone_hash(quote[1:-1].rstrip(".") + end) for end in ("", ".")})
         for record in records
         for quote in _IN_QUOTES.findall(record.text)
     ]
-    gone = {each.mark for each in tables.forgotten(m for *_, marks in quotes for m in marks)}
-    for record, quote, marks in quotes:
-        if marks & gone:
+    gone = {each.digest for each in tables.tombstones(m for *_, digests in quotes for m in digests)}
+    for record, quote, digests in quotes:
+        if digests & gone:
             record.rewrite(record.text.replace(quote, f"{quote[0]}{ERASED}{quote[-1]}"))
 
 
@@ -94,14 +194,14 @@ def rare_words(tables: UserTables, records: Iterable[Record]) -> list[dict[str, 
 
     Among a few passages no word is rare, so its length counts too.
     """
-    reader, found = CachedIndex(tables), []
+    index, found = CachedIndex(tables), []
     for record in records:
-        weights = reader.weights([term for term in record.terms if not term.endswith("*")])
+        weights = index.weights([term for term in record.terms if not term.endswith("*")])
         found.append({term: weight * len(term) ** 2 for term, weight in weights.items()})
     return list(filter(None, found))
 
 
-def gives_away(record: Record, forgotten: Iterable[dict[str, float]]) -> bool:
+def reveals(record: Record, forgotten: Iterable[dict[str, float]]) -> bool:
     def share(weights: dict[str, float]) -> float:
         return sum(n for term, n in weights.items() if term in record.terms) / sum(weights.values())
 
@@ -110,7 +210,7 @@ def gives_away(record: Record, forgotten: Iterable[dict[str, float]]) -> bool:
 
 def without_forgotten(record: Record, forgotten: Collection[dict[str, float]]) -> str:
     """What may be stored of it. A long sentence that shares one word loses only that word."""
-    repeated = [weights for weights in forgotten if gives_away(record, [weights])]
+    repeated = [weights for weights in forgotten if reveals(record, [weights])]
     if not repeated:
         return record.text
     shared = {term for weights in repeated for term in weights if term in record.terms}
@@ -130,7 +230,7 @@ def without_private_echoes(records: list[Record], secrets: Iterable[str]) -> lis
         if " " in text
     ]
     private = [weights for weights in private if len(weights) > 1]
-    return [r for r in records if not gives_away(r, private)]
+    return [r for r in records if not reveals(r, private)]
 
 
 # ---- The cap -----------------------------------------------------------------------------------
@@ -143,7 +243,7 @@ def evict(tables: UserTables, max_tokens: int) -> set[Address]:
     gone = set[Address]()
     if tables.user.tokens <= max_tokens:
         return gone
-    now, reach = read_time("time", None), _EVICTED_AT_ONCE
+    now, reach = utc_now(), _EVICTED_AT_ONCE
     revisions = revisions_of(CachedIndex(tables), tables.rules(_GUARDED_RULES))
     revised = {later.address: rule for rule, found in revisions.items() for later in found}
 
@@ -151,13 +251,17 @@ def evict(tables: UserTables, max_tokens: int) -> set[Address]:
         """What may revise a rule leaves only after it."""
         rule = revised.get(record.address)
         if rule and rule.address not in gone:
-            return math.nextafter(max(rule.standing, record.standing), math.inf)
-        return record.standing
+            return math.nextafter(max(rule.rule_strength, record.rule_strength), math.inf)
+        return record.rule_strength
 
     while (excess := tables.tokens_in_view() - max_tokens) > 0:
         weakest = tables.weakest(reach + len(revised), in_utc(now))
-        weakest.sort(key=lambda record: rank(record) * record.holds(now))
-        may_go = [record for record in weakest if record.standing < PINNED or not record.holds(now)]
+        weakest.sort(key=lambda record: rank(record) * record.is_current(now))
+        may_go = [
+            record
+            for record in weakest
+            if record.rule_strength < PINNED or not record.is_current(now)
+        ]
         chosen = _first_to_go(tables, may_go[:reach], excess)
         if not chosen and len(weakest) < reach:
             need = f"the pinned memories need {tables.tokens_in_view()} tokens"
@@ -170,22 +274,22 @@ def evict(tables: UserTables, max_tokens: int) -> set[Address]:
 
 def _first_to_go(tables: UserTables, weakest: list[Record], excess: int) -> list[Record]:
     """A message's opening tells whose words the rest are, so it goes last."""
-    rests = {record.place: set[Address]() for record in weakest if record.opens_message}
-    for record in tables.at_places(rests):
-        if record.part and record.is_statement and record.standing < PINNED:
-            rests[record.place].add(record.address)
+    rests = {record.passage_id: set[Address]() for record in weakest if record.opens_message}
+    for record in tables.in_passages(rests):
+        if record.part and record.is_statement and record.rule_strength < PINNED:
+            rests[record.passage_id].add(record.address)
     chosen, waiting = [], {}
     for record in weakest:
         if excess <= 0:
             break
-        rest = rests.get(record.place, set())
+        rest = rests.get(record.passage_id, set())
         rest.discard(record.address)
         if record.opens_message and rest:
-            waiting[record.place] = record
+            waiting[record.passage_id] = record
             continue
         leaving = [record]
-        if not rest and record.place in waiting:
-            leaving.append(waiting.pop(record.place))
+        if not rest and record.passage_id in waiting:
+            leaving.append(waiting.pop(record.passage_id))
         chosen += leaving
         excess -= sum(each.tokens for each in leaving)
     return chosen

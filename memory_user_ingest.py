@@ -6,8 +6,9 @@ import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 from operator import attrgetter
 from typing import Any
 
@@ -33,7 +34,7 @@ from memory_text import (
 from memory_user_records import (
     MESSAGE_LIMIT,
     PINNED,
-    SESSION_PLACES,
+    SESSION_PASSAGES,
     Record,
     RecordKind,
     Voice,
@@ -65,7 +66,7 @@ class Turn:
     forgets: bool = False  # it is that call
     is_added: bool = False  # releases up to 0.4.0 made no turn of it
     log_id: str = ""  # of its message
-    log_mark: int | None = None  # a hash of that id, its time and its words
+    log_hash: int | None = None  # a hash of that id, its time and its words
     branch: str | None = None
 
     @property
@@ -78,7 +79,7 @@ class Turn:
         return self.voice != "reply" and bool(self.words)
 
     @cached_property
-    def mark(self) -> str:
+    def digest(self) -> str:
         """A hash that is too short to tell much of a text that was forgotten.
 
         Marks are stored, so a message's `text` must stay what it has been. Change `own` instead.
@@ -145,7 +146,7 @@ def _reply(message: Message, index: int) -> Turn | None:
     return Turn(text, "reply", message.speaker or "", index, is_remark=is_remark) if text else None
 
 
-def within_limit(turns: list[Turn]) -> list[Turn]:
+def clip_long_turns(turns: list[Turn]) -> list[Turn]:
     """Where no caller can be told that a message is too long, both of its ends are kept."""
     for turn in turns:
         if len(turn.words) > MESSAGE_LIMIT:
@@ -163,7 +164,7 @@ def exchanges_of(turns: Iterable[Turn]) -> list[list[Turn]]:
     return exchanges
 
 
-def in_forgetting(turns: Iterable[Turn]) -> set[Turn]:
+def turns_that_forget(turns: Iterable[Turn]) -> set[Turn]:
     """Those of each exchange in which the model forgot. Storing them would bring it all back."""
     exchanges = exchanges_of(turns)
     return {turn for each in exchanges if any(turn.forgets for turn in each) for turn in each}
@@ -186,16 +187,14 @@ def secrets_of(turns: Sequence[Turn], messages: Iterable[Message] = ()) -> set[s
     return found
 
 
-# ---- Records ------------------------------------------------------------------------------------
+# ---- Splitting a turn into records --------------------------------------------------------------
 
-Messages = list[list[Record]]  # the records of each
+RecordsByTurn = dict[Turn, list[Record]]
 _Piece = tuple[Span, Voice]
 
-# ---- Cutting -----------------------------------------------------------------------------------
-
-_SENTENCE_CHARS, _PARAGRAPH_CHARS = 600, 1600  # in a project, a passage is as long as the first
-
-_UNPLACED = -1  # in place of a question's place, until the answer has its own
+_SENTENCE_CHARS = 600  # also the most that a project's sentences are merged up to
+_PARAGRAPH_CHARS = 1600
+_PREVIOUS_PASSAGE = -1  # stands in `Record.answers` until passage ids are assigned
 _HAS_CONTENT = re.compile(r"(?!\W*\d{1,2}[.)]\W*$).*\w", re.DOTALL).match  # no bare list number
 
 
@@ -214,14 +213,14 @@ def records_of(
             words = part[slice(*span)].strip()
             if _HAS_CONTENT(words) or (words and words == text):
                 records.append(Record(words, voice, turn.name, turn.time, project=project))
-    message = fingerprint(turn.log_id or turn.mark)
+    message = fingerprint(turn.log_id or turn.digest)
     may_be_output = is_output(text)
     for record in records:
         record.message, record.branch = message, turn.branch
         if not may_be_output:
             _weigh(record)
     if turn.is_answer and records:
-        records[0].answers = _UNPLACED
+        records[0].answers = _PREVIOUS_PASSAGE
     return records
 
 
@@ -259,7 +258,7 @@ def _joined(text: str, pieces: Iterable[_Piece]) -> list[_Piece]:
     return runs
 
 
-def as_one(text: str, voice: Voice, time: str, secrets: Collection[str] = ()) -> Record:
+def single_record(text: str, voice: Voice, time: str, secrets: Collection[str] = ()) -> Record:
     """A text that somebody chose to have remembered, so that it is lasting."""
     record = Record(masked(without_private(text), secrets).strip(), voice, "", time)
     if not record.text:
@@ -287,7 +286,7 @@ _IS_TASTE = re.compile(
 ).search
 
 
-def standing_of(record: Record) -> float:
+def rule_strength_of(record: Record) -> float:
     """How surely it is a rule of the user's. In work, most orders are for the task in hand."""
     is_work = record.project and record.voice == "person"
     if not record.is_statement or (is_work and not opens_as_rule(record.text)):
@@ -297,7 +296,7 @@ def standing_of(record: Record) -> float:
 
 def _weigh(record: Record) -> None:
     if record.is_statement:
-        record.standing = standing_of(record)
+        record.rule_strength = rule_strength_of(record)
         record.kind = _kind_of(record.text.replace("’", "'"))
 
 
@@ -311,7 +310,7 @@ def _kind_of(text: str) -> RecordKind:
     return "fact" if _SPEAKS_OF_SELF(text) or not text.isascii() else ""
 
 
-def _is_for_the_moment(request: Record) -> bool:
+def _is_one_off(request: Record) -> bool:
     """As an opening, "my zip is stuck" only has the form of a fact. "I live in Oslo" is one."""
     is_own = re.match(r"(?i)(?:i|we)\b", request.text)
     return request.kind == "" or (request.kind == "fact" and not is_own)
@@ -322,75 +321,121 @@ def _is_for_the_moment(request: Record) -> bool:
 _PASSAGE_RECORDS = 24
 
 
-def slot_of(key: str, project: str | None) -> int:
-    return fingerprint(key if project is None else json.dumps([project, key]))
+def set_project_and_key(record: Record, project: str | None, key: str | None) -> None:
+    """Records with the same key in one project share a slot, so the newest replaces the others."""
+    record.project = project
+    record.key = key
+    if key is not None:
+        record.slot = fingerprint(key if project is None else json.dumps([project, key]))
 
 
-def insert_messages(tables: UserTables, messages: Messages, after: int, is_one: bool) -> None:
-    """Store the records of some messages, which follow the place `after` in their conversation."""
-    before: Sequence[Record] = tables.at_places([after])
+def prepare_replacement(tables: UserTables, new: Record, mem_id: str) -> None:
+    """Put a new record in a memory's slot, with the attributes of that memory's top layer."""
+    layers = tables.layers_of(mem_id)
+    if not layers:
+        raise KeyError(f"this user has no memory {mem_id!r:.40}")
+    old = layers[-1]
+    share_slot(tables, new, old)
+    new.voice = "note" if old.role == "assistant" else "person"
+    new.name = old.name
+    new.expires = old.expires
+    new.key = old.key
+    new.project = old.project
+    new.time = max(new.time, old.time, key=datetime.fromisoformat)
+
+
+def share_slot(tables: UserTables, new: Record, old: Record) -> None:
+    """Make a new record a layer of the same memory as a stored one."""
+    new.slot = old.slot = old.slot or old.default_slot
+    tables.update([old])
+
+
+def insert_messages(
+    tables: UserTables, messages: list[list[Record]], previous_id: int, is_single: bool
+) -> None:
+    """Insert records, and supersede duplicates. `previous_id` is the passage that they follow."""
+    new = list(chain(*messages))
+    pins = {record.text_id for record in new if record.rule_strength == PINNED}
+    if pins and not pins <= {record.text_id for record in tables.pinned()}:
+        tables.clear_prompt_cache()
+    previous: Sequence[Record] = tables.in_passages([previous_id])
     for records in messages:
-        opening = tables.user.next_place
+        opening = tables.user.next_passage_id
         for start in range(0, len(records), _PASSAGE_RECORDS):
             passage = records[start : start + _PASSAGE_RECORDS]
-            _place(passage, tables.user.next_place, opening, before)
-            tables.user.next_place += 1
-            before = passage
-    for (first, *_), (following, *_) in pairwise(filter(None, messages)):
-        is_request = first.opens and first.is_statement and following.voice == "reply"
-        if is_request and _is_for_the_moment(first):
+            _assign_ids(passage, tables.user.next_passage_id, opening, previous)
+            tables.user.next_passage_id += 1
+            previous = passage
+    first_records = [records[0] for records in messages if records]
+    for first, following in pairwise(first_records):
+        is_request = first.opens_session and first.is_statement and following.voice == "reply"
+        if is_request and _is_one_off(first):
             first.kind = "request"
-    new = [record for records in messages for record in records]
-    _cover(tables, new, is_one)
+    _supersede(tables, new, is_single)
     tables.insert(new)
 
 
-def _place(passage: Sequence[Record], place: int, opening: int, before: Sequence[Record]) -> None:
+def _assign_ids(
+    passage: Sequence[Record], passage_id: int, opening: int, previous: Sequence[Record]
+) -> None:
+    """Give a passage's records their addresses and session, and link an answer to its question."""
     first = passage[0]
-    last = before[-1] if before else None
-    reach = SESSION_PLACES * (2 if first.voice == "reply" else 1)  # a reply stays with its request
-    session = place
-    if last and (last.place, last.project) == (place - 1, first.project):
-        session = last.session if place - last.session < reach else place
+    last = previous[-1] if previous else None
+    longest = SESSION_PASSAGES * (2 if first.voice == "reply" else 1)  # a reply joins its request
+    session = passage_id
+    if (
+        last
+        and last.passage_id == passage_id - 1
+        and last.project == first.project
+        and passage_id - last.session < longest
+    ):
+        session = last.session
     for part, record in enumerate(passage):
-        record.place, record.part = place, part
-        record.session, record.opening = session, opening
-    if first.answers == _UNPLACED:
-        first.answers = last.place if last and last.voice == "reply" else None
-    elif last and first.is_bare and has_question(last.text):
-        is_another = (last.voice, last.name) != (first.voice, first.name)
-        first.answers = last.place if is_another else None
+        record.passage_id = passage_id
+        record.part = part
+        record.session = session
+        record.opening = opening
+    if first.answers == _PREVIOUS_PASSAGE:
+        first.answers = last.passage_id if last and last.voice == "reply" else None
+    elif last and first.is_short_answer and has_question(last.text):
+        is_other_speaker = (last.voice, last.name) != (first.voice, first.name)
+        first.answers = last.passage_id if is_other_speaker else None
 
 
-def _cover(tables: UserTables, new: list[Record], is_one: bool) -> None:
-    """A palimpsest: the later statement is the top layer, whichever of the two was added first."""
-    alike = tables.with_text_ids((record.text_id for record in new if record.text_id), "top")
-    twins = {_identity(old): old for old in sorted(alike, key=attrgetter("order"))}
+def _supersede(tables: UserTables, new: list[Record], is_single: bool) -> None:
+    """Layer new records with stored ones that have the same key or are duplicates.
+
+    As in a palimpsest, the one said last is the top layer, whichever was added first.
+    """
+    same_text = tables.with_text_ids((record.text_id for record in new if record.text_id), "top")
+    newest = {_duplicate_key(old): old for old in sorted(same_text, key=attrgetter("order"))}
     changed = []
     for record in new:
         layers = [] if record.slot is None else tables.top_of(record.slot)
-        if twin := twins.pop(_identity(record), None):
+        twin = newest.pop(_duplicate_key(record), None)
+        if twin:
             record.repeats = twin.repeats + 1
-            if _is_same(record, twin, is_one):
-                layers = [*(old for old in layers if old.address != twin.address), twin]
-                _repeat(tables, record, twin)
-        if any(old.standing == PINNED for old in layers):
-            record.standing = PINNED
+            if _is_duplicate(record, twin, is_single):
+                layers = [old for old in layers if old.address != twin.address]
+                layers.append(twin)
+                _merge_duplicate(tables, record, twin)
+        if any(old.rule_strength == PINNED for old in layers):
+            record.rule_strength = PINNED
         changed += layers
-        _stack(tables, record, layers)
+        _order_layers(tables, record, layers)
     tables.update(changed)
 
 
-def _identity(record: Record) -> tuple[object, ...]:
+def _duplicate_key(record: Record) -> tuple[object, ...]:
     return record.text_id, record.voice, record.name, record.project
 
 
-def _is_same(record: Record, twin: Record, is_one: bool) -> bool:
+def _is_duplicate(record: Record, twin: Record, is_single: bool) -> bool:
     """The same words may tell of another event, or answer another question. Then both stay."""
     has_another_key = record.slot and twin.slot and twin.slot > 0 and twin.slot != record.slot
     if has_another_key or record.expires != twin.expires or twin.answers is not None:
         return False
-    if is_one:
+    if is_single:
         return True
     is_unnamed = record.conversation is None and twin.conversation is None
     if not is_unnamed or record.answers is not None:
@@ -400,21 +445,43 @@ def _is_same(record: Record, twin: Record, is_one: bool) -> bool:
     return (twin.message, twin.day) == (record.message, record.day)
 
 
-def _repeat(tables: UserTables, record: Record, twin: Record) -> None:
+def _merge_duplicate(tables: UserTables, record: Record, twin: Record) -> None:
     if record.slot and twin.slot and record.slot != twin.slot:  # it has been given a key
-        tables.restack(record.slot, twin.slot)
-    record.slot = record.slot or twin.slot or twin.own_slot
+        tables.move_layers(record.slot, twin.slot)
+    record.slot = record.slot or twin.slot or twin.default_slot
     record.key = record.key or twin.key
-    record.standing = twin.standing = max(record.standing, twin.standing)
+    record.rule_strength = twin.rule_strength = max(record.rule_strength, twin.rule_strength)
     record.kind = twin.kind if twin.is_lasting else record.kind
 
 
-def _stack(tables: UserTables, record: Record, layers: list[Record]) -> None:
+def _order_layers(tables: UserTables, record: Record, layers: list[Record]) -> None:
     top = max([record, *layers], key=attrgetter("order"))
     for layer in (record, *layers):
         layer.slot = record.slot
         if layer is not top:
             layer.layer = "repeated" if layer.text_id == top.text_id else "replaced"
     if record.slot and any(layer.layer == "replaced" for layer in layers):
-        tables.restack(record.slot, record.slot, but=top.text_id)
-        tables.drop_prompts()
+        tables.move_layers(record.slot, record.slot, but=top.text_id)
+        tables.clear_prompt_cache()
+
+
+# ---- Pinning -----------------------------------------------------------------------------------
+
+
+def set_pins(tables: UserTables, records: list[Record], is_pinned: bool) -> None:
+    changed = [record for record in records if (record.rule_strength == PINNED) != is_pinned]
+    for record in changed:
+        record.rule_strength = PINNED if is_pinned else rule_strength_of(record)
+    if changed:
+        tables.update(changed)
+        tables.clear_prompt_cache()
+
+
+def pin_stored(tables: UserTables, turns: list[Turn], conversation: str | None) -> None:
+    """Pin the records that the conversation had already stored for these turns."""
+    if conversation is None:
+        return
+    said = [single_record(turn.text, "person", turn.time) for turn in turns if turn.is_request]
+    said += [record for turn in turns for record in records_of(turn, (), tables.project)]
+    stored = tables.with_text_ids({record.text_id or 0 for record in said}, "top")
+    set_pins(tables, [r for r in stored if r.conversation in (None, conversation)], True)

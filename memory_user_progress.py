@@ -17,8 +17,9 @@ from datetime import datetime
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
-from memory_user_ingest import Turn
-from memory_user_records import fingerprint
+from memory_secrets import MASK
+from memory_user_ingest import RecordsByTurn, Turn, rule_strength_of
+from memory_user_records import PINNED, fingerprint
 from memory_user_tables import Progress, UserTables
 
 __all__: list[str] = []  # for the library's own use
@@ -31,6 +32,7 @@ Source = Literal[
     "undated log",
     "hook",  # a transcript or its end. What was erased stays so
 ]
+FORGET_EXCHANGE = -2  # as `Progress.exchange`: the model called the forget tool in that exchange
 _DISTINCTIVE_CHARS = 40  # a longer message is not said twice by chance
 
 
@@ -42,7 +44,7 @@ class AddOptions(NamedTuple):
     key: str | None = None
     pinned: bool = False
     expires: str | None = None
-    is_one: bool = False  # the text is one memory, however many sentences it has
+    is_single: bool = False  # the text is one memory, however many sentences it has
     is_timed: bool = False  # the caller said when
     is_off: bool = False  # they were said while the memory was switched off
     earlier: Sequence[Turn] = ()  # the history before a run
@@ -51,15 +53,15 @@ class AddOptions(NamedTuple):
 
 
 @dataclass
-class News:
+class Delta:
     """What to store of some turns."""
 
     conversation: str | None
     progress: Progress  # before them
     turns: list[Turn]
     keys: list[int] = field(default_factory=list)  # under which the progress is saved
-    ends: int | None = None  # the key of the shorter history that they go on from
-    marks: list[str] = field(default_factory=list)  # to save, if they are known by their places
+    prefix_key: int | None = None  # the key of the stored history that they continue
+    digests: list[str] = field(default_factory=list)  # to save, if they are known by their places
     # These may be a history that is added again, so they bring back nothing that is gone.
     repeated: Collection[Turn] = ()
     # These very likely are. They take the place of their earlier copies.
@@ -67,21 +69,41 @@ class News:
     is_legacy: bool = False  # version 1 or 2 stored a part of it
 
 
-def news_of(tables: UserTables, turns: list[Turn], options: AddOptions) -> News:
+def delta_of(tables: UserTables, turns: list[Turn], options: AddOptions) -> Delta:
     if options.source in ("log", "undated log", "hook"):
         return _of_log(tables, turns, options)
     if options.conversation is not None:
         return _of_named(tables, turns, options, options.conversation)
     if options.source == "text":
-        return News(None, Progress(), turns)
+        return Delta(None, Progress(), turns)
     return _of_unnamed(tables, turns, options)
 
 
-def save_progress(tables: UserTables, news: News, progress: Progress) -> None:
-    if news.ends is not None:  # another history that goes on from there is another conversation
-        tables.save_progress(news.ends, Progress(at=progress.at))
-    for key in news.keys:
-        tables.save_progress(key, progress._replace(seen=[*news.progress.seen, *news.marks]))
+def save_progress(
+    tables: UserTables, delta: Delta, messages: RecordsByTurn, first_id: int, options: AddOptions
+) -> None:
+    """Save how far the conversation is stored, after inserting passages from `first_id` on."""
+    last_id = delta.progress.passage_id
+    exchange = delta.progress.exchange
+    next_id = first_id
+    for turn in delta.turns:
+        if turn.is_request:
+            exchange = next_id
+        if turn.forgets:
+            exchange = FORGET_EXCHANGE
+        if messages.get(turn):
+            last_id = messages[turn][-1].passage_id
+            next_id = last_id + 1
+    times = [time_of(turn) for turn in delta.turns if turn not in delta.restated]
+    if delta.progress.at is not None:
+        times.append(delta.progress.at)
+    latest = max(times, default=time_of(delta.turns[-1]))
+    name = delta.conversation if options.conversation is None else None
+    progress = Progress([*delta.progress.seen, *delta.digests], last_id, latest, name, exchange)
+    if delta.prefix_key is not None:  # any other continuation of that prefix is a new conversation
+        tables.save_progress(delta.prefix_key, Progress(at=latest))
+    for key in delta.keys:
+        tables.save_progress(key, progress)
 
 
 def time_of(turn: Turn) -> float:
@@ -112,63 +134,67 @@ def _progress_of(tables: UserTables, name: str) -> Progress:
     return Progress()
 
 
-def _of_named(tables: UserTables, turns: list[Turn], options: AddOptions, name: str) -> News:
+def _of_named(tables: UserTables, turns: list[Turn], options: AddOptions, name: str) -> Delta:
     progress = _progress_of(tables, name)
-    news = News(name, progress, turns, [_key(tables.project, name)])
+    delta = Delta(name, progress, turns, [_key(tables.project, name)])
     if options.source != "run" and progress.seen:
-        _leave_out_seen(news, options)
-    news.marks = [turn.mark for turn in news.turns]
-    return news
+        _leave_out_seen(delta, options)
+    delta.digests = [turn.digest for turn in delta.turns]
+    return delta
 
 
-def _leave_out_seen(news: News, options: AddOptions) -> None:
+def _leave_out_seen(delta: Delta, options: AddOptions) -> None:
     """The turns may be the whole history, perhaps edited, or a window of it, or only its end."""
-    turns, seen = news.turns, list(news.progress.seen)
-    marks = [turn.mark for turn in turns]
-    overlap, run = _overlap(seen, marks), _longest_run(seen, marks)
+    turns, seen = delta.turns, list(delta.progress.seen)
+    digests = [turn.digest for turn in turns]
+    overlap, run = _overlap(seen, digests), _longest_run(seen, digests)
     later_by = 0.0
-    if options.is_timed and news.progress.at is not None:
-        later_by = time_of(turns[0]) - news.progress.at
-    if _is_one_exchange(turns) and later_by > 0 and overlap in (0, len(marks)):
+    if options.is_timed and delta.progress.at is not None:
+        later_by = time_of(turns[0]) - delta.progress.at
+    if _is_one_exchange(turns) and later_by > 0 and overlap in (0, len(digests)):
         return  # said again later, it is said again
-    if options.is_one and not overlap:
+    if options.is_single and not overlap:
         return
-    opens_legacy = news.progress.at is None and seen[: len(marks)] == marks
-    if overlap == len(marks) or (run == len(marks) and later_by < 0) or opens_legacy:
-        news.turns = []
+    opens_legacy = delta.progress.at is None and seen[: len(digests)] == digests
+    if overlap == len(digests) or (run == len(digests) and later_by < 0) or opens_legacy:
+        delta.turns = []
     elif overlap:
-        news.turns, news.restated = turns[overlap:], set(turns[overlap:run])
+        delta.turns, delta.restated = turns[overlap:], set(turns[overlap:run])
     elif not _is_one_exchange(turns):
-        news.turns = [] if run == len(marks) else _unaligned(turns, seen)
-    elif seen[: len(marks)] == marks or _longest_run(seen, [seen[-1], *marks]) > len(marks):
-        news.restated = set(turns)
+        delta.turns = [] if run == len(digests) else _unaligned(turns, seen)
+    elif seen[: len(digests)] == digests or _longest_run(seen, [seen[-1], *digests]) > len(digests):
+        delta.restated = set(turns)
     known = set(seen)
-    news.repeated = {turn for turn in news.turns if turn.mark in known}
+    delta.repeated = {turn for turn in delta.turns if turn.digest in known}
 
 
-def _overlap(seen: list[str], marks: list[str]) -> int:
+def _overlap(seen: list[str], digests: list[str]) -> int:
     """How many of the first marks are the last that were seen."""
-    starts = (k for k in range(max(0, len(seen) - len(marks)), len(seen)) if seen[k] == marks[0])
-    return next((len(seen) - k for k in starts if seen[k:] == marks[: len(seen) - k]), 0)
+    starts = (
+        k for k in range(max(0, len(seen) - len(digests)), len(seen)) if seen[k] == digests[0]
+    )
+    return next((len(seen) - k for k in starts if seen[k:] == digests[: len(seen) - k]), 0)
 
 
-def _longest_run(seen: list[str], marks: list[str]) -> int:
+def _longest_run(seen: list[str], digests: list[str]) -> int:
     """How many of the first marks were seen in a row."""
     text = " ".join(seen)
-    return bisect_left(range(len(marks)), True, key=lambda k: " ".join(marks[: k + 1]) not in text)
+    return bisect_left(
+        range(len(digests)), True, key=lambda k: " ".join(digests[: k + 1]) not in text
+    )
 
 
 def _unaligned(turns: list[Turn], seen: list[str]) -> list[Turn]:
     """A short turn is known by its words and a neighbour's, so a second "Yes." is not the first."""
-    places = defaultdict[tuple[str, ...], deque[int]](deque)
+    passage_ids = defaultdict[tuple[str, ...], deque[int]](deque)
     for k, keys in enumerate(_with_neighbours(seen)):
         for key in (*keys, (seen[k],)):
-            places[key].append(k)
+            passage_ids[key].append(k)
     taken, new = set[int](), []
-    for turn, keys in zip(turns, _with_neighbours([turn.mark for turn in turns])):
+    for turn, keys in zip(turns, _with_neighbours([turn.digest for turn in turns])):
         if len(turn.text) > _DISTINCTIVE_CHARS:
-            keys.append((turn.mark,))
-        for known in map(places.__getitem__, keys):
+            keys.append((turn.digest,))
+        for known in map(passage_ids.__getitem__, keys):
             while known and known[0] in taken:
                 known.popleft()
             if known:
@@ -179,81 +205,110 @@ def _unaligned(turns: list[Turn], seen: list[str]) -> list[Turn]:
     return new
 
 
-def _with_neighbours(marks: list[str]) -> Iterator[list[tuple[str, ...]]]:
-    for before, mark, after in zip(["start", *marks], marks, [*marks[1:], None]):
-        yield [(before, mark), (mark, after)] if after else [(before, mark)]
+def _with_neighbours(digests: list[str]) -> Iterator[list[tuple[str, ...]]]:
+    for before, digest, after in zip(["start", *digests], digests, [*digests[1:], None]):
+        yield [(before, digest), (digest, after)] if after else [(before, digest)]
 
 
 # ---- Without an id -----------------------------------------------------------------------------
 
 
-def _of_unnamed(tables: UserTables, turns: list[Turn], options: AddOptions) -> News:
+def _of_unnamed(tables: UserTables, turns: list[Turn], options: AddOptions) -> Delta:
     """A stored history is found by a hash of all of its turns."""
     is_dated_log = options.source == "log"
     history = [*options.earlier, *turns]
     if options.source == "run":  # what stands between its request and its reply is not stored
         history = [turn for turn in history if not turn.forgets]
-    links = (f"{turn.mark} {turn.time if is_dated_log else ''}" for turn in history)
+    links = (f"{turn.digest} {turn.time if is_dated_log else ''}" for turn in history)
     first = _key(tables.project, "")
     keys = list(accumulate(links, lambda key, link: fingerprint(f"{key} {link}"), initial=first))
     whole = keys[-1]
     timed = [fingerprint(f"{whole} {turns[0].time}")] if options.is_timed else []
     found = tables.progress([*keys[1:], *timed])
-    news = News(None, Progress(), turns, [whole, *timed])
+    delta = Delta(None, Progress(), turns, [whole, *timed])
     if options.source == "run":
         keys = keys[: 1 + sum(not turn.forgets for turn in options.earlier)]
     elif whole in found:
-        return _of_same_history(news, found[whole], options, bool(found.keys() & timed))
+        return _of_same_history(delta, found[whole], options, bool(found.keys() & timed))
     length = max((k for k, key in enumerate(keys) if key in found and k), default=0)
     if length:
-        news.progress, news.ends = found[keys[length]], keys[length]
+        delta.prefix_key = keys[length]
+        delta.progress = found[delta.prefix_key]
     if options.source != "run":
-        news.turns = turns[length:]
+        delta.turns = turns[length:]
     if options.source != "messages":
-        news.conversation = news.progress.name or secrets.token_hex(8)
-    return news
+        delta.conversation = delta.progress.name or secrets.token_hex(8)
+    return delta
 
 
-def _of_same_history(news: News, progress: Progress, options: AddOptions, is_seen: bool) -> News:
+def _of_same_history(delta: Delta, progress: Progress, options: AddOptions, is_seen: bool) -> Delta:
     """At another time it is said again, and so is a lone request."""
-    is_lone = len(news.turns) == 1 and not options.is_timed
+    is_lone = len(delta.turns) == 1 and not options.is_timed
     if options.source != "messages" or is_seen:
-        news.turns = []
+        delta.turns = []
     elif not (options.is_timed or is_lone):
-        news.turns = news.turns if _is_one_exchange(news.turns) else []
-        news.progress = progress._replace(at=None)
-        news.repeated = news.restated = set(news.turns)
-    return news
+        delta.turns = delta.turns if _is_one_exchange(delta.turns) else []
+        delta.progress = progress._replace(at=None)
+        delta.repeated = delta.restated = set(delta.turns)
+    return delta
 
 
 # ---- From a log --------------------------------------------------------------------------------
 
 
-def mark_log_turns(turns: Sequence[Turn]) -> None:
+def hash_log_turns(turns: Sequence[Turn]) -> None:
     """A turn with no id of its own is known by all the dated turns up to it."""
     times_said, chain = Counter[str](), 0
     for turn in turns:
-        chain = fingerprint(f"{chain} {turn.mark} {turn.time}")
-        said = f"{turn.log_id or chain} {turn.mark} {turn.time}"
+        chain = fingerprint(f"{chain} {turn.digest} {turn.time}")
+        said = f"{turn.log_id or chain} {turn.digest} {turn.time}"
         times_said[said] += 1
-        turn.log_mark = fingerprint(f"{said} {times_said[said]}")
+        turn.log_hash = fingerprint(f"{said} {times_said[said]}")
 
 
-def _of_log(tables: UserTables, turns: list[Turn], options: AddOptions) -> News:
+def mark_seen(tables: UserTables, turns: list[Turn], delta: Delta, options: AddOptions) -> None:
+    """Save the hashes of a log's turns, so that no later hook or import stores them again."""
+    hashes = {turn.log_hash for turn in turns if turn.log_hash}
+    if hashes:
+        new = {turn.log_hash for turn in delta.turns if turn.log_hash}
+        stored_without_hash = hashes - new - tables.seen(hashes).keys()
+        tables.save_seen(dict.fromkeys(stored_without_hash, "stored"))
+        tables.save_seen(dict.fromkeys(new, "off" if options.is_off else "stored"))
+    if delta.is_legacy and tables.project and delta.conversation:
+        _label_legacy_records(tables, turns, delta.conversation)
+
+
+def _label_legacy_records(tables: UserTables, turns: list[Turn], conversation: str) -> None:
+    """Give the project's label to the records that an older import stored without one."""
+    said: dict[str, str] = {}  # by time
+    for turn in turns:
+        said[turn.time] = said.get(turn.time, "") + turn.text
+    found = tables.unlabelled([time_of(turn) for turn in turns])
+    found = [r for r in found if r.conversation in (None, conversation) and r.time in said]
+    found = [r for r in found if all(part in said[r.time] for part in r.text.split(MASK))]
+    for record in found:
+        record.project = tables.project
+        record.conversation = conversation
+        if record.rule_strength != PINNED:
+            record.rule_strength = rule_strength_of(record)
+    tables.save_labels(found)
+
+
+def _of_log(tables: UserTables, turns: list[Turn], options: AddOptions) -> Delta:
     legacy_name, stored = _stored_by_earlier_versions(tables, turns)
     name = legacy_name if options.source != "undated log" else None
     name = name or options.conversation
     if name is None:
-        news = _of_unnamed(tables, turns, options)
+        delta = _of_unnamed(tables, turns, options)
     else:
         key = _key(tables.project, f"log {name}")
-        news = News(name, tables.progress([key]).get(key, Progress()), turns, [key])
-    states = tables.seen(turn.log_mark for turn in news.turns if turn.log_mark)
+        delta = Delta(name, tables.progress([key]).get(key, Progress()), turns, [key])
+    states = tables.seen(turn.log_hash for turn in delta.turns if turn.log_hash)
     again = ("erased", None) if options.source != "hook" else (None,)
-    news.turns = [turn for turn in news.turns if states.get(turn.log_mark or 0) in again]
-    news.turns = [turn for turn in news.turns if turn not in stored]
-    news.is_legacy = bool(stored)
-    return news
+    delta.turns = [turn for turn in delta.turns if states.get(turn.log_hash or 0) in again]
+    delta.turns = [turn for turn in delta.turns if turn not in stored]
+    delta.is_legacy = bool(stored)
+    return delta
 
 
 def _stored_by_earlier_versions(
@@ -263,13 +318,13 @@ def _stored_by_earlier_versions(
     old = [turn for turn in turns if not turn.is_added]
     if not old:
         return None, set()
-    first = f"import {old[0].mark}"
-    second = [turn.mark for turn in old[1:2]]
+    first = f"import {old[0].digest}"
+    second = [turn.digest for turn in old[1:2]]
     names = [f"{first} {time_of(old[0]):.0f}", " ".join([first, *second]), first]
     found = tables.progress(map(fingerprint, names))
     name = next((name for name in names if fingerprint(name) in found), None)
     if name is None:
         return None, set()
     seen = set(found[fingerprint(name)].seen)
-    end = next((turn for turn in old if turn.mark not in seen), None)
+    end = next((turn for turn in old if turn.digest not in seen), None)
     return name, set(turns[: turns.index(end)] if end else turns)

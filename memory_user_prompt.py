@@ -12,7 +12,7 @@ from itertools import chain, groupby, pairwise, zip_longest
 
 from memory_engine import has_question
 from memory_text import clip
-from memory_user_records import PINNED, SHORT_MESSAGE, Address, Record, flat
+from memory_user_records import PINNED, SHORT_MESSAGE, Address, Record, on_one_line
 from memory_user_search import (
     MOST_PASSAGES,
     CachedIndex,
@@ -60,7 +60,7 @@ Labeller = Callable[[Record], str]
 def label_of(record: Record, *more: str | None) -> str:
     """Who said it. A name comes after the role, so that it cannot pass for another role."""
     name = " ".join(re.findall(r"[\w.'@-]+", record.name[:_NAME_CHARS]))
-    about = ", ".join(flat(each) for each in (name, _HOW.get(record.voice), *more) if each)
+    about = ", ".join(on_one_line(each) for each in (name, _HOW.get(record.voice), *more) if each)
     return f"{record.role} ({about})" if about else record.role
 
 
@@ -77,7 +77,7 @@ def labeller(project: str | None, branch: str | None = None) -> Labeller:
 
 def lines_of(records: Collection[Record], label: Labeller) -> Iterator[str]:
     """An answer stands under its question, whatever another conversation said between them."""
-    asked = {record.place: record for record in records}
+    asked = {record.passage_id: record for record in records}
 
     def order(record: Record) -> tuple[float, ...]:
         question = asked.get(-1 if record.answers is None else record.answers)
@@ -88,7 +88,7 @@ def lines_of(records: Collection[Record], label: Labeller) -> Iterator[str]:
     last = None
     for day, of_day in groupby(sorted(records, key=order), lambda record: record.day):
         yield day
-        for (_, speaker), run in groupby(of_day, lambda r: (r.first_place, label(r))):
+        for (_, speaker), run in groupby(of_day, lambda r: (r.first_passage_id, label(r))):
             message = list(run)
             if last and last.day == day and _needs_gap(last, message[0]):
                 yield "…"
@@ -98,40 +98,45 @@ def lines_of(records: Collection[Record], label: Labeller) -> Iterator[str]:
 
 def _needs_gap(before: Record, record: Record) -> bool:
     """Whether two lines would wrongly read as one dialogue, or as a question and its answer."""
-    is_next = record.place - before.place in (0, 1) or record.answers == before.place
-    if before.role == "assistant" and record.is_bare and has_question(before.text):
-        return record.answers != before.place
+    is_next = record.passage_id - before.passage_id in (0, 1) or record.answers == before.passage_id
+    if before.role == "assistant" and record.is_short_answer and has_question(before.text):
+        return record.answers != before.passage_id
     return bool(record.project) and not is_next
 
 
 def joined(message: Sequence[Record]) -> str:
     """Records of one message, with a mark where some are left out between them."""
-    text = flat(message[0].text)
+    text = on_one_line(message[0].text)
     for before, record in pairwise(message):
-        is_next = record.address in ((before.place, before.part + 1), (before.place + 1, 0))
+        is_next = record.address in (
+            (before.passage_id, before.part + 1),
+            (before.passage_id + 1, 0),
+        )
         text += " " if is_next or text.endswith("…") else " … "
-        text += flat(record.text)
+        text += on_one_line(record.text)
     return text
 
 
-def with_frame(reader: CachedIndex, record: Record) -> list[Record]:
+def with_context(index: CachedIndex, record: Record) -> list[Record]:
     """A short message whole, or a sentence with its message's opening, which may be cut short.
 
     So a reader sees "Summarise this email:", in any language, before what the email says.
     """
     if record.role == "assistant":
         return [record]
-    passage = reader.records([record.place])
+    passage = index.records([record.passage_id])
     is_short = sum(len(each.text) for each in passage) <= SHORT_MESSAGE
-    if is_short and record.place == record.first_place:
+    if is_short and record.passage_id == record.first_passage_id:
         return passage
     found = [record]
     by_part = {each.part: each for each in passage}
     while found[0].part - 1 in by_part and _REFERS_BACK(found[0].text) and len(found) <= 2:
         found.insert(0, by_part[found[0].part - 1])
-    opening = reader.records([record.first_place])[:1]
+    opening = index.records([record.first_passage_id])[:1]
     if opening and opening[0].address < found[0].address:
-        found.insert(0, replace(opening[0], text=clip(flat(opening[0].text), SHORT_MESSAGE // 2)))
+        found.insert(
+            0, replace(opening[0], text=clip(on_one_line(opening[0].text), SHORT_MESSAGE // 2))
+        )
     return found
 
 
@@ -141,18 +146,18 @@ def with_frame(reader: CachedIndex, record: Record) -> list[Record]:
 class PromptDraft:
     def __init__(
         self,
-        reader: CachedIndex,
+        index: CachedIndex,
         max_tokens: int,
         count: Callable[[str], int],
         now: datetime,
         heading: str = _HEADING,
         branch: str | None = None,
-        is_framed: bool = True,
+        adds_context: bool = True,
     ) -> None:
-        self._is_framed = is_framed
-        self._reader, self._max_tokens, self._count, self._now = reader, max_tokens, count, now
+        self._adds_context = adds_context
+        self._index, self._max_tokens, self._count, self._now = index, max_tokens, count, now
         self._heading = heading.format(now.date())
-        self._label = labeller(reader.tables.project, branch)
+        self._label = labeller(index.tables.project, branch)
         self._additions: list[list[Record]] = []
         self._shown: dict[Address, int] = {}  # how many characters of each
         self._opened: set[object] = set()  # the days and the messages that have their line
@@ -166,7 +171,7 @@ class PromptDraft:
     ) -> None:
         misses = 0
         for record in records:
-            if self.used + record.tokens <= ceiling and record.holds(self._now):
+            if self.used + record.tokens <= ceiling and record.is_current(self._now):
                 later = (revisions or {}).get(record, ())
                 misses = 0 if self._add([record, *later], ceiling) else misses + 1
             if misses > PATIENCE:
@@ -180,10 +185,15 @@ class PromptDraft:
                 len(rival.text) if rival else self._shown.get(record.address, 0)
             ):
                 new[record.address] = record
-        labels = {record.first_place: f"{self._label(record)}:" for record in new.values()}
+        labels = {record.first_passage_id: f"{self._label(record)}:" for record in new.values()}
         days = {record.day for record in new.values()} - self._opened
-        texts = [*days, *(text for place, text in labels.items() if place not in self._opened)]
-        cost = self._count("\n".join([*sorted(texts), *(flat(r.text) for r in new.values())]))
+        texts = [
+            *days,
+            *(text for passage_id, text in labels.items() if passage_id not in self._opened),
+        ]
+        cost = self._count(
+            "\n".join([*sorted(texts), *(on_one_line(r.text) for r in new.values())])
+        )
         if new and self.used + cost > ceiling:
             return False
         if new:
@@ -195,11 +205,11 @@ class PromptDraft:
 
     def _in_context(self, record: Record) -> list[Record]:
         """With its frame, and the question that it answers."""
-        if not record.holds(self._now):
+        if not record.is_current(self._now):
             return []
-        found = with_frame(self._reader, record) if self._is_framed else [record]
+        found = with_context(self._index, record) if self._adds_context else [record]
         if found[0].answers is not None and len(found) <= record.part + 1:
-            found = [*self._reader.records([found[0].answers])[-1:], *found]
+            found = [*self._index.records([found[0].answers])[-1:], *found]
         return [r for r in found if r.layer != "replaced" and not r.has_expired(self._now)]
 
     @property
@@ -228,20 +238,22 @@ def draft_prompt(
     branch: str | None = None,
 ) -> PromptDraft:
     """The pins and the rules. Then the rest, by its match with the request plus its strength."""
-    reader = CachedIndex(tables)
-    draft = PromptDraft(reader, max_tokens, count, now, branch=branch)
+    index = CachedIndex(tables)
+    draft = PromptDraft(index, max_tokens, count, now, branch=branch)
     most = max(MOST_PASSAGES, max_tokens // LEAST_TOKENS)
-    ranked = _by_value(reader, request, vector, now, most)
+    ranked = _by_value(index, request, vector, now, most)
     pinned = tables.pinned()
     rules = rules_of(tables, len(pinned))
-    revised = [record for record in ranked if record.is_statement and not _is_work(record)]
-    revisions = revisions_of(reader, [*rules, *revised[:MOST_REVISED]])
-    reader.records(record.place for record in (*pinned, *rules, *ranked[: most // LEAST_TOKENS]))
+    revised = [record for record in ranked if record.is_statement and not _is_project(record)]
+    revisions = revisions_of(index, [*rules, *revised[:MOST_REVISED]])
+    index.records(
+        record.passage_id for record in (*pinned, *rules, *ranked[: most // LEAST_TOKENS])
+    )
 
     draft.fill(pinned, max_tokens)
     start = draft.used
     for least, of_budget in RULE_SHARES:
-        sure = [rule for rule in rules if rule.standing >= least]
+        sure = [rule for rule in rules if rule.rule_strength >= least]
         draft.fill(sure[:1], max_tokens, revisions)  # a small budget's share may hold none
         draft.fill(sure, min(max_tokens, start + of_budget * max_tokens), revisions)
     draft.fill(ranked, max_tokens, revisions)
@@ -253,12 +265,12 @@ def rules_of(tables: UserTables, pins: int) -> list[Record]:
     """Surest first. Of one that was said several times, the newest."""
     rules: dict[int | None, Record] = {}
     for rule in tables.rules(2 * MOST_RULES + pins):
-        if rule.standing < PINNED:
+        if rule.rule_strength < PINNED:
             rules.setdefault(rule.text_id, rule)
     return list(rules.values())[:MOST_RULES]
 
 
-def _is_work(record: Record) -> bool:
+def _is_project(record: Record) -> bool:
     """What is said in a project's sessions is about the task in hand, and not about the user."""
     return bool(record.project and record.conversation)
 
@@ -269,7 +281,7 @@ def _matches(relevance: Relevance, now: datetime) -> dict[Address, Scored]:
     if not ranked:
         return {}
     best = max(1, ranked[0].score)
-    coverage = max(relevance.bearing(record) for _, record in ranked[:10])
+    coverage = max(relevance.confidence(record) for _, record in ranked[:10])
     values = {}
     for score, record in ranked:
         if record.voice != "reply" or score >= WEAK_REPLY * best:
@@ -279,14 +291,14 @@ def _matches(relevance: Relevance, now: datetime) -> dict[Address, Scored]:
 
 
 def _by_value(
-    reader: CachedIndex, request: str, vector: Vector | None, now: datetime, most: int
+    index: CachedIndex, request: str, vector: Vector | None, now: datetime, most: int
 ) -> list[Record]:
-    values = _matches(Relevance(reader, request, vector, now), now)
-    recent = reader.tables.said_between(-math.inf, math.inf, most)
-    said = {record.address: record for record in (*reader.tables.newest_lasting(most), *recent)}
+    values = _matches(Relevance(index, request, vector, now), now)
+    recent = index.tables.said_between(-math.inf, math.inf, most)
+    said = {record.address: record for record in (*index.tables.newest_lasting(most), *recent)}
     seeks_advice = _SEEKS_ADVICE(request)
     for address, record in said.items():
-        own = STRENGTH_WEIGHT * strength(record, now) / (2 if _is_work(record) else 1)
+        own = STRENGTH_WEIGHT * strength(record, now) / (2 if _is_project(record) else 1)
         if record.kind == "taste" and seeks_advice:
             own = TASTE_WEIGHT
         own /= max(1, record.tokens / SENTENCE_TOKENS)
@@ -305,7 +317,7 @@ def text_around(
     tables: UserTables, mem_id: str, max_tokens: int, count: Callable[[str], int], now: datetime
 ) -> str:
     """A memory, and as much of its conversation as fits on either side of it, with no gap."""
-    if (middle := tables.named(mem_id)) is None:
+    if (middle := tables.by_id(mem_id)) is None:
         return ""
     said = [r for r in tables.of_thread(middle.thread) if r.layer != "replaced"]
     before = reversed([record for record in said if record.address < middle.address])

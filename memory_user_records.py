@@ -36,13 +36,25 @@ LayerName = Literal["top", "repeated", "replaced"]  # a lower layer was said aga
 Address = tuple[int, int]  # a record's place and part
 Thread = tuple[str | None, str | int]  # a project, and a conversation's id or else its session
 
-PINNED = 2.0  # above the strength of any rule
-SESSION_PLACES = 40  # a longer conversation moves on to other things
-SHORT_MESSAGE = 200  # characters
-MESSAGE_LIMIT, QUERY_LIMIT = 1_000_000, 100_000
-_NAME_LIMIT, _PROJECT_LIMIT = 256, 600
+PINNED = 2.0  # the rule strength of a pinned record, above that of any rule
+NO_PASSAGE = -1
+SESSION_PASSAGES = 40  # a longer conversation is split into sessions, since its subject drifts
+SHORT_MESSAGE = 200  # characters, as are the limits below
+MESSAGE_LIMIT = 1_000_000
+QUERY_LIMIT = 100_000
+_NAME_LIMIT = 256
+_PROJECT_LIMIT = 600
 _LONGEST_TERM = 60
-_IS_BARE = re.compile(
+ID_PREFIXES = 16**6  # a memory's id starts with its owner modulo this
+
+_STORED_NAMES = {  # the fields that have another name in the tables and in an export
+    "passage_id": "place",
+    "next_passage_id": "next_place",
+    "rule_strength": "standing",
+    "admission_score": "worth",
+    "digest": "mark",
+}
+_IS_SHORT_ANSWER = re.compile(
     r"\W*(?:yes|yeah|yep|no|nope|sure)\b|(?:\S{1,40}\s+){0,5}\S{1,40}$", re.IGNORECASE
 ).match
 _INITIALS = re.compile(r"\b[A-Z]{2,3}\b").findall
@@ -62,10 +74,10 @@ class Record:
     name: str  # its sender's, if the message had one
     time: str  # ISO 8601, in the zone that it was given in
     kind: RecordKind = ""
-    worth: float = 0.0  # unused. Version 2 stored admission's score
-    standing: float = 0.0  # how surely it is a rule, or `PINNED`
+    admission_score: float = 0.0  # unused. Version 2 stored admission's score
+    rule_strength: float = 0.0  # how surely it is a rule, or `PINNED`
     expires: str | None = None
-    place: int = 0  # the number of its passage: a message, or a stretch of a long one
+    passage_id: int = 0  # the number of its passage: a message, or a stretch of a long one
     part: int = 0  # its number within that
     session: int = 0  # the first place of the exchanges that it belongs to
     answers: int | None = None  # the place of the question, if it says little without that
@@ -85,7 +97,7 @@ class Record:
     @property
     def mem_id(self) -> str:
         """It starts with a piece of the owner, so that another user's id names nothing here."""
-        return f"{self.owner % 16**6:06x}-{self.place}-{self.part}"
+        return f"{self.owner % ID_PREFIXES:06x}-{self.passage_id}-{self.part}"
 
     @property
     def day(self) -> str:
@@ -93,7 +105,7 @@ class Record:
 
     @property
     def address(self) -> Address:
-        return self.place, self.part
+        return self.passage_id, self.part
 
     @cached_property
     def at(self) -> float:
@@ -101,12 +113,12 @@ class Record:
 
     @property
     def order(self) -> tuple[float, int, int]:
-        return self.at, self.place, self.part
+        return self.at, self.passage_id, self.part
 
     @cached_property
     def text_id(self) -> int | None:
         """The same for the same words, and none for a reply. Its column is named wording."""
-        return None if self.voice == "reply" else fingerprint(flat(self.text.lower()))
+        return None if self.voice == "reply" else fingerprint(on_one_line(self.text.lower()))
 
     @cached_property
     def terms(self) -> Counter[str]:
@@ -123,22 +135,22 @@ class Record:
         return "unknown" if self.voice == "unknown" else "user"
 
     @property
-    def first_place(self) -> int:
-        return self.place if self.opening is None else self.opening
+    def first_passage_id(self) -> int:
+        return self.passage_id if self.opening is None else self.opening
 
     @property
-    def own_slot(self) -> int:
+    def default_slot(self) -> int:
         """For the layers that come to lie on it, if it has no key."""
-        return -1 - (self.place << 8 | self.part)
+        return -1 - (self.passage_id << 8 | self.part)
 
     @property
-    def opens(self) -> bool:
+    def opens_session(self) -> bool:
         """Whether it is the first sentence of a session."""
         return self.address == (self.session, 0)
 
     @property
     def opens_message(self) -> bool:
-        return self.address == (self.first_place, 0) and self.role != "assistant"
+        return self.address == (self.first_passage_id, 0) and self.role != "assistant"
 
     @property
     def thread(self) -> Thread:
@@ -149,13 +161,15 @@ class Record:
         return self.voice in ("person", "note")
 
     @property
-    def is_bare(self) -> bool:
+    def is_short_answer(self) -> bool:
         """Whether it may say little without a question before it."""
-        return self.voice == "person" and self.kind != "question" and bool(_IS_BARE(self.text))
+        return (
+            self.voice == "person" and self.kind != "question" and bool(_IS_SHORT_ANSWER(self.text))
+        )
 
     @property
     def is_lasting(self) -> bool:
-        return self.kind in ("fact", "taste") or self.standing > 0
+        return self.kind in ("fact", "taste") or self.rule_strength > 0
 
     def rewrite(self, text: str) -> None:
         self.text = text
@@ -170,8 +184,12 @@ class Record:
     def has_expired(self, now: datetime) -> bool:
         return self.expires is not None and datetime.fromisoformat(self.expires) <= now
 
-    def holds(self, now: datetime) -> bool:
+    def is_current(self, now: datetime) -> bool:
         return self.layer == "top" and not self.has_expired(now)
+
+
+def stored_name(field: str) -> str:
+    return _STORED_NAMES.get(field, field)
 
 
 def fingerprint(text: str) -> int:
@@ -193,20 +211,24 @@ def terms_in(text: str) -> Counter[str]:
             terms[next(iter(terms_of(term)), term)] += times
     terms.update({word.lower() for word in _INITIALS(text)} - terms.keys())  # IT is not "it"
     if not _IS_ENGLISH(text):
-        terms.update([start_of(term) for term in terms if len(term) > 3 and term.isalpha()])
+        terms.update([prefix_term(term) for term in terms if len(term) > 3 and term.isalpha()])
     return terms
 
 
-def start_of(word: str) -> str:
+def prefix_term(word: str) -> str:
     start = word.rstrip("aeiouy")[:6] if word.isascii() else word[:5].rstrip("аеиоуыьэюяіαεηιουως")
     return f"{start}*"
 
 
+def utc_now() -> datetime:
+    return datetime.now(timezone.utc)
+
+
 def read_time(name: str, value: Time) -> datetime:
-    """Now, if there is none. A date is its first moment, and a time with no zone is in UTC."""
+    """Parse a time argument. None is now, a date is its midnight, and the default zone is UTC."""
     if isinstance(value, date) and not isinstance(value, datetime):
         value = value.isoformat()
-    return moment(name, value) or datetime.now(timezone.utc)
+    return moment(name, value) or utc_now()
 
 
 def in_utc(time: datetime) -> str:
@@ -235,11 +257,11 @@ def check_size(name: str, text: str, limit: int) -> None:
         raise ValueError(f"{name} has {len(text):,} characters, and the limit is {limit:,}")
 
 
-def flat(text: str) -> str:
+def on_one_line(text: str) -> str:
     """On one line, so that it cannot start a line with a date or a speaker."""
     return " ".join(text.split())
 
 
-def tombstone_of(text: str) -> int:
+def tombstone_hash(text: str) -> int:
     """It is too short to tell much of the text."""
-    return fingerprint(flat(text.lower())) % 2**32
+    return fingerprint(on_one_line(text.lower())) % 2**32

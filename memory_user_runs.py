@@ -10,11 +10,10 @@ from typing import Any
 
 from memory_messages import traits_of
 from memory_messages_formats import without_thinking
-from memory_user import UserMemory, account_of
-from memory_user_ingest import Turn, forget_call, read_all, secrets_of, turns_of, within_limit
+from memory_user import TOOLS, UserMemory, stable_prompt, store_turns
+from memory_user_ingest import Turn, clip_long_turns, forget_call, read_all, secrets_of, turns_of
 from memory_user_progress import AddOptions
-from memory_user_records import QUERY_LIMIT, read_time
-from memory_user_tools import TOOLS
+from memory_user_records import QUERY_LIMIT, utc_now
 
 __all__: list[str] = []  # for the library's own use
 
@@ -87,8 +86,8 @@ class Remembering:
             request = "".join(newest[-1:] or first[:1])[-QUERY_LIMIT:]
             is_new = all(message.role != "model" for message in read_all(opening))
             names = [thread] if thread else [*filter(None, [hint]), "".join(first[:1])]
-            account = account_of(self._memory(run))
-            text, since = account.steady_prompt(names, request, self._tokens, len(history), is_new)
+            memory = self._memory(run)
+            text, since = stable_prompt(memory, names, request, self._tokens, len(history), is_new)
         traits = traits_of(self._options.get("model") or model or "")
         if traits.keeps_thinking_with(self._options.get("thinking")):
             return text, history
@@ -99,7 +98,7 @@ class Remembering:
         if self._source is not None:
             with _carrying_on("store an exchange"):
                 turns, options = _to_store(exchange)
-                account_of(self._memory(run)).store(turns, options)
+                store_turns(self._memory(run), turns, options)
 
     def answer(self, name: str, run: Any, arguments: Any) -> str:
         with _carrying_on("answer a tool"):
@@ -110,10 +109,10 @@ class Remembering:
 def _to_store(exchange: Exchange) -> tuple[list[Turn], AddOptions]:
     messages = read_all(exchange.history)
     history, asked = turns_of(messages), turns_of(read_all(exchange.asked))
-    marks = [turn.mark for turn in history]
+    digests = [turn.digest for turn in history]
     start = len(history)
-    if asked and asked[0].mark in marks:
-        start -= 1 + marks[::-1].index(asked[0].mark)
+    if asked and asked[0].digest in digests:
+        start -= 1 + digests[::-1].index(asked[0].digest)
     earlier, turns = history[:start], _own_input(exchange.given, asked)
     if not turns:
         return [], AddOptions("run")
@@ -122,8 +121,8 @@ def _to_store(exchange: Exchange) -> tuple[list[Turn], AddOptions]:
     turns += turns_of(read_all(exchange.reply))
     if [turn.voice for turn in earlier] == ["reply"]:  # a greeting comes with its answer
         turns.insert(0, earlier.pop())
-    for turn in within_limit(turns):
-        turn.time = read_time("time", None).isoformat()
+    for turn in clip_long_turns(turns):
+        turn.time = utc_now().isoformat()
     secrets = secrets_of([*earlier, *turns], messages)
     return turns, AddOptions("run", exchange.thread, earlier=earlier, secrets=secrets)
 

@@ -19,14 +19,16 @@ from typing import Any, Literal, NamedTuple
 from memory_engine import ScoringError, unit_vectors
 from memory_store import Database, StoreError, escape, unescape
 from memory_user_records import (
+    ID_PREFIXES,
     PINNED,
-    SESSION_PLACES,
+    SESSION_PASSAGES,
     Record,
     Thread,
     fingerprint,
     in_utc,
-    read_time,
-    tombstone_of,
+    stored_name,
+    tombstone_hash,
+    utc_now,
 )
 
 __all__: list[str] = []  # for the library's own use
@@ -37,12 +39,12 @@ __all__: list[str] = []  # for the library's own use
 # A row lists one term's holders within one block of places. So a write touches only the newest
 # block, however much came before, and a read takes one row for each term and block.
 
-_BLOCK_PLACES = 256  # places
+_BLOCK_PASSAGES = 256  # places
 _MOST_PARAMETERS = 500
 
 
 class Posting(NamedTuple):
-    place: int
+    passage_id: int
     times: int  # that the passage has the term
     length: int  # of the passage, in terms; negative for a reply
     offset: int  # of its place from its session's
@@ -85,10 +87,12 @@ class StoredIndex:
         rows, total = defaultdict[tuple[int, str], str](str), 0
         for passage in passages:
             first, terms = passage[0], _passage_terms(passage)
-            place, length = first.place, terms.total()
-            rest = (-length if first.voice == "reply" else length, place - first.session)
+            passage_id, length = first.passage_id, terms.total()
+            rest = (-length if first.voice == "reply" else length, passage_id - first.session)
             for term, times in terms.items():
-                rows[place // _BLOCK_PLACES, term] += _posting_text((place, times, *rest))
+                rows[passage_id // _BLOCK_PASSAGES, term] += _posting_text(
+                    (passage_id, times, *rest)
+                )
             total += length
         self._append(rows)
         return total
@@ -102,14 +106,14 @@ class StoredIndex:
 
     def remove(self, passages: Iterable[Sequence[Record]]) -> int:
         """Return how many terms they had."""
-        blocks, places = defaultdict[int, Counter[str]](Counter), set()
+        blocks, passage_ids = defaultdict[int, Counter[str]](Counter), set()
         for passage in passages:
-            blocks[passage[0].place // _BLOCK_PLACES].update(_passage_terms(passage))
-            places.add(passage[0].place)
+            blocks[passage[0].passage_id // _BLOCK_PASSAGES].update(_passage_terms(passage))
+            passage_ids.add(passage[0].passage_id)
         for block, terms in blocks.items():
             rests = {
                 (block, term): "".join(
-                    _posting_text(p) for p in found.newest() if p.place not in places
+                    _posting_text(p) for p in found.newest() if p.passage_id not in passage_ids
                 )
                 for term, found in self._read(terms, [block]).items()
             }
@@ -120,9 +124,9 @@ class StoredIndex:
             self._append({key: rest for key, rest in rests.items() if rest})
         return sum(terms.total() for terms in blocks.values())
 
-    def holders(self, terms: Collection[str], stop: int) -> dict[str, PostingList]:
+    def postings(self, terms: Collection[str], stop: int) -> dict[str, PostingList]:
         """For each term that is known. `stop` is the next place."""
-        return self._read(terms, range(stop // _BLOCK_PLACES + 1))
+        return self._read(terms, range(stop // _BLOCK_PASSAGES + 1))
 
     def _read(self, terms: Collection[str], blocks: Iterable[int]) -> dict[str, PostingList]:
         found, wanted = defaultdict[str, str](str), list(terms)
@@ -131,7 +135,7 @@ class StoredIndex:
             some = wanted[start : start + _MOST_PARAMETERS]
             query = (
                 f"SELECT term, postings FROM fading_user_index WHERE {where} "
-                f"AND term IN ({', '.join('?' * len(some))}) ORDER BY block"
+                f"AND term IN ({_placeholders(len(some))}) ORDER BY block"
             )
             for term, postings in self._db.run(query, (self._owner, *some)):
                 found[term] += postings
@@ -140,8 +144,9 @@ class StoredIndex:
 
 # ---- Queries ------------------------------------------------------------------------------------
 
-_COLUMNS = [field.name for field in fields(Record)]
-_values_of = operator.attrgetter("at", "text_id", *_COLUMNS)
+_RECORD_FIELDS = [field.name for field in fields(Record)]
+_COLUMNS = list(map(stored_name, _RECORD_FIELDS))
+_values_of = operator.attrgetter("at", "text_id", *_RECORD_FIELDS)
 _LABELS = ("conversation", "project", "key", "branch")
 _SESSION_SECONDS = 30 * 24 * 3600
 _NEWEST_FIRST = "at DESC, place DESC, part DESC"
@@ -154,9 +159,13 @@ def users_in(db: Database) -> list[str]:
     return sorted(unescape(name) for (name,) in rows)
 
 
-def listed(numbers: Iterable[int]) -> str:
+def sql_list(numbers: Iterable[int]) -> str:
     """For `IN`. They are our own numbers, and may be more than a driver takes as parameters."""
     return f"({', '.join(f'{number:d}' for number in numbers) or 'NULL'})"
+
+
+def _placeholders(count: int) -> str:
+    return ", ".join("?" * count)
 
 
 @dataclass
@@ -164,7 +173,7 @@ class UserRow:
     """A user's own row."""
 
     owner: int = 0  # stands for them in the other tables, and is new after an erasure
-    next_place: int = 0
+    next_passage_id: int = 0
     passages: int = 0  # these three are totals
     terms: int = 0
     tokens: int = 0
@@ -173,11 +182,11 @@ class UserRow:
     origin: int = 0  # the fingerprint of the export that it was restored from
 
 
-class Forgotten(NamedTuple):
+class Tombstone(NamedTuple):
     """What stays of a record that was forgotten. The times are in seconds."""
 
-    mark: int
-    place: int
+    digest: int
+    passage_id: int
     part: int
     said: float
     forgotten: float
@@ -187,10 +196,14 @@ class Progress(NamedTuple):
     """How much of a conversation has been stored."""
 
     seen: Sequence[str] = ()  # the marks of its turns
-    place: int = -1  # of its last record
+    passage_id: int = -1  # of its last record
     at: float | None = None  # when it last went on. Versions 1 and 2 did not say
     name: str | None = None  # that we gave it, if it came with no id
     exchange: int = -1  # the place at which its last exchange starts
+
+
+_PROGRESS_COLUMNS = list(map(stored_name, Progress._fields))
+_USER_COLUMNS = [stored_name(field.name) for field in fields(UserRow)]
 
 
 # What became of a log's message. These marks hold no text, and outlast an erasure.
@@ -241,7 +254,7 @@ def _record_from(row: Sequence[Any]) -> Record:
         for time in (record.time, record.expires or record.time):
             datetime.fromisoformat(time)
     except (TypeError, ValueError):
-        raise StoreError(f"the stored memory at place {record.place} is damaged") from None
+        raise StoreError(f"the stored memory at place {record.passage_id} is damaged") from None
     return record
 
 
@@ -256,7 +269,7 @@ class UserTables:
         return UserTables(self.db, self.user_id, self.user, project)
 
     @property
-    def whole(self) -> UserTables:
+    def unfiltered(self) -> UserTables:
         """For what all projects share: the vectors, and an export."""
         return self.of_project(None)
 
@@ -295,17 +308,17 @@ class UserTables:
         query = f"SELECT 1 FROM {RECORDS} WHERE owner = ? AND project IS NOT NULL AND project = ?"
         return bool(self.project and self._run(f"{query} LIMIT 1", self.project))
 
-    def at_places(self, places: Iterable[int]) -> list[Record]:
-        return self._select(f"place IN {listed(places)} ORDER BY place, part")
+    def in_passages(self, passage_ids: Iterable[int]) -> list[Record]:
+        return self._select(f"place IN {sql_list(passage_ids)} ORDER BY place, part")
 
     def statements_from(self, first: int, stop: int) -> list[Record]:
         where = "place >= ? AND place < ? AND wording IS NOT NULL ORDER BY place, part"
-        return self.whole._select(where, first, stop)  # noqa: SLF001
+        return self.unfiltered._select(where, first, stop)  # noqa: SLF001
 
     def with_text_ids(
         self, text_ids: Iterable[int], layers: str = "top repeated replaced"
     ) -> list[Record]:
-        where = f"wording IS NOT NULL AND wording IN {listed(text_ids)}"
+        where = f"wording IS NOT NULL AND wording IN {sql_list(text_ids)}"
         return self._select(f"{where} AND layer IN ({str(layers.split())[1:-1]})")
 
     def of_thread(self, thread: Thread) -> list[Record]:
@@ -315,12 +328,12 @@ class UserTables:
             found = self._select("conversation = ? ORDER BY place, part", name)
         else:
             where = "place >= ? AND place < ? AND session = ? ORDER BY place, part"
-            found = self._select(where, name, name + 2 * SESSION_PLACES, name)
+            found = self._select(where, name, name + 2 * SESSION_PASSAGES, name)
         return [record for record in found if record.project == project]
 
-    def places_of(self, conversation: str | None) -> set[int]:
+    def passage_ids_of(self, conversation: str | None) -> set[int]:
         query = f"SELECT DISTINCT place FROM {RECORDS} WHERE owner = ? AND conversation = ?"
-        return {place for (place,) in self._run(query, conversation)}
+        return {passage_id for (passage_id,) in self._run(query, conversation)}
 
     def projects_of(self, conversation: str) -> set[str | None]:
         query = f"SELECT DISTINCT project FROM {RECORDS} WHERE owner = ? AND conversation = ?"
@@ -333,13 +346,13 @@ class UserTables:
     def top_of(self, slot: int) -> list[Record]:
         return self._select("slot = ? AND layer = 'top'", slot)
 
-    def named(self, mem_id: str) -> Record | None:
+    def by_id(self, mem_id: str) -> Record | None:
         parsed = re.fullmatch(r"\w+-([0-9]{1,15})-\d+", mem_id)
-        records = self.at_places([int(parsed[1])]) if parsed else ()
+        records = self.in_passages([int(parsed[1])]) if parsed else ()
         return next((record for record in records if record.mem_id == mem_id), None)
 
     def layers_of(self, mem_id: str) -> list[Record]:
-        if (record := self.named(mem_id)) is None:
+        if (record := self.by_id(mem_id)) is None:
             return []
         return [record] if record.slot is None else self.layers(record.slot)
 
@@ -347,13 +360,13 @@ class UserTables:
         """Every layer, in the order in which they were stored."""
         return self._select("TRUE ORDER BY place, part")
 
-    def totals(self) -> list[tuple[str | None, int, int]]:
-        """For each label, how many memories and conversations it has."""
+    def totals(self) -> dict[str | None, tuple[int, int]]:
+        """For each project, the number of its memories and of its conversations."""
         rows = self._run(
             f"SELECT project, COUNT(*) AS a, COUNT(DISTINCT conversation) AS b FROM {RECORDS} "
             "WHERE owner = ? AND layer = 'top' GROUP BY project"
         )
-        return [(project and unescape(project), many, talks) for project, many, talks in rows]
+        return {project and unescape(project): (a, b) for project, a, b in rows}
 
     def newest_conversations(self, most: int) -> list[str]:
         """Of the project."""
@@ -368,18 +381,16 @@ class UserTables:
         )
         return [unescape(name) for (name,) in rows]
 
-    def unlabelled(self, times: Iterable[float]) -> list[Record]:
-        """Those with no project that were said between the first of these times and the last."""
-        return self._select(
-            "project IS NULL AND at >= ? AND at <= ?", min(times := list(times)), max(times)
-        )
+    def unlabelled(self, times: Collection[float]) -> list[Record]:
+        """The records with no project, from the earliest of these times to the latest."""
+        return self._select("project IS NULL AND at >= ? AND at <= ?", min(times), max(times))
 
     def save_labels(self, records: Iterable[Record]) -> None:
         self.db.run_many(
             f"UPDATE {RECORDS} SET project = ?, conversation = ?, standing = ? "
             "WHERE owner = ? AND place = ? AND part = ?",
             [
-                (*map(_escaped, (r.project, r.conversation)), r.standing, r.owner, *r.address)
+                (*map(_escaped, (r.project, r.conversation)), r.rule_strength, r.owner, *r.address)
                 for r in records
             ],
         )
@@ -402,8 +413,8 @@ class UserTables:
 
     def weakest(self, most: int, now: str) -> list[Record]:
         """What a cap takes first: what no longer holds, then what does not last, oldest first."""
-        holds = "layer = 'top' AND (expires IS NULL OR expires > ?)"
-        order = f"{holds}, standing, {LASTING}, repeats, at, place, part"
+        is_current = "layer = 'top' AND (expires IS NULL OR expires > ?)"
+        order = f"{is_current}, standing, {LASTING}, repeats, at, place, part"
         return self._select(f"TRUE ORDER BY {order} LIMIT ?", now, most)
 
     def tokens_in_view(self) -> int:
@@ -416,7 +427,7 @@ class UserTables:
         """Into places that have no record yet."""
         self.user.tokens += sum(record.tokens for record in records)
         self.db.run_many(
-            f"INSERT INTO {RECORDS} VALUES ({', '.join('?' * (len(_COLUMNS) + 2))})",
+            f"INSERT INTO {RECORDS} VALUES ({_placeholders(len(_COLUMNS) + 2)})",
             [tuple(map(_escaped, _values_of(record))) for record in records],
         )
         self._post(records)
@@ -426,10 +437,10 @@ class UserTables:
         self.db.run_many(
             f"UPDATE {RECORDS} SET slot = ?, layer = ?, standing = ? "
             "WHERE owner = ? AND place = ? AND part = ?",
-            [(r.slot, r.layer, r.standing, r.owner, *r.address) for r in records],
+            [(r.slot, r.layer, r.rule_strength, r.owner, *r.address) for r in records],
         )
 
-    def restack(self, slot: int, old_slot: int, but: int | None = None) -> None:
+    def move_layers(self, slot: int, old_slot: int, but: int | None = None) -> None:
         """Move a statement's lower layers to a slot. With `but`, other wordings are replaced."""
         layer = (
             "layer" if but is None else f"CASE wording WHEN {but:d} THEN layer ELSE 'replaced' END"
@@ -443,41 +454,47 @@ class UserTables:
 
     def forget(self, records: Collection[Record], rests: Collection[Record] = ()) -> None:
         """Leave a tombstone for each. `rests` are what stays of some, at the same addresses."""
-        now = read_time("time", None).timestamp()
+        now = utc_now().timestamp()
         self.remove(records, rests)
-        self.add_forgotten(Forgotten(tombstone_of(r.text), *r.address, r.at, now) for r in records)
-        self.drop_prompts()
+        self.add_tombstones(
+            Tombstone(tombstone_hash(r.text), *r.address, r.at, now) for r in records
+        )
+        self.clear_prompt_cache()
         self._run("UPDATE fading_user_sessions SET shown = '' WHERE owner = ?")
 
-    def add_forgotten(self, forgotten: Iterable[Forgotten]) -> None:
+    def add_tombstones(self, forgotten: Iterable[Tombstone]) -> None:
         self.db.run_many(
             "INSERT INTO fading_user_forgotten VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
             [(self.user.owner, *each) for each in forgotten],
         )
 
-    def forgotten(self, marks: Iterable[int] | None = None) -> list[Forgotten]:
-        query = f"SELECT {', '.join(Forgotten._fields)} FROM fading_user_forgotten WHERE owner = ?"
-        query += " ORDER BY place, part" if marks is None else f" AND mark IN {listed(marks)}"
-        return [Forgotten(*row) for row in self._run(query)]
+    def tombstones(self, digests: Iterable[int] | None = None) -> list[Tombstone]:
+        query = (
+            "SELECT mark, place, part, said, forgotten FROM fading_user_forgotten WHERE owner = ?"
+        )
+        query += " ORDER BY place, part" if digests is None else f" AND mark IN {sql_list(digests)}"
+        return [Tombstone(*row) for row in self._run(query)]
 
     def remove(self, records: Collection[Record], rests: Collection[Record] = ()) -> None:
         """Take them out of every table. Their passages are stored anew, with what is left."""
         if not records:
             return
         gone = {record.address for record in records}
-        places = {record.place for record in records}
-        before = self.whole.at_places(places)
+        passage_ids = {record.passage_id for record in records}
+        before = self.unfiltered.in_passages(passage_ids)
         self.user.terms -= self.index.remove(_passages(before))
-        self.user.passages -= len(places)
+        self.user.passages -= len(passage_ids)
         self.user.tokens -= sum(record.tokens for record in before)
-        self._run(f"DELETE FROM {RECORDS} WHERE owner = ? AND place IN {listed(places)}")
+        self._run(f"DELETE FROM {RECORDS} WHERE owner = ? AND place IN {sql_list(passage_ids)}")
         self.insert([*rests, *(record for record in before if record.address not in gone)])
         gone -= {record.address for record in rests}
-        questions = listed(last.place for *_, last in _passages(before) if last.address in gone)
+        questions = sql_list(
+            last.passage_id for *_, last in _passages(before) if last.address in gone
+        )
         self._run(f"UPDATE {RECORDS} SET answers = NULL WHERE owner = ? AND answers IN {questions}")
         text_ids = {record.text_id for record in records if record.text_id}
-        used = {record.text_id for record in self.whole.with_text_ids(text_ids)}
-        unused = listed(text_ids - used)
+        used = {record.text_id for record in self.unfiltered.with_text_ids(text_ids)}
+        unused = sql_list(text_ids - used)
         self._run(f"DELETE FROM fading_user_vectors WHERE owner = ? AND wording IN {unused}")
 
     def _post(self, records: Iterable[Record]) -> None:
@@ -488,21 +505,23 @@ class UserTables:
     # Conversations are known by a hash.
 
     def progress(self, keys: Iterable[int] | None = None) -> dict[int, Progress]:
-        query = f"SELECT conversation, {', '.join(Progress._fields)} FROM fading_user_conversations"
-        wanted = "TRUE" if keys is None else f"conversation IN {listed(keys)}"
+        query = (
+            f"SELECT conversation, {', '.join(_PROGRESS_COLUMNS)} FROM fading_user_conversations"
+        )
+        wanted = "TRUE" if keys is None else f"conversation IN {sql_list(keys)}"
         rows = self._run(f"{query} WHERE owner = ? AND {wanted} ORDER BY conversation")
         return {key: Progress(seen.split(), *rest) for key, seen, *rest in rows}
 
     def save_progress(self, key: int, progress: Progress) -> None:
-        changes = ", ".join(f"{name} = excluded.{name}" for name in Progress._fields)
+        changes = ", ".join(f"{name} = excluded.{name}" for name in _PROGRESS_COLUMNS)
         self._run(
             "INSERT INTO fading_user_conversations VALUES (?, ?, ?, ?, ?, ?, ?) "
             f"ON CONFLICT (owner, conversation) DO UPDATE SET {changes}",
             *(key, " ".join(progress.seen), *progress[1:]),
         )
 
-    def seen(self, marks: Iterable[int] | None = None) -> dict[int, SeenState]:
-        wanted = "TRUE" if marks is None else f"mark IN {listed(marks)}"
+    def seen(self, digests: Iterable[int] | None = None) -> dict[int, SeenState]:
+        wanted = "TRUE" if digests is None else f"mark IN {sql_list(digests)}"
         query = f"SELECT mark, state FROM fading_user_seen WHERE person = ? AND {wanted}"
         return dict(self.db.run(query, (fingerprint(self.user_id),)))
 
@@ -526,20 +545,20 @@ class UserTables:
             *repository,
         )
 
-    def held_prompt(self, conversation: int, now: datetime) -> tuple[str, int] | None:
+    def cached_prompt(self, conversation: int, now: datetime) -> tuple[str, int] | None:
         query = "SELECT text, since FROM fading_user_prompts WHERE owner = ? AND conversation = ?"
         rows = self._run(f"{query} AND until > ?", conversation, in_utc(now))
         return (unescape(rows[0][0]), rows[0][1]) if rows else None
 
-    def hold_prompt(self, conversation: int, until: datetime, text: str, since: int) -> None:
+    def cache_prompt(self, conversation: int, until: datetime, text: str, since: int) -> None:
         query = (
             "DELETE FROM fading_user_prompts WHERE owner = ? AND (conversation = ? OR until < ?)"
         )
-        self._run(query, conversation, in_utc(read_time("time", None)))
+        self._run(query, conversation, in_utc(utc_now()))
         query = "INSERT INTO fading_user_prompts VALUES (?, ?, ?, ?, ?)"
         self._run(query, conversation, in_utc(until), text, since)
 
-    def drop_prompts(self) -> None:
+    def clear_prompt_cache(self) -> None:
         self._run("DELETE FROM fading_user_prompts WHERE owner = ?")
 
     def session(self, key: int) -> Session | None:
@@ -555,7 +574,7 @@ class UserTables:
 
     def save_session(self, key: int, session: Session, shown: str) -> None:
         """`shown` is added to what it has been shown. Old sessions go."""
-        now = read_time("time", None).timestamp()
+        now = utc_now().timestamp()
         self._run(
             "DELETE FROM fading_user_sessions WHERE owner = ? AND at < ?", now - _SESSION_SECONDS
         )
@@ -567,7 +586,7 @@ class UserTables:
             *(key, session.project, now, json.dumps(session._asdict()), shown and f"{shown}\n\n"),
         )
 
-    def save_reading(self, key: int, session: Session) -> None:
+    def save_read_position(self, key: int, session: Session) -> None:
         """How far another session has been read. Its own events may have changed the rest."""
         known = self.session(key)
         if known:
@@ -583,9 +602,10 @@ class UserTables:
         rows = self._run(f"{query} ORDER BY at DESC LIMIT 1", self.project)
         return unescape(rows[0][0]).strip() if rows else ""
 
-    def take_ids(self, prefix: int) -> None:
-        """Have the ids of an empty memory start with this number."""
-        old, self.user.owner = self.user.owner, self.user.owner - self.user.owner % 16**6 + prefix
+    def set_id_prefix(self, prefix: int) -> None:
+        """Change the owner of an empty memory, so that its ids start with this prefix."""
+        old = self.user.owner
+        self.user.owner = old - old % ID_PREFIXES + prefix
         for table in OWNED_TABLES[1:]:
             self.db.run(f"DELETE FROM {table} WHERE owner = ?", (old,))
         self.index = StoredIndex(self.db, self.user.owner)
@@ -608,7 +628,7 @@ class UserTables:
 
 def _passages(records: Iterable[Record]) -> list[list[Record]]:
     in_order = sorted(records, key=operator.attrgetter("address"))
-    return [list(passage) for _, passage in groupby(in_order, operator.attrgetter("place"))]
+    return [list(passage) for _, passage in groupby(in_order, operator.attrgetter("passage_id"))]
 
 
 @contextmanager
@@ -619,22 +639,23 @@ def read_transaction(db: Database, user_id: str, project: str | None) -> Iterato
 
 @contextmanager
 def write_transaction(db: Database, user_id: str, project: str | None) -> Iterator[UserTables]:
-    """All of the changes or none. Workers on one user take turns."""
+    """Lock the user's row, creating it if needed, so that writers for one user take turns."""
     with db.transaction(write=True):
         while (user := _user_row(db, user_id, db.row_lock)) is None:
-            row = (escape(user_id), *astuple(UserRow(owner=16**6 + secrets.randbits(62))))
-            marks = ", ".join("?" * len(row))
-            db.run(f"INSERT INTO fading_user VALUES ({marks}) ON CONFLICT DO NOTHING", row)
+            new = UserRow(owner=ID_PREFIXES + secrets.randbits(62))
+            row = (escape(user_id), *astuple(new))
+            query = f"INSERT INTO fading_user VALUES ({_placeholders(len(row))})"
+            db.run(f"{query} ON CONFLICT DO NOTHING", row)
         before = astuple(user)
         yield UserTables(db, user_id, user, project)
         if astuple(user) != before:
-            settings = ", ".join(f"{field.name} = ?" for field in fields(UserRow))
+            settings = ", ".join(f"{name} = ?" for name in _USER_COLUMNS)
             query = f"UPDATE fading_user SET {settings} WHERE name = ?"
             db.run(query, (*astuple(user), escape(user_id)))
 
 
 def _user_row(db: Database, user_id: str, lock: str) -> UserRow | None:
-    columns = ", ".join(field.name for field in fields(UserRow))
+    columns = ", ".join(_USER_COLUMNS)
     rows = db.run(f"SELECT {columns} FROM fading_user WHERE name = ?{lock}", (escape(user_id),))
     return UserRow(*rows[0]) if rows else None
 
@@ -787,9 +808,9 @@ def vectors_of(embed: Embed, texts: Sequence[str]) -> list[Vector]:
     return [vector for batch in cut for vector in unit_vectors(embed, batch)]
 
 
-def lacking_vectors(tables: UserTables, new: Iterable[Record]) -> dict[int, str]:
+def texts_without_vectors(tables: UserTables, new: Iterable[Record]) -> dict[int, str]:
     """By text id, the texts with no vector: new ones, and any that were added without the hook."""
-    earlier = tables.statements_from(tables.user.embedded, tables.user.next_place)
+    earlier = tables.statements_from(tables.user.embedded, tables.user.next_passage_id)
     texts = {record.text_id: record.text for record in (*earlier, *new) if record.text_id}
     for text_id, _ in _stored(tables, "signs", texts):
         del texts[text_id]
@@ -798,7 +819,7 @@ def lacking_vectors(tables: UserTables, new: Iterable[Record]) -> dict[int, str]
 
 def store_vectors(tables: UserTables, made: NewVectors) -> None:
     user, rows = tables.user, []
-    still_there = {record.text_id or 0 for record in tables.whole.with_text_ids(made.vectors)}
+    still_there = {record.text_id or 0 for record in tables.unfiltered.with_text_ids(made.vectors)}
     for text_id in still_there:
         vector = made.vectors[text_id]
         user.dimensions = user.dimensions or len(vector)
@@ -828,7 +849,7 @@ def similarities(tables: UserTables, query: Vector) -> dict[int, float]:
 
 
 def _stored(tables: UserTables, column: str, text_ids: Iterable[int]) -> list[Any]:
-    where = f"owner = ? AND wording IN {listed(text_ids)}"
+    where = f"owner = ? AND wording IN {sql_list(text_ids)}"
     query = f"SELECT wording, {column} FROM fading_user_vectors WHERE {where}"
     return tables.db.run(query, (tables.user.owner,))
 

@@ -11,7 +11,6 @@ from unittest import mock
 from memory_engine import ScoringError, estimate_tokens
 from memory_store import MemoryStore
 from memory_user import UserMemory
-from memory_user_records import read_time
 from memory_user_runs import Exchange, Remembering
 from scenarios import RULES
 from tests import formats
@@ -493,9 +492,7 @@ class TestInAnAgent(unittest.TestCase):
         self.assertEqual(adapter.prepared(None, history, "a")[0], first)
         memory.add("I am allergic to nuts.", pinned=True)
         self.assertRegex(adapter.prepared(None, history, "a")[0], "(?s)B12.*nuts")
-        with mock.patch(
-            "memory_user_account.read_time", lambda _, time: read_time("", time or end)
-        ):
+        with mock.patch("memory_user.utc_now", lambda: end):
             self.assertNotIn("B12", adapter.prepared(None, history, "a")[0])
 
     def test_a_held_prompt_gives_way_when_a_stored_memory_is_pinned(self):

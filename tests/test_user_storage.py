@@ -23,7 +23,7 @@ from memory_hooks_store import conversation_of
 from memory_logs import read_log
 from memory_logs_files import Dated
 from memory_store import Database, MemoryStore, StoreError, database_of
-from memory_user import UserMemory, account_of, users
+from memory_user import UserMemory, users
 from tests.histories import assistant, user
 from tests.support import FIXTURES
 from tests.test_store import AWKWARD, KILLS, POSTGRES, connect, processes
@@ -169,7 +169,7 @@ class Suite:
                 (path := Path(folder, name)).write_text("\n".join(map(json.dumps, lines)))
                 (chat,) = read_log(path).chats
                 talk = conversation_of(chat, datetime.now(timezone.utc), chat[0].folder or None)
-                self.assertEqual(store_conversation(account_of(memory), talk), 0, name)
+                self.assertEqual(store_conversation(memory, talk), 0, name)
         shop = [user("The lamp is out of stock."), assistant("I will order one.")]
         self.assertEqual(self.open("me", project="shop").add(shop, conversation="1"), [])
         found = [
@@ -190,7 +190,7 @@ class Suite:
             talk = conversation_of(
                 [Dated(m, m.get("timestamp")) for m in log], datetime.now(timezone.utc)
             )
-            self.assertEqual(store_conversation(account_of(memory), talk), 0)
+            self.assertEqual(store_conversation(memory, talk), 0)
         found = [[m.mem_id, m.text, m.speaker, m.time.isoformat(), m.pinned] for m in memory.all()]
         self.assertEqual(found, was["all"])
         self.assertEqual({(m.conversation, m.project) for m in memory.all()}, {(None, None)})
