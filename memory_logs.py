@@ -1,4 +1,4 @@
-"""Read a log from disk, in whichever layout it has."""
+"""Read a conversation log from disk, and detect its layout."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import logging
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
 
@@ -33,37 +34,38 @@ from memory_logs_files import (
     request_in,
     required,
 )
-from memory_messages import MessageError, dump
+from memory_messages import MessageError, json_text
 
 __all__: list[str] = []  # for the library's own use
 
-# ---- Which layout it is -------------------------------------------------------------------------
+# ---- Detecting the layout -----------------------------------------------------------------------
 
-LOCOMO, OWN_EXPORT = "LoCoMo", "a user's export"
+LOCOMO = "LoCoMo"
+OWN_EXPORT = "a user's export"
 _KNOWN_LAYOUTS = (
     "The known ones are Claude Code, Codex, Gemini CLI, a ChatGPT or Claude.ai export, ShareGPT, "
     "LangChain's dumps, and a provider's messages or requests"
 )
-_SAMPLE = 20  # records that decide the layout
+_LAYOUT_SAMPLE = 20  # records that decide the layout
 
 _LOG = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Watch = Callable[[Records], Iterable[tuple[str, Any]]]  # passes them on, and may show progress
+Watch = Callable[[Records], Iterable[tuple[str, Any]]]  # yields the records, and may show progress
 
 
 class Log(NamedTuple):
     layout: str
     chats: list[Chat]
-    samples: Records  # LoCoMo's, which also hold its questions, or those of a user's export
-    rewound: Collection[str] = ()  # the ids of a session's messages that were taken back
+    samples: Records  # the raw records of LoCoMo, with its questions, or of a user's export
+    rewound: Collection[str] = ()  # the ids of messages that a rewind undid
 
     def histories(self) -> list[History]:
         return [history_of(chat) for chat in self.chats]
 
 
 def read_log(path: FilePath, watch: Watch = iter, keeps_exports: bool = False) -> Log:
-    """Conversations with no message are left out."""
+    """Read a log's non-empty conversations. `keeps_exports` also accepts a user's export."""
     try:
         records = _whole_records(path)
         if keeps_exports and has_keys(records[:1], "format", "memories"):
@@ -78,7 +80,7 @@ def read_log(path: FilePath, watch: Watch = iter, keeps_exports: bool = False) -
 
 
 def read_to_import(path: FilePath, watch: Watch = iter) -> Log:
-    """It may be a user's export. A coding agent's session loses only the lines that are damaged."""
+    """Like `read_log`, but accept a user's export, and skip a session's damaged lines."""
     try:
         return read_log(path, watch, keeps_exports=True)
     except ValueError as error:
@@ -91,7 +93,7 @@ def read_to_import(path: FilePath, watch: Watch = iter) -> Log:
 
 
 def latest(logs: list[list[T]]) -> list[list[T]]:
-    """Without the histories that a later one continues, as in a log of each request."""
+    """Drop each history that is a prefix of a later one, as in a log of every request."""
 
     def is_continued(k: int) -> bool:
         later = (log for log in logs[k + 1 : k + 20] if len(log) > len(logs[k]))
@@ -101,7 +103,7 @@ def latest(logs: list[list[T]]) -> list[list[T]]:
 
 
 def _whole_records(path: FilePath) -> Records:
-    """A session that is still running, or was killed, may end in the middle of a line."""
+    """Read the records. Only a coding agent's session, which may be running, may end mid-line."""
     try:
         return read_records(path)
     except CutOff as error:
@@ -114,28 +116,33 @@ def _whole_records(path: FilePath) -> Records:
 def _chats(name: str, records: Records, watch: Watch) -> tuple[str, list[Chat]]:
     if is_locomo(lower_keys(records[0][1])):
         return LOCOMO, [locomo_chat(*record) for record in records]
-    if layout := session_layout(records):
-        return layout, [_checked(name, chat) for chat in sessions_of(layout, name, records)]
+    layout = session_layout(records)
+    if layout:
+        return layout, [_validated(name, chat) for chat in sessions_of(layout, name, records)]
     if has_keys(records, "mapping"):
-        return "ChatGPT export", _export(watch(records), chatgpt_chat)
+        return "ChatGPT export", _export_chats(watch(records), chatgpt_chat)
     if has_keys(records, "chat_messages"):
-        return "Claude.ai export", _export(watch(records), claude_ai_chat)
+        return "Claude.ai export", _export_chats(watch(records), claude_ai_chat)
     if has_keys(records, "conversations") and not has_keys(records, "messages"):
-        return "ShareGPT", _export(watch(records), sharegpt_chat)
+        return "ShareGPT", _export_chats(watch(records), sharegpt_chat)
     if is_request(records[0][1]):
-        return "lists of messages", [_checked(at, request_in(at, r)) for at, r in watch(records)]
-    if 2 * sum(is_message(record) for _, record in records[:_SAMPLE]) < len(records[:_SAMPLE]):
+        return "lists of messages", [_validated(at, request_in(at, r)) for at, r in watch(records)]
+    sampled = [record for _, record in records[:_LAYOUT_SAMPLE]]
+    if sum(map(is_message, sampled)) < len(sampled) / 2:
         raise NotRecords(f"{name}: holds no list of messages")
     chat = [dated(message_of(*record)) for record in records]
-    return "messages", [_checked(name, chat, [place for place, _ in records])]
+    return "messages", [_validated(name, chat, [place for place, _ in records])]
 
 
-def _export(records: Iterable[tuple[str, Any]], convert: Callable[[str, Any], Chat]) -> list[Chat]:
-    """An export's conversations. One that is damaged does not keep the others from being read."""
-    chats, errors = [], []
+def _export_chats(
+    records: Iterable[tuple[str, Any]], convert: Callable[[str, Any], Chat]
+) -> list[Chat]:
+    """An export's conversations. Damaged ones are skipped, unless no other is left."""
+    chats = []
+    errors = []
     for place, record in records:
         try:
-            chats.append(_checked(place, convert(place, record)))
+            chats.append(_validated(place, convert(place, record)))
         except ValueError as error:
             errors.append(error)
     if errors and not any(chats):
@@ -145,9 +152,9 @@ def _export(records: Iterable[tuple[str, Any]], convert: Callable[[str, Any], Ch
     return chats
 
 
-def _checked(place: str, chat: Chat, places: Sequence[str] = ()) -> Chat:
-    """Have `fit` read the chat, and say where in the file any message that it refuses stands."""
-    from memory_context import MemoryContext  # which most commands need not wait for
+def _validated(place: str, chat: Chat, places: Sequence[str] = ()) -> Chat:
+    """Validate a chat by running `fit` on it. An error gives the location in the file."""
+    from memory_context import MemoryContext  # slow to import, and most commands do not need it
 
     try:
         if chat:
@@ -163,7 +170,7 @@ def _checked(place: str, chat: Chat, places: Sequence[str] = ()) -> Chat:
 _SHAREGPT_ROLES = {"human": "user", "observation": "tool", "function": "tool"}
 _SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant")
 
-# What ChatGPT's page draws: a name that it links, and citations, pictures and the like.
+# Markup for ChatGPT's interface: a linked name, and widgets such as citations and pictures.
 _ENTITY = re.compile(r'\ue200entity\ue202\["\w*", ?"([^"\ue200]*)"[^\ue200\ue201]*\ue201')
 _WIDGET = re.compile(r"\ue200[^\ue200\ue201]*\ue201|[\ue203-\ue206]|【[\d:]+†[^【】]*】")
 
@@ -175,10 +182,11 @@ def _json_in(text: str) -> Any:
         return None
 
 
-def _chatgpt_branch(place: str, talk: Any) -> list[dict[str, Any]]:
-    """The messages that lead to the one on the screen. Other branches were edited or redone."""
-    nodes = required(place, talk, "mapping", dict)
-    key, branch = optional(place, talk, "current_node", str) or next(reversed(nodes), ""), {}
+def _chatgpt_branch(place: str, conversation: Any) -> list[dict[str, Any]]:
+    """The messages from the root to the current node. Other branches were edited away."""
+    nodes = required(place, conversation, "mapping", dict)
+    key = optional(place, conversation, "current_node", str) or next(reversed(nodes), "")
+    branch = {}
     while key and key not in branch:
         node = required(place, nodes, key, dict)
         branch[key] = optional(place, node, "message", dict)
@@ -188,9 +196,8 @@ def _chatgpt_branch(place: str, talk: Any) -> list[dict[str, Any]]:
 
 def _chatgpt_content(place: str, content: dict[str, Any]) -> str | list[dict[str, Any]]:
     """A message's text, with its images if it has any. Reasoning has none of these fields."""
-    parts = optional(place, content, "parts", list) or [
-        content.get("text") or content.get("result")
-    ]
+    parts = optional(place, content, "parts", list)
+    parts = parts or [content.get("text") or content.get("result")]
     texts = (part.get("text") if isinstance(part, dict) else part for part in parts)
     text = "\n".join(text for text in texts if text and isinstance(text, str))
     text = _WIDGET.sub("", _ENTITY.sub(r"\1", text))
@@ -201,63 +208,63 @@ def _chatgpt_content(place: str, content: dict[str, Any]) -> str | list[dict[str
     return [{"type": "text", "text": text}, *images] if text else images
 
 
-def chatgpt_chat(place: str, talk: Any) -> Chat:
+def chatgpt_chat(place: str, conversation: Any) -> Chat:
     log = ChatBuilder()
-    for message in _chatgpt_branch(place, talk):
-        role = (
-            required(place, required(place, message, "author", dict), "role", str).strip().lower()
-        )
+    for message in _chatgpt_branch(place, conversation):
+        author = required(place, message, "author", dict)
+        role = required(place, author, "role", str).strip().lower()
         content = _chatgpt_content(place, optional(place, message, "content", dict))
         tool = optional(place, message, "recipient", str) or "all"
-        marks = optional(place, message, "metadata", dict)
-        log.time = message.get("create_time") or log.time or talk.get("create_time")
+        metadata = optional(place, message, "metadata", dict)
+        log.time = message.get("create_time") or log.time or conversation.get("create_time")
         if role == "tool" and log.waiting:
             log.say(role, content)
-        elif marks.get("is_visually_hidden_from_conversation") or not content:
+        elif metadata.get("is_visually_hidden_from_conversation") or not content:
             continue
         elif role == "assistant" and tool != "all":
             is_object = isinstance(content, str) and isinstance(_json_in(content), dict)
             log.call([(tool, content if is_object else {"input": content})])
         else:
             log.say(role, content)
-    return [said._replace(is_private=bool(talk.get("is_do_not_remember"))) for said in log.chat]
+    return [
+        said._replace(is_private=bool(conversation.get("is_do_not_remember"))) for said in log.chat
+    ]
 
 
-def claude_ai_chat(place: str, talk: Any) -> Chat:
-    """Only what was said. A message's own `text` may hold its thinking too."""
+def claude_ai_chat(place: str, conversation: Any) -> Chat:
+    """Read only the text blocks, since a message's own `text` field may include thinking."""
     chat = Chat()
-    for k, message in enumerate(required(place, talk, "chat_messages", list)):
+    for k, message in enumerate(required(place, conversation, "chat_messages", list)):
         where = f"{place}, message {k}"
         sender = required(where, message, "sender", str).strip().lower()
         blocks = optional(where, message, "content", list)
-        texts = (
-            optional(where, b, "text", str)
-            for b in blocks
-            if optional(where, b, "type", str) == "text"
-        )
+        text_blocks = (block for block in blocks if optional(where, block, "type", str) == "text")
+        texts = (optional(where, block, "text", str) for block in text_blocks)
         text = "\n\n".join(texts) if blocks else optional(where, message, "text", str)
         if text.strip():
             said = {"role": _SHAREGPT_ROLES.get(sender, sender), "content": text}
-            chat.append(Dated(said, message.get("created_at") or talk.get("created_at")))
+            chat.append(Dated(said, message.get("created_at") or conversation.get("created_at")))
     return chat
 
 
-def sharegpt_chat(place: str, talk: Any) -> Chat:
-    log = ChatBuilder(optional(place, talk, "system", str))
-    for i, turn in enumerate(required(place, talk, "conversations", list)):
+def sharegpt_chat(place: str, conversation: Any) -> Chat:
+    log = ChatBuilder(optional(place, conversation, "system", str))
+    for i, turn in enumerate(required(place, conversation, "conversations", list)):
         where = f"{place}, turn {i}"
         keys = ("role", "content") if optional(where, turn, "role", str) else ("from", "value")
         role, text = (required(where, turn, key, str) for key in keys)
-        role = _SHAREGPT_ROLES.get(role.strip().lower(), role.strip().lower())
+        role = role.strip().lower()
+        role = _SHAREGPT_ROLES.get(role, role)
         if role == "function_call":
-            calls = given if isinstance(given := _json_in(text) or text, list) else [given]
+            given = _json_in(text) or text
+            calls = given if isinstance(given, list) else [given]
             log.call([(required(where, c, "name", str), c.get("arguments", {})) for c in calls])
         elif role == "tool" and len(log.waiting) > 1:  # one observation answers them all
-            each = _json_in(text)
-            if not (isinstance(each, list) and len(each) == len(log.waiting)):
-                each = [text] + [""] * (len(log.waiting) - 1)
-            for result in each:
-                log.say(role, result if isinstance(result, str) else dump(result))
+            results = _json_in(text)
+            if not (isinstance(results, list) and len(results) == len(log.waiting)):
+                results = [text] + [""] * (len(log.waiting) - 1)
+            for result in results:
+                log.say(role, json_text(result))
         else:
             log.say(role, text)
     return log.chat
@@ -282,9 +289,9 @@ def is_locomo(record: Any) -> bool:
 
 def utterances(place: str, sample: Any) -> Iterator[Utterance]:
     parts = required(place, sample, "conversation", dict)
-    sittings = [key for key in parts if re.fullmatch(r"session_\d{1,9}", key)]
-    for key in sorted(sittings, key=lambda key: int(key.partition("_")[2])):
-        time = _time(f"{place}, {key}", parts.get(f"{key}_date_time"))
+    sessions = [key for key in parts if re.fullmatch(r"session_\d{1,9}", key)]
+    for key in sorted(sessions, key=lambda key: int(key.partition("_")[2])):
+        time = _locomo_time(f"{place}, {key}", parts.get(f"{key}_date_time"))
         for i, turn in enumerate(required(place, parts, key, list)):
             where = f"{place}, {key}, turn {i}"
             turn_id, speaker, text = (
@@ -303,17 +310,15 @@ def locomo_chat(place: str, sample: Any) -> Chat:
     ]
 
 
-def _time(place: str, text: Any) -> str | None:
+def _locomo_time(place: str, text: Any) -> str | None:
     """Turn "1:56 pm on 8 May, 2023" into ISO 8601, whatever the locale."""
     if text is None:
         return None
-    if match := _DATE.fullmatch(str(text).strip().lower()):
+    match = _DATE.fullmatch(str(text).strip().lower())
+    if match:
         hour, minute, half, day, month, year = match.groups()
-        try:
+        hours = int(hour) % 12 + (12 if half == "p" else 0)
+        with suppress(ValueError):
             date = (int(year), _MONTHS.index(month) + 1, int(day))
-            return datetime(
-                *date, int(hour) % 12 + (12 if half == "p" else 0), int(minute)
-            ).isoformat()
-        except ValueError:
-            pass
+            return datetime(*date, hours, int(minute)).isoformat()
     raise ValueError(f"{place}: {text!r:.60} is not a date like '1:56 pm on 8 May, 2023'")

@@ -1,7 +1,7 @@
-"""Read the sessions of Claude Code, Codex and Gemini CLI, and say who spoke in them.
+"""Read the sessions of Claude Code, Codex and Gemini CLI, and attribute their text to its authors.
 
-Each agent writes much under the user's role that no person typed, and some of what a person typed
-elsewhere. Its own markers tell them apart, and this is the one place that reads them.
+Each agent logs much under the user's role that no person typed, and logs some typed text elsewhere.
+The agent's own markers tell them apart, and only this module reads them.
 """
 
 from __future__ import annotations
@@ -42,11 +42,13 @@ from memory_text import is_local_command, own_words
 
 __all__: list[str] = []  # for the library's own use
 
-_CLAUDE, _CODEX, _GEMINI = "Claude Code", "Codex", "Gemini CLI"
+_CLAUDE = "Claude Code"
+_CODEX = "Codex"
+_GEMINI = "Gemini CLI"
 
 
 def session_layout(records: Records) -> str:
-    """The name of the coding agent that wrote these, or nothing."""
+    """The name of the coding agent that wrote these records, or an empty string."""
     is_stream = has_keys(records, "uuid", "session_id", "message")
     if is_stream or has_keys(records, "uuid", "parentUuid"):
         return _CLAUDE
@@ -65,13 +67,13 @@ def sessions_of(layout: str, name: str, records: Records) -> list[Chat]:
 
 
 def rewound_in(layout: str, records: Records) -> set[str]:
-    """The ids of the messages that were taken back."""
+    """The ids of the messages that a rewind undid."""
     if layout == _GEMINI:
         return _gemini_messages(records)[1]
     return _codex_rewound(records) if layout == _CODEX else _claude_rewound(records)
 
 
-def _typed(text: str) -> list[Words]:
+def _typed_words(text: str) -> list[Words]:
     own = own_words(text)
     return [Words("person", own)] if own else []
 
@@ -81,6 +83,7 @@ def _folder(given: Any) -> str:
 
 
 def _dialog(question: Any, *answers: Any) -> list[Words]:
+    """The model's question and the person's answer, or nothing if either is missing."""
     texts = dict.fromkeys(each.strip() for each in answers if isinstance(each, str))
     answer = "\n".join(filter(None, texts))
     if not (answer and isinstance(question, str)):
@@ -89,7 +92,7 @@ def _dialog(question: Any, *answers: Any) -> list[Words]:
 
 
 def _answers_in(output: Any) -> dict[str, Any]:
-    """Those in the JSON that a dialog's tool gives back, by their questions' keys."""
+    """The answers in a dialog tool's JSON output, keyed by question."""
     with suppress(ValueError, RecursionError):
         return dict(required("", json.loads(_text_of(output)), "answers", dict))
     return {}
@@ -105,23 +108,26 @@ def _questions_in(arguments: Any) -> list[dict[str, Any]]:
 # ---- A transcript that is still growing ---------------------------------------------------------
 
 
-# How many bytes before a stretch are read with it: always, for the start of something that it
-# ends, and for what a rewind takes back.
-_NEAR_BYTES, _OPENING_BYTES, _REWIND_BYTES = 2**16, 4 * 2**20, 32 * 2**20
+# How far before a stretch to read, for context.
+_NEAR_BYTES = 2**16  # always
+_FAR_BYTES = 4 * 2**20  # if it completes something that began earlier, such as a call
+_REWIND_BYTES = 32 * 2**20  # at most, if it has a rewind
 
 
 class Stretch(NamedTuple):
+    """A range of a transcript's lines, parsed."""
+
     lines: Lines
     chats: list[Chat]  # the messages that its lines add or change
-    rewound: set[str]  # the ids of messages that were taken back, here or before
-    last_id: str  # of its lines
-    previous: Chat  # the message before them, if there is one
+    rewound: set[str]  # the ids of undone messages, in this range or before it
+    last_id: str  # the uuid of its last line
+    previous: Chat  # the message before it, if there is one
 
 
 def read_stretch(path: FilePath, start: int, most_bytes: int, last_id: str = "") -> Stretch:
-    """From a byte on. `last_id` is that of the stretch before. An odd line is left out.
+    """Read from the offset `start`, skipping bad lines. `last_id` is the previous stretch's.
 
-    A line may mean nothing without an earlier one, as a dialog's answer without its call.
+    Earlier lines are read too, since a line may depend on one, as a dialog's answer on its call.
     """
     lines = lines_from(path, start, most_bytes)
     header = lines_from(path, 0, 1).records if start else []
@@ -137,22 +143,23 @@ def read_stretch(path: FilePath, start: int, most_bytes: int, last_id: str = "")
         return header + _readable_records(layout, [r for r in earlier if r not in header])
 
     before = with_header(before)
-    if _lacks_an_opening(layout, before, records):
-        before = with_header(_records_before(path, start, _OPENING_BYTES))
+    if _needs_earlier_lines(layout, before, records):
+        before = with_header(_records_before(path, start, _FAR_BYTES))
     rewound = set[str]()
-    reach = _reach_of_rewind(path, start, layout, records, last_id)
+    reach = _rewind_distance(path, start, layout, records, last_id)
     if reach is not None:
         rewound = rewound_in(layout, with_header(_records_before(path, start, reach)) + records)
     earlier = _messages_in(layout, path, before)
     known = defaultdict[str, Chat](list)
     for said in earlier:
         known[said.id].append(said)
-    chats = [
-        [said for said in chat if said.id not in rewound and said not in known[said.id]]
-        for chat in sessions_of(layout, name_of(path), before + records)
-    ]
-    ids = [last_id, *(record["uuid"] for _, record in _linked(records))]
-    return Stretch(lines, list(filter(None, chats)), rewound, ids[-1], earlier[-1:])
+    chats = []
+    for chat in sessions_of(layout, name_of(path), before + records):
+        new = [said for said in chat if said.id not in rewound and said not in known[said.id]]
+        if new:
+            chats.append(new)
+    ids = [last_id, *(record["uuid"] for _, record in _records_with_uuid(records))]
+    return Stretch(lines, chats, rewound, ids[-1], earlier[-1:])
 
 
 def _records_before(path: FilePath, end: int, most_bytes: int) -> Records:
@@ -166,7 +173,7 @@ def _messages_in(layout: str, path: FilePath, records: Records) -> Chat:
 
 
 def readable_session(path: FilePath) -> tuple[str, Records]:
-    """A whole transcript's layout, and its lines without the odd ones. Nothing for another file."""
+    """A transcript's layout and its readable records. Both are empty for any other file."""
     if not os.path.isfile(path) or os.path.getsize(path) > MAX_BYTES:
         return "", []
     records = lines_from(path, 0, MAX_BYTES).records
@@ -190,8 +197,8 @@ def _readable_records(layout: str, records: Records) -> Records:
     return readable
 
 
-def _lacks_an_opening(layout: str, before: Records, records: Records) -> bool:
-    """Whether they may end a call, a wait in the queue or a compression that began earlier."""
+def _needs_earlier_lines(layout: str, before: Records, records: Records) -> bool:
+    """Whether `records` may end a call, a queued prompt or a compression older than `before`."""
     if layout == _GEMINI:
         return has_keys(records, "$patch")
     if any(record.get("operation") == "remove" for _, record in records):
@@ -204,10 +211,15 @@ def _lacks_an_opening(layout: str, before: Records, records: Records) -> bool:
 def _calls_and_results(layout: str, records: Records) -> tuple[set[str], set[str]]:
     """The ids of the calls that are made, and of those that are answered."""
     if layout == _CLAUDE:
-        items = [b for at, record in _linked(records) for b in _claude_line(at, record, "").blocks]
+        items = [
+            b
+            for at, record in _records_with_uuid(records)
+            for b in _claude_line(at, record, "").blocks
+        ]
     else:
         items = [optional(at, record, "payload", dict) for at, record in records]
-    calls, results = set[str](), set[str]()
+    calls: set[str] = set()
+    results: set[str] = set()
     for item in items:
         if item.get("type") in ("tool_use", "function_call"):
             calls.add(str(item.get("call_id") or item.get("id")))
@@ -216,34 +228,36 @@ def _calls_and_results(layout: str, records: Records) -> tuple[set[str], set[str
     return calls, results
 
 
-def _reach_of_rewind(
+def _rewind_distance(
     path: FilePath, start: int, layout: str, records: Records, last_id: str
 ) -> int | None:
-    """How many bytes before them the records may take back. None if they have no rewind."""
+    """How many bytes before `start` a rewind in the records may reach. None if there is none."""
     most = min(start, _REWIND_BYTES)
     if layout == _GEMINI:
         return most if has_keys(records, "$rewindTo") else None
     if layout == _CODEX:
         payloads = (optional(place, record, "payload", dict) for place, record in records)
         return most if any(each.get("type") == "thread_rolled_back" for each in payloads) else None
-    parents, ids = set[str](), set[str]()
-    for place, record in _linked(records):
+    parents: set[str] = set()  # of the prompts that do not follow the line before them
+    ids: set[str] = set()
+    for place, record in _records_with_uuid(records):
         parent = str(record.get("parentUuid") or "")
-        is_aside = record.get("isSidechain")
-        if parent != last_id and not is_aside and _claude_line(place, record, "").is_prompt:
+        is_subagent = record.get("isSidechain")
+        if parent != last_id and not is_subagent and _claude_line(place, record, "").is_prompt:
             parents.add(parent)
         last_id = record["uuid"]
         ids.add(last_id)
     if not parents:
         return None
-    if "" in parents:  # the first prompt was given anew
+    if "" in parents:  # the session was rewound to its first prompt
         return most
     data = bytes_at(path, start - most, most) if parents - ids else b""
-    found = [data.find(json.dumps(parent).encode()) for parent in parents - ids]
-    return max((len(data) - data.rfind(b"\n", 0, at) - 1 for at in found if at >= 0), default=0)
+    offsets = [data.find(json.dumps(parent).encode()) for parent in parents - ids]
+    line_starts = [data.rfind(b"\n", 0, offset) + 1 for offset in offsets if offset >= 0]
+    return len(data) - min(line_starts, default=len(data))
 
 
-# ---- Claude Code: lines that name their parents, of which one chain is live ---------------------
+# ---- Claude Code: a tree of lines linked by parent id, of which one chain is live ----------------
 
 
 class _Line(NamedTuple):
@@ -260,16 +274,18 @@ class _Line(NamedTuple):
 
     @property
     def is_spoken(self) -> bool:
-        """A command such as /clear or /exit is to the terminal, and starts no model call."""
+        """Whether it is a message to or from the model, unlike a command such as /clear."""
         if not self.blocks or self.record.get("isMeta") or self.record.get("isApiErrorMessage"):
             return False
         return not is_local_command(str(self.blocks[0].get("text")))
 
     @property
     def has_arguments(self) -> bool:
-        """Whether it is a command with some."""
-        texts = [str(block.get("text")) for block in self.blocks[:1] if self.role == "user"]
-        return any(is_local_command(text) and _HAS_ARGUMENTS(text) for text in texts)
+        """Whether it is a slash command with arguments."""
+        if self.role != "user" or not self.blocks:
+            return False
+        text = str(self.blocks[0].get("text"))
+        return bool(is_local_command(text) and _HAS_ARGUMENTS(text))
 
     @property
     def is_prompt(self) -> bool:
@@ -291,7 +307,7 @@ class _Line(NamedTuple):
         )
 
 
-def _linked(records: Records) -> Records:
+def _records_with_uuid(records: Records) -> Records:
     return [(at, r) for at, r in records if isinstance(r, dict) and isinstance(r.get("uuid"), str)]
 
 
@@ -317,21 +333,23 @@ def _claude_line(place: str, record: dict[str, Any], session: str) -> _Line:
 
 
 def _claude_lines(records: Records) -> tuple[dict[str, _Line], bool]:
-    """Those of the main agent, or else of the subagent whose file it is, and whether they are."""
-    main, aside = dict[str, _Line](), dict[str, _Line]()
+    """The main agent's lines by uuid, or a subagent's if it is that one's file, with True then."""
+    main: dict[str, _Line] = {}
+    subagent: dict[str, _Line] = {}
     session = ""
-    for place, record in _linked(records):
+    for place, record in _records_with_uuid(records):
         session = str(record.get("sessionId") or session)
-        is_aside = record.get("isSidechain") or record.get("parent_tool_use_id")
-        (aside if is_aside else main)[record["uuid"]] = _claude_line(place, record, session)
+        is_subagent = record.get("isSidechain") or record.get("parent_tool_use_id")
+        lines = subagent if is_subagent else main
+        lines[record["uuid"]] = _claude_line(place, record, session)
     if any(line.is_spoken for line in main.values()):
         return main, False
-    return aside, True
+    return subagent, True
 
 
 def _live_chain(lines: dict[str, _Line]) -> list[_Line]:
-    """From the first line to the last that was spoken, past every compaction."""
-    before = dict(zip(list(lines)[1:], lines))  # in the file, for a link that leads nowhere
+    """The lines from the root to the last message, following parent links across compactions."""
+    before = dict(zip(list(lines)[1:], lines))  # file order, the fallback for a broken link
     chain: dict[str, _Line] = {}
     uuid = next((key for key in reversed(lines) if lines[key].is_spoken), None)
     while uuid is not None and uuid not in chain:
@@ -348,10 +366,11 @@ def _live_chain(lines: dict[str, _Line]) -> list[_Line]:
 
 
 def _claude_rewound(records: Records) -> set[str]:
-    """A rewind leaves a prompt off the live chain, with all that followed from it."""
+    """The prompts that a rewind left off the live chain, and their descendants."""
     lines, _ = _claude_lines(records)
     chain = _live_chain(lines)
-    live, rewound = {line.record["uuid"] for line in chain}, set[str]()
+    live = {line.record["uuid"] for line in chain}
+    rewound: set[str] = set()
     for uuid, line in lines.items():
         is_left = uuid not in live and bool(chain) and line.session == chain[-1].session
         if is_left and (line.is_prompt or str(line.record.get("parentUuid")) in rewound):
@@ -360,11 +379,12 @@ def _claude_rewound(records: Records) -> set[str]:
 
 
 def _claude_sessions(records: Records) -> list[Chat]:
-    lines, is_subagents = _claude_lines(records)
-    queued, chats = _queued(records), []
+    lines, is_subagent = _claude_lines(records)
+    queued = _queued_prompts(records)
+    chats = []
     while chain := _live_chain(lines):
         chat = _claude_chat(lines, chain, queued)
-        chats.append([d._replace(is_private=is_subagents, session=chain[-1].session) for d in chat])
+        chats.append([d._replace(is_private=is_subagent, session=chain[-1].session) for d in chat])
         done = {line.session for line in chain}
         lines = {uuid: line for uuid, line in lines.items() if line.session not in done}
     return list(reversed(chats))
@@ -372,10 +392,11 @@ def _claude_sessions(records: Records) -> list[Chat]:
 
 def _claude_chat(lines: dict[str, _Line], chain: list[_Line], queued: dict[str, Chat]) -> Chat:
     """Parallel calls fork the chain, so a response and its results are gathered by their ids."""
-    steps, results = defaultdict[str, list[Any]](list), dict[str, tuple[Any, _Line]]()
+    steps: defaultdict[str, list[Any]] = defaultdict(list)
+    results: dict[str, tuple[Any, _Line]] = {}
     for line in lines.values():
         steps[line.step] += line.blocks
-    for line in (*lines.values(), *chain):  # the chain's own come last, and win
+    for line in (*lines.values(), *chain):  # a result on the live chain overrides any other
         for block in line.blocks:
             if block["type"] == "tool_result":
                 results[str(block.get("tool_use_id"))] = block, line
@@ -394,26 +415,27 @@ def _claude_chat(lines: dict[str, _Line], chain: list[_Line], queued: dict[str, 
         elif is_spoken and line.role == "assistant" and line.step in steps:
             chat += _claude_step(line, steps.pop(line.step), results)
         for typed in queued.get(line.record["uuid"], ()):
-            where = line.dated("user", typed.message["content"], list(typed.words or ()))
-            chat.append(where._replace(time=typed.time, is_added=True))
+            prompt = line.dated("user", typed.message["content"], list(typed.words or ()))
+            chat.append(prompt._replace(time=typed.time, is_added=True))
     return chat
 
 
 def _answered_commands(chain: list[_Line]) -> set[str]:
-    """A command that has the form of one to the terminal was a request, if the model answers it."""
+    """The uuids of the slash commands that the model answered, which makes them requests."""
     lines = (line for line in chain if line.is_spoken or line.has_arguments)
     return {
         line.record["uuid"]
         for line, following in pairwise(lines)
         if line.has_arguments
         and following.role == "assistant"
-        and following.record["message"].get("model") != _NO_MODEL
+        and following.record["message"].get("model") != _SYNTHETIC_MODEL
     }
 
 
 def _claude_step(line: _Line, blocks: list[Any], results: dict[str, tuple[Any, _Line]]) -> Chat:
     calls = [b for b in blocks if b["type"] == "tool_use" and str(b.get("id")) in results]
-    answers, words = [], list[Words]()
+    answers = []
+    words: list[Words] = []
     for call in calls:
         result, result_line = results[str(call.get("id"))]
         answers.append(result)
@@ -422,13 +444,15 @@ def _claude_step(line: _Line, blocks: list[Any], results: dict[str, tuple[Any, _
     return [*step, line.dated("user", answers, words)] if answers else step
 
 
-def _queued(records: Records) -> dict[str, Chat]:
-    """What was typed while the model worked, by the line after which the model got it.
+def _queued_prompts(records: Records) -> dict[str, Chat]:
+    """Prompts typed while the model worked, keyed by the line after which it received them.
 
-    Older versions record only that it was put in the queue, and then removed from it.
+    Older versions of Claude Code record only that a prompt was queued, and then removed.
     """
-    found, waiting, last = defaultdict[str, Chat](list), deque[dict[str, Any]](), ""
-    attached = [record.get("attachment") for _, record in _linked(records)]
+    found: defaultdict[str, Chat] = defaultdict(list)
+    waiting: deque[dict[str, Any]] = deque()
+    last = ""
+    attached = [record.get("attachment") for _, record in _records_with_uuid(records)]
     prompts = [each.get("prompt") for each in attached if isinstance(each, dict)]
     for _, record in records:
         if not isinstance(record, dict) or record.get("isSidechain"):
@@ -444,17 +468,18 @@ def _queued(records: Records) -> dict[str, Chat]:
             entry = next(same, waiting[0])
             waiting.remove(entry)
             text = entry.get("content")
-            is_given = operation == "remove" and isinstance(text, str) and text not in prompts
-            if is_given and not (_IS_NO_MESSAGE(str(text)) or _FROM_AN_AGENT(str(text))):
+            if operation != "remove" or not isinstance(text, str) or text in prompts:
+                continue
+            if not (_IS_NOT_A_PROMPT(text) or _FROM_AN_AGENT(text)):
                 message = {"role": "user", "content": text}
-                found[last].append(Dated(message, entry.get("timestamp"), words=_typed(str(text))))
+                found[last].append(Dated(message, entry.get("timestamp"), words=_typed_words(text)))
     return found
 
 
-_NO_MODEL = "<synthetic>"  # in place of its name, on a reply that Claude Code wrote itself
+_SYNTHETIC_MODEL = "<synthetic>"  # the model's name on a reply that Claude Code wrote itself
 _HAS_ARGUMENTS = re.compile(r"<command-args>\s*(?!</command-args>)\S").search
-# An entry of the queue has no `origin`: a bare command, or a block that its sender has tagged.
-_IS_NO_MESSAGE = re.compile(r"/[\w:-]+\s*\Z|<([\w-]+)[\s>].*</\1>", re.DOTALL).match
+# A queue entry has no `origin`, so match its form: a bare command, or a tagged block.
+_IS_NOT_A_PROMPT = re.compile(r"/[\w:-]+\s*\Z|<([\w-]+)[\s>].*</\1>", re.DOTALL).match
 _PLAN_FEEDBACK = "User feedback on this plan:"
 _FROM_AN_AGENT = re.compile(r"(?:[^\n<]{0,80}:\n)?<(?:teammate|cross-session)-message\b").match
 _COMMAND = re.compile(r"<command-(?:name|args)>(.*?)</command-", re.DOTALL).findall
@@ -468,15 +493,15 @@ _ANSWERS = re.compile(r'"(.+?)"="(.*?)"(?=, "|\.(?: |$)| user notes|$)', re.DOTA
 
 def _claude_words(line: _Line) -> list[Words]:
     record = line.record
-    marks = record["attachment"] if record["type"] == "attachment" else record
+    metadata = record["attachment"] if record["type"] == "attachment" else record
     texts = [str(block.get("text")) for block in line.blocks if block["type"] == "text"]
     plan = record.get("planContent")
     if isinstance(plan, str):
         after_plan = "\n".join(texts).replace(plan, "")
-        return [Words("model", plan), *_typed(after_plan.partition(_PLAN_FEEDBACK)[2])]
-    origin = marks.get("origin")
-    is_sent = isinstance(origin, dict) and origin.get("kind") != "human"
-    if is_sent or marks.get("isMeta") or record.get("isCompactSummary"):
+        return [Words("model", plan), *_typed_words(after_plan.partition(_PLAN_FEEDBACK)[2])]
+    origin = metadata.get("origin")
+    is_automated = isinstance(origin, dict) and origin.get("kind") != "human"
+    if is_automated or metadata.get("isMeta") or record.get("isCompactSummary"):
         return []
     typed = []
     for text in texts:
@@ -495,7 +520,7 @@ def _words_in_result(call: dict[str, Any], result: dict[str, Any], details: Any)
     text = _text_of(result.get("content"))
     if result.get("is_error"):
         refusal = _REFUSAL(text)
-        return _typed(refusal[1]) if refusal else []
+        return _typed_words(refusal[1]) if refusal else []
     details = details if isinstance(details, dict) else {}
     answers = details["answers"] if isinstance(details.get("answers"), dict) else None
     notes = details["annotations"] if isinstance(details.get("annotations"), dict) else {}
@@ -524,12 +549,13 @@ _QUESTION_REPLY = re.compile(r"\s*<(send_user_message_question_reply)>(.*)</\1>"
 
 
 def _codex_words(message: dict[str, Any]) -> list[Words]:
-    marks = message.get("internal_chat_message_metadata_passthrough")
-    kinds = marks.get("content_item_kinds") if isinstance(marks, dict) else None
+    metadata = message.get("internal_chat_message_metadata_passthrough")
+    kinds = metadata.get("content_item_kinds") if isinstance(metadata, dict) else None
     content = message.get("content")
     if isinstance(kinds, list) and isinstance(content, list) and len(kinds) == len(content):
         content = [part for part, kind in zip(content, kinds) if _IS_USERS_KIND(str(kind))]
-    answers, typed = list[Words](), []
+    answers: list[Words] = []
+    typed = []
     for text in _texts_of(content):
         reply = _QUESTION_REPLY(text)
         if reply:
@@ -543,8 +569,9 @@ def _codex_words(message: dict[str, Any]) -> list[Words]:
 
 
 def _codex_answers(arguments: Any, output: Any) -> list[Words]:
-    """To `request_user_input`. Each is a list of the options that were chosen, and a note."""
-    answers, words = _answers_in(output), list[Words]()
+    """The answers to `request_user_input`. Each lists the chosen options, and perhaps a note."""
+    answers = _answers_in(output)
+    words: list[Words] = []
     for question in _questions_in(arguments):
         answer = answers.get(str(question.get("id")))
         texts = _texts_of(answer.get("answers")) if isinstance(answer, dict) else []
@@ -552,19 +579,19 @@ def _codex_answers(arguments: Any, output: Any) -> list[Words]:
     return words
 
 
-def _is_turn(item: Dated) -> bool:
+def _starts_turn(item: Dated) -> bool:
     if item.message.get("role") != "user":
         return False
     return bool(item.words) or not _text_of(item.message.get("content"))
 
 
-def _as_context(item: Dated) -> Dated:
+def _as_developer_message(item: Dated) -> Dated:
     is_users = item.message.get("role") == "user"
     return Dated(item.message | {"role": "developer"}) if is_users else item
 
 
 def _rollouts(records: Records) -> Iterator[tuple[dict[str, Any], Records]]:
-    """Each session in the file, after its header's fields."""
+    """Each session in the file, as its header's fields and its records."""
     sessions: list[Records] = [[]]
     for place, record in records:
         if optional(place, record, "type", str).lower() == "session_meta":
@@ -575,13 +602,15 @@ def _rollouts(records: Records) -> Iterator[tuple[dict[str, Any], Records]]:
 
 
 def _codex_sessions(records: Records) -> list[Chat]:
-    """A session's opening context stands, as its instructions do."""
+    """User-role context before a session's first prompt becomes developer messages, so it stays."""
     chats = []
     for meta, session in _rollouts(records):
-        name, source, git = str(meta.get("id") or ""), meta.get("source"), meta.get("git")
+        name = str(meta.get("id") or "")
+        source = meta.get("source")
+        git = meta.get("git")
         system, items, _ = _rollout(session, name)
-        first = next((k for k, item in enumerate(items) if _is_turn(item)), 0)
-        context = [_as_context(item) for item in items[:first]]
+        first = next((k for k, item in enumerate(items) if _starts_turn(item)), 0)
+        context = [_as_developer_message(item) for item in items[:first]]
         shared: dict[str, Any] = {
             "is_private": isinstance(source, dict) and bool({"subagent", "internal"} & {*source}),
             "is_scripted": source == "exec",
@@ -596,19 +625,22 @@ def _codex_sessions(records: Records) -> list[Chat]:
 
 
 def _codex_rewound(records: Records) -> set[str]:
-    sessions = (
-        _rollout(session, str(meta.get("id") or "")) for meta, session in _rollouts(records)
-    )
-    return {gone for _, chat, undone in sessions for gone in undone - {item.id for item in chat}}
+    rewound: set[str] = set()
+    for meta, session in _rollouts(records):
+        _, chat, undone = _rollout(session, str(meta.get("id") or ""))
+        rewound |= undone - {item.id for item in chat}
+    return rewound
 
 
 def _rollout(records: Records, session: str) -> tuple[Chat, Chat, set[str]]:
     """The instructions, the items, and the ids of those that were rolled back.
 
-    Its events repeat the items. A compaction counts only if what it replaced is missing.
+    Events only repeat the items. A compaction is read only if the items it replaced are missing.
     """
-    system, chat, undone = Chat(), Chat(), set[str]()
-    dialogs = dict[str, Any]()  # the arguments of each, by its call's id
+    system: Chat = []
+    chat: Chat = []
+    undone: set[str] = set()
+    dialogs: dict[str, Any] = {}  # the arguments of each `request_user_input`, by call id
     for place, record in records:
         kind: str | None = optional(place, record, "type", str).lower()
         payload = optional(place, record, "payload", dict)
@@ -619,7 +651,8 @@ def _rollout(records: Records, session: str) -> tuple[Chat, Chat, set[str]]:
         if kind == "session_meta":
             system = system_of(payload.get("base_instructions"))
         elif kind == "response_item" and payload.get("type") != "ghost_snapshot":
-            item, call = _codex_item(place, payload, time, session), str(payload.get("call_id"))
+            item = _codex_item(place, payload, time, session)
+            call = str(payload.get("call_id"))
             if payload.get("name") == "request_user_input" and "arguments" in payload:
                 dialogs[call] = payload["arguments"]
             elif call in dialogs:
@@ -630,17 +663,17 @@ def _rollout(records: Records, session: str) -> tuple[Chat, Chat, set[str]]:
             items = optional(place, payload, "replacement_history", list) or summary
             chat = [_codex_item(place, item, time, session)._replace(words=[]) for item in items]
         elif payload.get("type") == "thread_rolled_back":
-            turns = [k for k, item in enumerate(chat) if _is_turn(item)]
-            many = optional(place, payload, "num_turns", int)
-            if turns and many > 0:
-                start = turns[-many:][0]
+            turns = [k for k, item in enumerate(chat) if _starts_turn(item)]
+            count = optional(place, payload, "num_turns", int)
+            if turns and count > 0:
+                start = turns[-count:][0]
                 undone.update(item.id for item in chat[start:])
                 del chat[start:]
     return system, chat, undone
 
 
 def _codex_item(place: str, item: Any, time: Any, session: str) -> Dated:
-    """An item has no id of its own."""
+    """An item has no id in the log, so it gets one from its session, time and text."""
     message = message_of(place, item)
     if isinstance(message.get("type"), str):
         message["type"] = message["type"].strip().lower()
@@ -653,9 +686,9 @@ def _codex_item(place: str, item: Any, time: Any, session: str) -> Dated:
     return Dated(message, time, id=f"{session} {time} {checksum}", words=words)
 
 
-# ---- Gemini CLI: messages by id, among lines that change them ----------------------------------
+# ---- Gemini CLI: messages by id, and records that patch or rewind them --------------------------
 
-_IS_GEMINIS_OWN = re.compile(
+_IS_CLI_GENERATED = re.compile(
     r"I ran the following shell command:\n```"
     r"|Here is (?:the user's editor|a summary of changes in the user's editor) context"
     r"|Background execution update:\n<background_output>"
@@ -669,26 +702,30 @@ _PLAN_REFUSAL = re.compile(
 
 
 def _gemini_messages(records: Records) -> tuple[list[dict[str, Any]], set[str]]:
-    """Those that stand, and the ids of those that were rewound.
+    """The live messages, and the ids of those that were rewound.
 
     A compression writes a summary and copies of the newest messages, and then removes all before
-    them. Those were said all the same, so they stay, and the copies go.
+    them. We keep the originals, and drop the summary and the copies.
     """
-    messages, rewound = dict[str, dict[str, Any]](), set[str]()
-    summary = None  # the id of one whose compression is under way
+    messages: dict[str, dict[str, Any]] = {}
+    rewound: set[str] = set()
+    summary = None  # the id of the newest compression's summary
     for place, record in records:
-        given = optional(place, optional(place, record, "$set", dict) or record, "messages", list)
-        for message in (*given, *([record] if "id" in record else [])):
+        update = optional(place, record, "$set", dict) or record
+        changed = list(optional(place, update, "messages", list))
+        if "id" in record:
+            changed.append(record)
+        for message in changed:
             messages.setdefault(required(place, message, "id", str), {}).update(message)
         if record.get("type") == "user" and "<state_snapshot>" in _text_of(record.get("content")):
             summary = record.get("id")
         if optional(place, record, "$patch", dict).get("removeIds"):
-            _cut_from(messages, summary)
-        rewound.update(_cut_from(messages, optional(place, record, "$rewindTo", str)))
+            _pop_from(messages, summary)
+        rewound.update(_pop_from(messages, optional(place, record, "$rewindTo", str)))
     return list(messages.values()), rewound
 
 
-def _cut_from(messages: dict[str, Any], first: str | None) -> list[str]:
+def _pop_from(messages: dict[str, Any], first: str | None) -> list[str]:
     gone = []
     while first in messages:
         gone.append(messages.popitem()[0])
@@ -717,10 +754,10 @@ def _gemini_chat(name: str, messages: list[dict[str, Any]]) -> Chat:
 
 def _gemini_words(sent: str, displayed: str) -> list[Words]:
     own = own_words(sent)
-    if _IS_GEMINIS_OWN(own):
+    if _IS_CLI_GENERATED(own):
         return []
     steering = _STEERING(own)
-    return _typed(steering[1] if steering else displayed or sent)
+    return _typed_words(steering[1] if steering else displayed or sent)
 
 
 def _gemini_answers(call: dict[str, Any]) -> list[Words]:
@@ -733,10 +770,11 @@ def _gemini_answers(call: dict[str, Any]) -> list[Words]:
         return []
     if call["name"] == "exit_plan_mode":
         refusal = _PLAN_REFUSAL(output)
-        return _typed(refusal[1]) if refusal else []
+        return _typed_words(refusal[1]) if refusal else []
     if call["name"] != "ask_user":
         return []
-    answers, words = _answers_in(output), list[Words]()
+    answers = _answers_in(output)
+    words: list[Words] = []
     for number, question in enumerate(_questions_in(call.get("args"))):
         words += _dialog(question.get("question"), answers.get(str(number)))
     return words
@@ -753,7 +791,7 @@ def _gemini_step(name: str, log: ChatBuilder, text: str, calls: list[Any]) -> No
 
 
 def _gemini_session(name: str, records: Records) -> Chat:
-    """It keeps what a hook added within the user's message. Its folder is named beside its logs."""
+    """Gemini CLI names the project's folder in a file beside the folder of logs."""
     header = records[0][1] if records else {}
     root = Path(name).absolute().parent.parent / ".project_root"
     shared: dict[str, Any] = {

@@ -1,7 +1,7 @@
-"""Read a file of JSON records as people save it, check their fields, and find their messages.
+"""Read a file of JSON records, validate their fields, and extract their messages.
 
 It may be UTF-8, UTF-16 or UTF-32, with or without a BOM, with any line ends and with blank lines.
-A path of "-" is standard input. A bad file raises ValueError with the cause and the place.
+A path of "-" is standard input. A bad file raises ValueError with the cause and the location.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from itertools import count
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
-from memory_messages import dump
+from memory_messages import MAX_DEPTH, is_deeper_than, json_text
 from memory_messages_formats import from_langchain, read
 
 __all__: list[str] = []  # for the library's own use
@@ -24,35 +24,37 @@ __all__: list[str] = []  # for the library's own use
 # ---- The file -----------------------------------------------------------------------------------
 
 MAX_BYTES = 256 * 2**20
-MAX_DEPTH = 100
-_BYTES_PER_BRACKET = 12  # no log has fewer, and each list or object takes 60 bytes or more to hold
+# No real log is denser. Each list or object takes 60 bytes or more of memory once it is parsed.
+_BYTES_PER_BRACKET = 12
 
 FilePath = str | os.PathLike[str]
 History = list[dict[str, Any]]
-Records = list[tuple[str, Any]]  # each JSON value, after the place where it stands
+Records = list[tuple[str, Any]]  # (location in the file, JSON value)
 
 
 class Words(NamedTuple):
-    """Some of a message's text, with who wrote it."""
+    """A span of a message's text, with its author."""
 
     speaker: Literal["person", "model"]
     text: str
-    is_answer: bool = False  # to the words before it, in a dialog
+    is_answer: bool = False  # it answers the question before it, in a dialog
 
 
 class Dated(NamedTuple):
+    """A message, with what the log records about it."""
+
     message: dict[str, Any]
     time: Any = None  # as the file has it
-    is_private: bool = False  # no person spoke in its conversation, or they want none of it kept
-    # The rest are known only of a coding agent's session.
-    folder: str = ""  # that it worked in
+    is_private: bool = False  # it is from a subagent, or a chat marked as not to be remembered
+    # Only a coding agent's session has the rest.
+    folder: str = ""  # the working directory
     branch: str = ""
-    is_first_branch: bool = False  # the log names only the one on which the session began
+    is_first_branch: bool = False  # the log records only the branch on which the session began
     session: str = ""
     id: str = ""
-    words: Sequence[Words] | None = None  # all that was said in a message with the user's role
+    words: Sequence[Words] | None = None  # a user-role message's text, by author
     is_scripted: bool = False  # a program gave the prompts
-    is_added: bool = False  # releases up to 0.4.0 did not read it
+    is_added: bool = False  # absent from stores that releases up to 0.4.0 wrote
 
 
 Chat = list[Dated]
@@ -80,20 +82,7 @@ def _read_text(path: FilePath, name: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH - 1):  # a record may be an element of the file's own list
-        boxes = (
-            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, (dict, list))
-        )
-        if not (level := [inner for box in boxes for inner in box]):
-            return False
-    return True
-
-
 _GAP = re.compile(r"[\s\ufeff]*")  # files joined with cat have a BOM in the middle
-
-
 _IS_LAST_TOKEN = re.compile(r"[\w.+\\-]{0,12}\s*").fullmatch  # such as the start of `null`
 
 
@@ -107,16 +96,15 @@ class CutOff(ValueError):
     records: Records
 
 
-def _decoded(text: str, start: int, name: str, place: str) -> tuple[Any, int]:
+def _decode_value(text: str, start: int, name: str, place: str) -> tuple[Any, int]:
     try:
         return json.JSONDecoder().raw_decode(text, start)
     except RecursionError:
         raise ValueError(f"{place}: nested deeper than the limit of {MAX_DEPTH}") from None
     except json.JSONDecodeError as error:
         where = f"{name}, line {error.lineno}, column {error.colno}"
-        if (error.pos > start and _IS_LAST_TOKEN(text, error.pos)) or error.msg.startswith(
-            "Unterminated"
-        ):
+        is_at_end = error.pos > start and _IS_LAST_TOKEN(text, error.pos)
+        if is_at_end or error.msg.startswith("Unterminated"):
             raise CutOff(f"{where}: the JSON is cut off") from None
         kind = ValueError if text[: error.pos].strip() else NotRecords
         raise kind(f"{where}: not valid JSON ({error.msg.removesuffix(' at')})") from None
@@ -124,20 +112,24 @@ def _decoded(text: str, start: int, name: str, place: str) -> tuple[Any, int]:
         raise ValueError(f"{place}: holds a number with too many digits") from None
 
 
-_TALKS = ("mapping", "chat_messages")  # in an export, a null stands for a conversation that is gone
+_EXPORT_KEYS = ("mapping", "chat_messages")  # of a conversation from ChatGPT or Claude.ai
 
 
 def _values(text: str, name: str) -> Iterator[tuple[str, Any]]:
-    """One JSON value, or several in a row as in JSON Lines. A lone list is its elements."""
-    start, end, line = 0, 0, 1
+    """One JSON value, or several in a row as in JSON Lines. A lone list yields its elements."""
+    start = end = 0
+    line = 1
     while (gap := _GAP.match(text, end)) and gap.end() < len(text):
+        is_first = end == 0
         line += text.count("\n", start, gap.end())
-        is_first, start, place = not end, gap.end(), f"{name}, line {line}"
-        value, end = _decoded(text, start, name, place)
+        start = gap.end()
+        place = f"{name}, line {line}"
+        value, end = _decode_value(text, start, name, place)
         if is_first and isinstance(value, list) and _GAP.fullmatch(text, end):
-            entries = ((f"{name}, entry {i}", entry) for i, entry in enumerate(value))
-            has_talks = any(isinstance(entry, dict) and entry.keys() & _TALKS for entry in value)
-            yield from (pair for pair in entries if pair[1] is not None or not has_talks)
+            is_export = any(isinstance(x, dict) and x.keys() & _EXPORT_KEYS for x in value)
+            for i, entry in enumerate(value):
+                if entry is not None or not is_export:  # an export has null for a deleted chat
+                    yield f"{name}, entry {i}", entry
         else:
             yield place, value
 
@@ -146,16 +138,16 @@ def name_of(path: FilePath) -> str:
     return "standard input" if path == "-" else os.fspath(path)
 
 
-def _record(place: str, value: Any) -> Any:
+def _checked_record(place: str, value: Any) -> Any:
     if not (value and isinstance(value, (dict, list))):
         raise NotRecords(f"{place}: expected an object with fields, found {value!r:.40}")
-    if _too_deep(value):
+    if is_deeper_than(value, MAX_DEPTH - 2):  # it may be an element of the file's own list
         raise ValueError(f"{place}: nested deeper than the limit of {MAX_DEPTH}")
     return value
 
 
 class Lines(NamedTuple):
-    """Some whole lines of a file that may still grow."""
+    """A range of complete lines from a file that may still be growing."""
 
     records: Records  # without the lines that are damaged
     data: bytes
@@ -173,16 +165,17 @@ def bytes_at(path: FilePath, start: int, length: int) -> bytes:
 
 
 def lines_from(path: FilePath, start: int, most_bytes: int) -> Lines:
-    """The last line may reach past `most_bytes`."""
+    """Read `most_bytes` from the offset `start`, and on to the end of that line."""
     with open(path, "rb") as file:
         file.seek(start)
         data = file.read(most_bytes)
         if not data.endswith(b"\n"):
             data += file.readline(MAX_BYTES)
-    records, size = Records(), 0
+    records: Records = []
+    size = 0
     for line in data.splitlines(keepends=True):
         try:
-            records.append((f"{path}, byte {start + size}", _record("", json.loads(line))))
+            records.append((f"{path}, byte {start + size}", _checked_record("", json.loads(line))))
         except (ValueError, RecursionError):
             if not line.endswith(b"\n") and len(line) < MAX_BYTES:  # it is being written
                 break
@@ -191,14 +184,15 @@ def lines_from(path: FilePath, start: int, most_bytes: int) -> Lines:
 
 
 def read_records(path: FilePath) -> Records:
-    name, records = name_of(path), Records()
+    name = name_of(path)
+    records: Records = []
     text = _read_text(path, name)
     brackets = text.count("[") + text.count("{")
     if brackets > max(2**20, len(text) / _BYTES_PER_BRACKET):
         raise NotRecords(f"{name}: has {brackets:,} lists and objects, and hardly any text")
     try:
         for place, value in _values(text, name):
-            records.append((place, _record(place, value)))
+            records.append((place, _checked_record(place, value)))
     except CutOff as error:
         error.records = records
         raise
@@ -207,19 +201,15 @@ def read_records(path: FilePath) -> Records:
     return records
 
 
+_TYPE_NAMES: dict[type, str] = {str: "a string", list: "a list", dict: "an object", int: "a number"}
+
+
 def required(place: str, record: Any, key: str, kind: type) -> Any:
     if not isinstance(record, dict):
         raise ValueError(f"{place}: expected an object with {key!r}, found {record!r:.40}")
     if not isinstance(record.get(key), kind):
-        what: dict[type, str] = {
-            str: "a string",
-            list: "a list",
-            dict: "an object",
-            int: "a number",
-        }
-        raise ValueError(
-            f"{place}: {key!r} " + (f"must be {what[kind]}" if key in record else "is missing")
-        )
+        problem = f"must be {_TYPE_NAMES[kind]}" if key in record else "is missing"
+        raise ValueError(f"{place}: {key!r} {problem}")
     return record[key]
 
 
@@ -230,6 +220,7 @@ def optional(place: str, record: Any, key: str, kind: type) -> Any:
 
 
 def has_keys(records: Records, *keys: str) -> bool:
+    """Whether any record has all of these keys."""
     return any(isinstance(record, dict) and record.keys() >= {*keys} for _, record in records)
 
 
@@ -246,15 +237,16 @@ _TIME_KEYS = ("timestamp", "created_at", "create_time", "time", "date")
 
 
 def tool_call(call_id: Any, name: Any, arguments: Any) -> dict[str, Any]:
-    text = arguments if isinstance(arguments, str) else dump(arguments)
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
+    function = {"name": name, "arguments": json_text(arguments)}
+    return {"id": call_id, "type": "function", "function": function}
 
 
 def _langchain_fields(place: str, record: dict[str, Any]) -> dict[str, Any] | None:
     """A message's fields, if it comes from `dumpd`, `messages_to_dict` or `model_dump`."""
     if "lc" in record:
-        named = str((required(place, record, "id", list) or [""])[-1]).removesuffix("Chunk")
-        return {**required(place, record, "kwargs", dict), "type": named.removesuffix("Message")}
+        class_path = required(place, record, "id", list) or [""]
+        kind = str(class_path[-1]).removesuffix("Chunk").removesuffix("Message")
+        return {**required(place, record, "kwargs", dict), "type": kind}
     kind = str(record.get("type")).removesuffix("MessageChunk").lower()
     if kind not in _LANGCHAIN_TYPES or ("role" in record and kind != "chat"):
         return None
@@ -274,9 +266,11 @@ def _langchain_message(place: str, fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def message_of(place: str, record: Any) -> dict[str, Any]:
+    """A record as a message, with its keys and its role in lower case."""
     message = lower_keys(record)
     if isinstance(message, dict):
-        if fields := _langchain_fields(place, message):
+        fields = _langchain_fields(place, message)
+        if fields:
             return _langchain_message(place, fields)
         if "role" not in message and not message.keys().isdisjoint(("type", "parts")):
             return message
@@ -289,7 +283,7 @@ def dated(message: dict[str, Any]) -> Dated:
 
 
 def system_of(prompt: Any) -> Chat:
-    """A prompt that was sent apart, as the message that opens a history."""
+    """A separate system prompt, as a chat of one system message."""
     if isinstance(prompt, dict):  # as Gemini and Codex have it
         prompt = prompt.get("parts") or prompt.get("text")
     return [Dated({"role": "system", "content": prompt})] if prompt else []
@@ -299,12 +293,14 @@ class ChatBuilder:
     """Builds OpenAI Chat messages from a layout whose calls have no ids."""
 
     def __init__(self, system: Any = None) -> None:
-        self.chat, self.waiting, self._ids = system_of(system), list[str](), count()
-        self.time: Any = None  # of what is said next
+        self.chat = system_of(system)
+        self.waiting: list[str] = []  # the ids of calls with no result yet
+        self.time: Any = None  # the timestamp for the next message
+        self._ids = count()
 
     def call(self, calls: Sequence[tuple[str, Any]]) -> None:
         made = [tool_call(f"call_{next(self._ids)}", *call) for call in calls]
-        if self.waiting and self.chat[-1].message["role"] == "assistant":  # they are made together
+        if self.waiting and self.chat[-1].message["role"] == "assistant":  # parallel calls
             self.chat[-1].message["tool_calls"] += made
         else:
             self.chat.append(Dated({"role": "assistant", "content": None, "tool_calls": made}))
@@ -321,7 +317,7 @@ class ChatBuilder:
 
 
 def _request(record: Any) -> Any:
-    """A request's fields, out of a batch's envelope and with those of Gemini's config."""
+    """A request's fields, unwrapped from a batch envelope and merged with Gemini's config."""
     fields = lower_keys(record)
     for key in ("body", "request", "config"):
         if isinstance(fields, dict) and isinstance(fields.get(key), dict):
@@ -338,7 +334,8 @@ def _messages_in(request: Any) -> Any:
 def request_in(place: str, record: Any) -> Chat:
     """A list of messages, or a request that holds one."""
     request = _request(record)
-    if not (entries := _messages_in(request)):
+    entries = _messages_in(request)
+    if not entries:
         raise ValueError(f"{place}: expected a list of messages, found {record!r:.40}")
     system = isinstance(request, dict) and next(filter(None, map(request.get, _SYSTEM_KEYS)), None)
     messages = (message_of(f"{place}, message {i}", entry) for i, entry in enumerate(entries))
@@ -346,7 +343,8 @@ def request_in(place: str, record: Any) -> Chat:
 
 
 def is_request(record: Any) -> bool:
-    if isinstance(request := _request(record), list):
+    request = _request(record)
+    if isinstance(request, list):
         return isinstance(request[0], dict)
     return _messages_in(request) is not None and request.keys().isdisjoint(("role", "call_id"))
 
