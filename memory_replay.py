@@ -25,7 +25,7 @@ import time
 from bisect import bisect
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate, islice, takewhile
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ from memory_context import MemoryContext
 from memory_engine import estimate_tokens
 from memory_fit_calls import Action, actions_in
 from memory_logs_files import History, tool_call
-from memory_messages import Message, common_length, edited, parsed
+from memory_messages import MESSAGE_TOKENS, Message, children_of, common_length, edited, parsed
 from memory_messages import size as tokens_in
 from memory_messages_formats import read
 from memory_messages_groups import Group, Meter, regroup
@@ -52,20 +52,22 @@ _MEDIA_TOKENS = 1000
 
 
 class Reader:
-    """Reads each message object once. It holds on to the objects, so their ids stay unique."""
+    """Parses and groups raw messages, with a cache by `id`. It holds each, so ids stay unique."""
 
     def __init__(self, count: Count = count_once) -> None:
         self.meter = Meter(count, _MEDIA_TOKENS)
-        self._seen: dict[int, tuple[Any, Message]] = {}
+        self._parsed: dict[int, tuple[Any, Message]] = {}
         self._texts: dict[int, str] = {}
-        self._history, self._messages, self._groups = History(), list[Message](), list[Group]()
+        self._history: History = []
+        self._messages: list[Message] = []
+        self._groups: list[Group] = []
 
     def __call__(self, raw: dict[str, Any]) -> Message:
-        if id(raw) not in self._seen:
+        if id(raw) not in self._parsed:
             message = read(raw)
             message.tokens = self.meter.weigh(message)
-            self._seen[id(raw)] = (raw, message)
-        return self._seen[id(raw)][1]
+            self._parsed[id(raw)] = (raw, message)
+        return self._parsed[id(raw)][1]
 
     def text(self, raw: dict[str, Any]) -> str:
         if id(raw) not in self._texts:
@@ -76,15 +78,16 @@ class Reader:
         return sum(self(raw).tokens for raw in history)
 
     def system_size(self, history: History) -> int:
-        """What the messages and the parts that can never be trimmed take."""
+        """The tokens in system messages and lasting parts, which can never be trimmed."""
         messages = [self(raw) for raw in history]
         system = sum(message.tokens for message in messages if message.role == "system")
         lasting = (m.lasting for m in messages if m.lasting and m.role != "system")
         return system + sum(map(self.meter.price, lasting))
 
     def groups(self, history: History) -> list[Group]:
-        """Only what differs from the last history given is grouped again."""
-        same, self._history = common_length(self._history, history), []
+        """The history's groups. Only what changed since the last call is grouped again."""
+        same = common_length(self._history, history)
+        self._history = []  # if grouping raises, the next call starts afresh
         self._messages[same:] = map(self, history[same:])
         regroup(self._groups, self._messages, same, self.meter)
         self._history = list(history)
@@ -92,6 +95,7 @@ class Reader:
 
 
 def is_call_point(group: Group, following: Group | None) -> bool:
+    """Whether the model is called after this group."""
     is_unanswered = group.is_reply or (group.waiting and group.last.role == "model")
     return not is_unanswered and (following is None or following.role == "model")
 
@@ -110,7 +114,7 @@ def system_size(history: History) -> int:
 
 def leaves(value: Any) -> Iterator[str]:
     if isinstance(value, (dict, list)):
-        for inner in value.values() if isinstance(value, dict) else value:
+        for inner in children_of(value):
             yield from leaves(inner)
     elif value is not None and not isinstance(value, bool):
         yield str(value).strip()
@@ -129,35 +133,39 @@ def _text(message: Message) -> str:
 
 def text_of(raw: dict[str, Any], tool_names: bool = False) -> str:
     message = read(raw)
-    return "".join(f"{call.name}: " for call in message.calls if tool_names) + _text(message)
+    names = "".join(f"{call.name}: " for call in message.calls) if tool_names else ""
+    return names + _text(message)
 
 
 def prompt_text(raw: dict[str, Any]) -> tuple[str, str]:
-    """Who a message is from, and all of it that a model reads."""
-    message, lines = read(raw), []
+    """A message's sender, and all of its text that a model reads."""
+    message = read(raw)
+    lines = []
     names = {call.name for call in message.calls}
     for part in message.parts:
-        if part.kind == "media" or (part.hidden_tokens and not part.text):
-            lines.append("(media)" if part.kind == "media" else "(encrypted)")
+        if part.kind == "media":
+            lines.append("(media)")
+        elif part.hidden_tokens and not part.text:
+            lines.append("(encrypted)")
         elif part.kind in ("reasoning", "sealed", "thinking"):
             lines.append(f"(reasoning) {part.text}")
-        elif part.kind == "result" and len(message.results) > 1:
-            lines.append(f"(result {part.link + 1}) {part.text}" if part.link >= 0 else part.text)
+        elif part.kind == "result" and len(message.results) > 1 and part.link >= 0:
+            lines.append(f"(result {part.link + 1}) {part.text}")
         elif part.kind == "arguments" and lines:
             lines[-1] += f" {part.text}"
+        elif part.kind == "fixed" and part.text in names:
+            lines.append(f"(call) {part.text}")
         else:
-            lines.append(
-                f"(call) {part.text}" if part.kind == "fixed" and part.text in names else part.text
-            )
+            lines.append(part.text)
     return message.who, "\n".join(filter(None, [*lines, message.transient_text]))
 
 
 # ---- The measures -------------------------------------------------------------------------------
 
 CACHED_PRICE = 0.05  # as on Claude Opus and Sonnet 5.5, where a plain input token costs 1
-FRESH_PRICE = 1.25  # of one that is written to the cache
+FRESH_PRICE = 1.25  # of a token that is written to the cache
 SAYS_FAILED = re.compile(r"error|fail|could not|not found|refused", re.IGNORECASE).search
-_VERDICT_CHARS = 25  # of a result, in which it says so
+_VERDICT_CHARS = 25  # how much of a result's start is searched for a failure
 _IS_WORD = re.compile(r"\w").search
 
 
@@ -169,16 +177,16 @@ class Change(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call:
-    """A model call, and what it would want to be shown."""
+class ModelCall:
+    """A model call, with the earlier content that its prompt should still contain."""
 
     at: int  # the model is shown the messages before this index
-    tokens: int  # in that whole history
-    needed: list[str] = field(default_factory=list)
-    quoted: list[str] = field(default_factory=list)  # without layout
-    requests: list[str] = field(default_factory=list)  # newest first
-    changes: list[Change] = field(default_factory=list)
-    paragraphs: list[str] = field(default_factory=list)  # the model's, without layout
+    tokens: int  # in that history, untrimmed
+    needed: list[str]  # earlier values that its tool calls use
+    quoted: list[str]  # earlier text that its edits replace, without layout
+    requests: list[str]  # the user's messages, newest first
+    changes: list[Change]
+    paragraphs: list[str]  # the model's, without layout
 
 
 def without_layout(text: str) -> str:
@@ -187,57 +195,71 @@ def without_layout(text: str) -> str:
 
 
 def contains(text: str, value: str, end: int | None = None) -> bool:
-    """Whether the value stands there as a whole word."""
+    """Whether `text[:end]` contains the value as a whole word."""
     at = text.find(value, 0, end)
     while at >= 0:
-        if not _IS_WORD(text[max(0, at - 1) : at] + text[at + len(value) : at + len(value) + 1]):
+        neighbours = text[max(0, at - 1) : at] + text[at + len(value) : at + len(value) + 1]
+        if not _IS_WORD(neighbours):
             return True
         at = text.find(value, at + 1, end)
     return False
 
 
-def _said(call: Call, shown: str, room: float, count: Count) -> Iterator[bool]:
-    for words in call.requests:
-        if len(words) < 20 * room and (tokens := 4 + count(words)) <= room:
+def _requests_shown(call: ModelCall, shown: str, room: float, count: Count) -> Iterator[bool]:
+    """For each of the newest requests that fit in `room`, whether it is shown."""
+    for request in call.requests:
+        if len(request) >= 20 * room:  # too long to be worth counting
+            continue
+        tokens = MESSAGE_TOKENS + count(request)
+        if tokens <= room:
             room -= tokens
-            yield words in shown
+            yield request in shown
 
 
-def _acted(change: Change, lines: Sequence[str], results: Container[object]) -> bool:
-    """Whether its result is there, whole or not, or a line gives its outcome."""
-    about = (
-        x for x in lines if f"{change.tool}(" in x and all(name in x for name in change.target)
-    )
-    outcomes = (line.partition(") -> ")[2] for line in about)
-    openings = (outcome[:10] + outcome.partition('"')[2][:_VERDICT_CHARS] for outcome in outcomes)
-    return change.ref in results or any(bool(SAYS_FAILED(x)) == change.failed for x in openings)
+def _is_change_shown(change: Change, lines: Sequence[str], results: Container[object]) -> bool:
+    """Whether its result is sent, whole or shortened, or a note's line has the right outcome."""
+    if change.ref in results:
+        return True
+    for line in lines:
+        if f"{change.tool}(" in line and all(name in line for name in change.target):
+            outcome = line.partition(") -> ")[2]
+            opening = outcome[:10] + outcome.partition('"')[2][:_VERDICT_CHARS]
+            if bool(SAYS_FAILED(opening)) == change.failed:
+                return True
+    return False
 
 
-def _results_in(seen: Reader, history: History, view: History) -> set[int]:
-    """The indexes of the results that are sent. An edited one is known by its ids."""
-    places = {id(raw): index for index, raw in enumerate(history)}
-    found, at = set[int](), len(history)
-    for raw in reversed(view):
-        ids = [result.id for result in seen(raw).results]
-        same = (k for k in range(at - 1, -1, -1) if [r.id for r in seen(history[k]).results] == ids)
-        at = places.get(id(raw), next(same, at) if ids else at)
+def _sent_indexes(reader: Reader, history: History, prompt: History) -> set[int]:
+    """The history indexes of the messages that are sent. An edited result is matched by its ids."""
+    indexes = {id(raw): index for index, raw in enumerate(history)}
+    found = set()
+    at = len(history)
+    for raw in reversed(prompt):
+        ids = [result.id for result in reader(raw).results]
+        if id(raw) in indexes:
+            at = indexes[id(raw)]
+        elif ids:
+            earlier = reversed(range(at))
+            at = next((k for k in earlier if [r.id for r in reader(history[k]).results] == ids), at)
         found.add(at)
     return found
 
 
-def judge(
-    seen: Reader, call: Call, history: History, view: History, max_tokens: int
+def count_shown(
+    reader: Reader, call: ModelCall, history: History, prompt: History, max_tokens: int
 ) -> Counter[str]:
-    """For each measure, how many things the call wanted, and how many of them it was shown."""
-    sent = [raw for raw in view if seen(raw).role != "system"]
-    room = max_tokens - seen.size(view) + seen.size(sent)
-    shown, given = "\n".join(map(seen.text, sent)), set(map(id, history))
-    intact = "\n".join(seen.text(raw) for raw in sent if id(raw) in given)
-    dense, results = without_layout(shown), _results_in(seen, history, sent)
+    """For each measure, how many items are shown (under its name), of how many ("all <name>")."""
+    sent = [raw for raw in prompt if reader(raw).role != "system"]
+    room = max_tokens - reader.size(prompt) + reader.size(sent)
+    shown = "\n".join(map(reader.text, sent))
+    originals = set(map(id, history))
+    intact = "\n".join(reader.text(raw) for raw in sent if id(raw) in originals)
+    dense = without_layout(shown)
+    results = _sent_indexes(reader, history, sent)
     lines = [line for line in shown.splitlines() if ") -> " in line]
     found = {
-        "said": list(_said(call, shown, 0.15 * room, seen.meter.count)),
-        "acted": [_acted(change, lines, results) for change in call.changes],
+        "said": list(_requests_shown(call, shown, 0.15 * room, reader.meter.count)),
+        "acted": [_is_change_shown(change, lines, results) for change in call.changes],
         "told": [text in dense for text in call.paragraphs],
         "quoted": [text in dense for text in call.quoted],
         "kept": [contains(shown, value) for value in call.needed],
@@ -248,13 +270,14 @@ def judge(
     return counts
 
 
-def spent(
-    seen: Reader, view: History, previous: History, tokens: int, tokens_before: int
+def count_tokens_sent(
+    reader: Reader, prompt: History, previous: History, tokens: int, tokens_before: int
 ) -> dict[str, int]:
-    """What a call costs, and would cost with all of its `tokens` sent."""
-    sent, system = seen.size(view), seen.size(raw for raw in view if seen(raw).role == "system")
-    same = takewhile(lambda pair: pair[0] == pair[1], zip(previous, view))
-    cached = seen.size(raw for raw, _ in same)
+    """A call's token counts when trimmed, and ("all <name>") with all of its `tokens` sent."""
+    sent = reader.size(prompt)
+    system = reader.size(raw for raw in prompt if reader(raw).role == "system")
+    same = takewhile(lambda pair: pair[0] == pair[1], zip(previous, prompt))
+    cached = reader.size(raw for raw, _ in same)
     return {
         "cached": cached,
         "all cached": tokens_before,
@@ -265,16 +288,18 @@ def spent(
     }
 
 
-def bill(n: Counter[str], cached_price: float) -> float:
-    """What the counted calls cost, against sending everything."""
+def bill(tally: Counter[str], cached_price: float) -> float:
+    """The cost of the counted calls, relative to sending everything."""
 
     def cost(tokens: int, cached: int) -> float:
         return cached_price * cached + FRESH_PRICE * (tokens - cached)
 
-    return cost(n["all saved"] - n["saved"], n["cached"]) / cost(n["all saved"], n["all cached"])
+    return cost(tally["all saved"] - tally["saved"], tally["cached"]) / cost(
+        tally["all saved"], tally["all cached"]
+    )
 
 
-# ---- A log's model calls, and what each would want to be shown ----------------------------------
+# ---- A log's model calls, and what each one's prompt should contain -----------------------------
 
 _IS_READ = re.compile(
     r"get|list|read|search|find|view|show|look|fetch|grep|glob|query|check|calculate|recall|todo"
@@ -282,146 +307,169 @@ _IS_READ = re.compile(
     re.IGNORECASE,
 ).match
 _IS_TARGET = re.compile(r"(?:path|file|id)$", re.IGNORECASE).search
-_PROSE = 8  # an argument of more words than this, on one line, is the model's own prose
-_LEAST_PARAGRAPH = 100  # characters
+_PROSE_WORDS = 8  # an argument of more words than this, on one line, is the model's own prose
+_MIN_PARAGRAPH_CHARS = 100  # characters
 
 
-def _used(calls: Iterable[Action]) -> Iterator[str]:
-    """Short arguments whole; from commands and code, the identifiers."""
+def _used_values(calls: Iterable[Action]) -> Iterator[str]:
+    """The values that calls use: short arguments whole, and identifiers in commands and code."""
     for argument in leaves([call.arguments for call in calls]):
         words = argument.split()
         if len(words) == 1 or (len(argument) <= 40 and re.fullmatch(r"[\w ',-]+", argument)):
             yield argument
-        elif len(words) <= _PROSE or re.search(r"[;{}|&=/]", argument):
+        elif len(words) <= _PROSE_WORDS or re.search(r"[;{}|&=/]", argument):
             names = re.findall(r"[\w/][\w./@-]*\w", argument)
             yield from (name for name in names if re.search(r"[\d_/.]|[a-z][A-Z]", name))
 
 
 def _changes(call: Action, answer: Message) -> Iterator[Change]:
-    """What a call changed, by rules that share nothing with those of `fit`."""
-    tool, given = call.tool, call.arguments
-    if _IS_READ(tool.rpartition("__")[2]) or _IS_READ(str(given.get("command"))):
+    """What a call changed. The rules are independent of `fit`'s, so that they can measure it."""
+    arguments = call.arguments
+    if _IS_READ(call.tool.rpartition("__")[2]) or _IS_READ(str(arguments.get("command"))):
         return
-    patched = re.findall(r"\*\*\* \w+ File: ([^\s\\]+)", "\n".join(leaves(dict(given))))
-    named = [value for key, value in given.items() if _IS_TARGET(key) and isinstance(value, str)]
+    patched = re.findall(r"\*\*\* \w+ File: ([^\s\\]+)", "\n".join(leaves(dict(arguments))))
+    named = [v for key, v in arguments.items() if _IS_TARGET(key) and isinstance(v, str)]
     is_flagged = len(answer.results) == 1 and answer.results[0].failed
     failed = bool(is_flagged or SAYS_FAILED(call.output[:_VERDICT_CHARS]))
-    for names in filter(None, [[path] for path in patched] or [named]):
-        yield Change(tool, tuple(name.rpartition("/")[2] for name in names), failed, call.ref)
+    targets = [[path] for path in patched] or [named]
+    for names in filter(None, targets):
+        yield Change(call.tool, tuple(name.rpartition("/")[2] for name in names), failed, call.ref)
 
 
-def _replaced(call: Action) -> list[str]:
-    """The texts that an edit must quote: its arguments for those, or each hunk of its patch."""
-    patches = (text for text in leaves(dict(call.arguments)) if "*** Update File:" in text)
-    hunks = (hunk for patch in patches for hunk in re.split(r"(?m)^(?:@@|\*\*\*).*", patch)[1:])
-    lists = (given for given in call.arguments.values() if isinstance(given, list))
-    edits = [call.arguments, *(edit for given in lists for edit in given if isinstance(edit, dict))]
-    old = [
-        v for edit in edits for k, v in edit.items() if k.startswith("old") and isinstance(v, str)
-    ]
-    return old + ["\n".join(re.findall(r"(?m)^[- ](.*)", hunk)) for hunk in hunks]
+def _replaced_texts(call: Action) -> list[str]:
+    """The texts that an edit replaces: its `old*` arguments, and each hunk of its patch."""
+    edits = [call.arguments]
+    for value in call.arguments.values():
+        if isinstance(value, list):
+            edits += [edit for edit in value if isinstance(edit, dict)]
+    texts = []
+    for edit in edits:
+        texts += [v for key, v in edit.items() if key.startswith("old") and isinstance(v, str)]
+    for patch in leaves(dict(call.arguments)):
+        if "*** Update File:" in patch:
+            for hunk in re.split(r"(?m)^(?:@@|\*\*\*).*", patch)[1:]:
+                texts.append("\n".join(re.findall(r"(?m)^[- ](.*)", hunk)))
+    return texts
 
 
 class Replay:
     """One conversation, and every point at which the model was called or would be next."""
 
     def __init__(self, log: History, count: Count = count_once) -> None:
-        self.log, self.count, self._seen = log, count, Reader(count)
-        self._wants: dict[int, tuple[list[str], list[str]]] = {}
-        self._groups = groups = self._seen.groups(log)
-        self.system_tokens = self._seen.system_size(log)
-        totals = accumulate(tokens_in(group.given) for group in groups)
-        pairs = zip(groups, [*groups[1:], None], totals)
-        self.points = {g.stop: total for g, after, total in pairs if is_call_point(g, after)}
+        self.log = log
+        self.count = count
+        self._reader = Reader(count)
+        self._needs_cache: dict[int, tuple[list[str], list[str]]] = {}
+        self._groups = self._reader.groups(log)
+        self.system_tokens = self._reader.system_size(log)
+        self.points: dict[int, int] = {}  # the history's length at each call -> its tokens
+        tokens = 0
+        for group, following in zip(self._groups, [*self._groups[1:], None]):
+            tokens += _tokens_of(group)
+            if is_call_point(group, following):
+                self.points[group.stop] = tokens
 
-    def calls(self, only: Container[int]) -> Iterator[Call]:
-        """The calls at these points, with what each would want to be shown."""
-        requests: dict[str, None] = {}
-        changes: dict[tuple[str, tuple[str, ...]], Change] = {}
-        told: list[str] = []
-        for k, group in enumerate([*self._groups, None]):
-            made = self._made[k] if group else []
-            if k and (at := self._groups[k - 1].stop) in self.points and at in only:
+    def calls(self, only: Container[int]) -> Iterator[ModelCall]:
+        """The model calls at the points in `only`."""
+        requests: dict[str, None] = {}  # an ordered set, newest last
+        changes: dict[tuple[str, tuple[str, ...]], Change] = {}  # by tool and target, newest last
+        paragraphs: list[str] = []
+        for k, group in enumerate(self._groups):
+            request = group.words.strip()
+            if len(request) >= 20:
+                requests.pop(request, None)
+                requests[request] = None
+            for action in self._actions[k]:
+                for change in _changes(action, self._reader(self.log[action.ref])):
+                    changes.pop(change[:2], None)
+                    changes[change[:2]] = change
+            said = group.text("said", role="model").split("\n\n")
+            paragraphs += [
+                without_layout(text) for text in said if len(text) > _MIN_PARAGRAPH_CHARS
+            ]
+            at = group.stop
+            if at in self.points and at in only:
                 newest = list(islice(reversed(requests), 1000))
                 changed = list(islice(reversed(changes.values()), 30))
-                if k not in self._wants:
-                    self._wants[k] = self._wanted(k)
-                yield Call(at, self.points[at], *self._wants[k], newest, changed, list(told))
-            if group and len(words := group.words.strip()) >= 20:
-                requests.pop(words, None)
-                requests[words] = None
-            for change in (c for call in made for c in _changes(call, self._result(call))):
-                changes.pop(change[:2], None)
-                changes[change[:2]] = change
-            said = group.text("said", role="model").split("\n\n") if group else []
-            told += [without_layout(text) for text in said if len(text) > _LEAST_PARAGRAPH]
-
-    def _result(self, call: Action) -> Message:
-        return self._seen(self.log[call.ref])
+                if k not in self._needs_cache:
+                    self._needs_cache[k] = self._needs_at(k + 1)
+                yield ModelCall(
+                    at, self.points[at], *self._needs_cache[k], newest, changed, list(paragraphs)
+                )
 
     @cached_property
-    def _made(self) -> list[list[Action]]:
+    def _actions(self) -> list[list[Action]]:
         return [list(actions_in(group, {})) for group in self._groups]
 
     @cached_property
     def _texts(self) -> list[tuple[str, list[int]]]:
-        """The whole log as it is and without layout, each with where its groups start."""
+        """The log's text as it is and without layout, each with the offsets of its groups."""
         texts = [
-            "\n".join([*map(self._seen.text, self.log[g.start : g.stop]), ""]) for g in self._groups
+            "\n".join([*map(self._reader.text, self.log[g.start : g.stop]), ""])
+            for g in self._groups
         ]
         versions = (texts, [without_layout(text) for text in texts])
         return [("".join(parts), [0, *accumulate(map(len, parts))]) for parts in versions]
 
     @cached_property
-    def _prompt(self) -> str:
+    def _system_text(self) -> str:
         return "\n".join(group.text("said", role="system") for group in self._groups)
 
-    def _wanted(self, k: int) -> tuple[list[str], list[str]]:
-        """Of what the response at group `k` uses and replaces, all that stood before it."""
-        made: list[Action] = []
-        for j in range(k, len(self._groups)):  # its words and its calls may be separate messages
+    def _needs_at(self, k: int) -> tuple[list[str], list[str]]:
+        """The earlier values that the response at group `k` uses, and the text that it replaces."""
+        actions: list[Action] = []
+        for j in range(k, len(self._groups)):  # its text and its calls may be separate messages
             if self._groups[j].role != "model":
                 break
-            made += self._made[j]
+            actions += self._actions[j]
             if not self._groups[j].is_reply:
                 break
         (past, starts), (dense, dense_starts) = self._texts
-        used = sorted({value for value in _used(made) if len(value) > 2})
-        needed = [v for v in used if contains(past, v, starts[k]) and not contains(self._prompt, v)]
-        old = (without_layout(text) for call in made for text in _replaced(call))
+        used = sorted({value for value in _used_values(actions) if len(value) > 2})
+        needed = [
+            v for v in used if contains(past, v, starts[k]) and not contains(self._system_text, v)
+        ]
+        old = (without_layout(text) for call in actions for text in _replaced_texts(call))
         return needed, [text for text in old if text and dense.find(text, 0, dense_starts[k]) >= 0]
 
     def counts(
         self, max_tokens: int, fit: Fit, only: Container[int], tick: Callable[[], object] = int
     ) -> Counter[str]:
         """Trim the calls at these points, if they exceed the budget, and count what each shows."""
-        n: Counter[str] = Counter()
+        tally: Counter[str] = Counter()
         before = dict(zip(list(self.points)[1:], self.points))
-        seen, previous, last = Reader(self.count), History(), 0
+        reader = Reader(self.count)
+        previous: History = []
+        last = 0
         for call in self.calls(only):
-            if (at := before.get(call.at, 0)) != last:  # a cache holds the call before it
+            at = before.get(call.at, 0)
+            if at != last:  # the previous call was not sampled, but its prompt is in the cache
                 previous = fit(self.log[:at])
-            history, started = self.log[: call.at], time.process_time_ns()
-            view = fit(history)
+            history = self.log[: call.at]
+            started = time.process_time_ns()
+            prompt = fit(history)
             if call.tokens > max_tokens:
-                n.update(calls=1, ns=time.process_time_ns() - started)
-                n["faults"] += self._is_faulty(seen, call.at, view, max_tokens)
-                n.update(judge(seen, call, history, view, max_tokens))
-                n.update(spent(seen, view, previous, call.tokens, self.points.get(at, 0)))
+                tally.update(calls=1, ns=time.process_time_ns() - started)
+                tally["faults"] += self._is_faulty(reader, call.at, prompt, max_tokens)
+                tally.update(count_shown(reader, call, history, prompt, max_tokens))
+                tally.update(
+                    count_tokens_sent(reader, prompt, previous, call.tokens, self.points.get(at, 0))
+                )
                 tick()
-            previous, last = view, call.at
-        return n
+            previous = prompt
+            last = call.at
+        return tally
 
-    def _is_faulty(self, seen: Reader, stop: int, view: History, max_tokens: int) -> bool:
+    def _is_faulty(self, reader: Reader, stop: int, prompt: History, max_tokens: int) -> bool:
         try:
-            groups = seen.groups(view)
+            groups = reader.groups(prompt)
         except ValueError:
             return True
         system = (g for g in system_before(self._groups, stop) if not g.last.is_aside)
-        lost = any(self.log[group.start] not in view for group in system)
-        dangles = any(g.interrupted and id(view[g.start]) not in self._unanswered for g in groups)
-        has_user = any(seen(raw).role == "user" and seen(raw).text("said") for raw in view)
-        return lost or dangles or not has_user or seen.size(view) > max_tokens
+        lost = any(self.log[group.start] not in prompt for group in system)
+        dangles = any(g.interrupted and id(prompt[g.start]) not in self._unanswered for g in groups)
+        has_user = any(reader(raw).role == "user" and reader(raw).text("said") for raw in prompt)
+        return lost or dangles or not has_user or reader.size(prompt) > max_tokens
 
     @cached_property
     def _unanswered(self) -> set[int]:
@@ -430,10 +478,10 @@ class Replay:
 
 
 # A sample holds as many calls as a fixed amount of work allows. Nearly all of it is compactions.
-# These are about milliseconds, as measured on the coding logs of docs/results.md.
+# Work is roughly in milliseconds, as measured on the coding logs of docs/results.md.
 _SAMPLE_WORK = 40_000
-_LEAST_CALLS = 240
-_FREED_SHARE = 0.25  # about what a compaction frees, of the room
+_MIN_CALLS = 240
+_FREED_SHARE = 0.25  # of the room: about what a compaction frees
 
 
 def _work(chance_of_compaction: float, messages: int, max_tokens: int) -> float:
@@ -441,8 +489,9 @@ def _work(chance_of_compaction: float, messages: int, max_tokens: int) -> float:
 
 
 def sample(replays: Sequence[Replay], max_tokens: int, is_whole: bool) -> list[set[int]]:
-    """For each replay, the points of its calls over the budget: all, or evenly spread stretches."""
-    over, compactions, work = [], 0.0, 0.0
+    """For each replay, its calls over the budget: all of them, or evenly spaced runs of them."""
+    over = []
+    compactions = work = 0.0
     for k, replay in enumerate(replays):
         freed = _FREED_SHARE * max(1, max_tokens - replay.system_tokens)
         for (at, tokens), earlier in zip(replay.points.items(), [0, *replay.points.values()]):
@@ -453,17 +502,17 @@ def sample(replays: Sequence[Replay], max_tokens: int, is_whole: bool) -> list[s
                 work += _work(chance, at, max_tokens)
     share = 1.0
     if work > 1.5 * _SAMPLE_WORK and not is_whole:
-        share = max(_SAMPLE_WORK / work, _LEAST_CALLS / len(over))
+        share = max(_SAMPLE_WORK / work, _MIN_CALLS / len(over))
     stretches = max(6, min(100, round(share * compactions / 5)))  # each opens with a compaction
     chosen: list[set[int]] = [set() for _ in replays]
     for i, (k, at) in enumerate(over):
-        place = (i + 0.5) * stretches / len(over) % 1  # within its part of the log
-        if abs(place - 0.5) <= share / 2:
+        position = (i + 0.5) * stretches / len(over) % 1  # from 0 to 1, within its stretch
+        if abs(position - 0.5) <= share / 2:
             chosen[k].add(at)
     return chosen
 
 
-# ---- The simple trimmers that `fit` is compared with --------------------------------------------
+# ---- The baselines that `fit` is compared with --------------------------------------------------
 
 Trimmer = Callable[[int], Fit]  # from max_tokens to a function that trims
 _KEPT_SHARE = 0.6
@@ -473,11 +522,14 @@ def _tokens_of(group: Group) -> int:
     return tokens_in(group.given)
 
 
-def _newest(groups: list[Group], room: float, tokens: Callable[[Group], int] = _tokens_of) -> int:
-    """Where the newest whole exchanges that fit in `room` start."""
+def _start_of_newest(
+    groups: list[Group], room: float, tokens: Callable[[Group], int] = _tokens_of
+) -> int:
+    """The index of the first message of the newest groups that fit in `room`."""
     start = groups[-1].stop if groups else 0
     for group in reversed(groups):
-        room -= 0 if group.role == "system" else tokens(group)
+        if group.role != "system":
+            room -= tokens(group)
         if room < 0:
             break
         start = group.start
@@ -490,12 +542,12 @@ def _messages_of(groups: Iterable[Group], history: History) -> History:
 
 def window(max_tokens: int, count: Count = count_once) -> Fit:
     """The system messages, then as many of the newest whole exchanges as fit."""
-    seen = Reader(count)
+    reader = Reader(count)
 
     def fit(history: History) -> History:
-        groups = seen.groups(history)
+        groups = reader.groups(history)
         system = _messages_of(system_before(groups, len(history)), history)
-        start = _newest(groups, max_tokens - seen.size(system))
+        start = _start_of_newest(groups, max_tokens - reader.size(system))
         return _messages_of(system_before(groups, start), history) + history[start:]
 
     return fit
@@ -504,16 +556,20 @@ def window(max_tokens: int, count: Count = count_once) -> Fit:
 class Stepped:
     """Keeps the first request, and when the budget is full, cuts the rest to 60% of its room.
 
-    It goes through every call of a growing history, also those for which it was not asked.
+    It replays every call of a growing history, including those that a sample skips.
     """
 
     def __init__(self, max_tokens: int, count: Count = count_once) -> None:
-        self._seen, self._room = Reader(count), max_tokens
-        self._fixed, self._rest, self._used, self._done = list[Group](), list[Group](), 0, 0
+        self._reader = Reader(count)
+        self._room = max_tokens  # less the fixed groups
+        self._fixed: list[Group] = []  # system messages and the first request
+        self._rest: list[Group] = []
+        self._used = 0  # tokens in `_rest`
+        self._done = 0  # messages read so far
         self._has_request = False
 
     def __call__(self, history: History) -> History:
-        groups = self._seen.groups(history)
+        groups = self._reader.groups(history)
         new = groups[bisect(groups, self._done - 1, key=lambda group: group.start) :]
         for group, following in zip(new, [*new[1:], None]):
             self._add(group)
@@ -539,10 +595,11 @@ class Stepped:
         self._step(self._room)
 
     def _step(self, room: float) -> None:
-        if rest := self._rest:
-            newest = max(rest[-1].start, _newest(rest, room, self._tokens))
-            start = min(_newest(rest, _KEPT_SHARE * room, self._tokens), newest)
-            self._rest = [group for group in rest if group.start >= start]
+        groups = self._rest
+        if groups:
+            newest = max(groups[-1].start, _start_of_newest(groups, room, self._tokens))
+            start = min(_start_of_newest(groups, _KEPT_SHARE * room, self._tokens), newest)
+            self._rest = [group for group in groups if group.start >= start]
             self._used = sum(map(self._tokens, self._rest))
 
 
@@ -560,10 +617,10 @@ class Masking(Stepped):
         self._saved: Counter[int] = Counter()  # tokens, by the group's start
 
     def __call__(self, history: History) -> History:
-        view = super().__call__(history)
+        prompt = super().__call__(history)
         start = self._rest[0].start if self._rest else len(history)
         rest = [self._blanked.get(i, history[i]) for i in range(start, len(history))]
-        return view[: len(view) - len(rest)] + rest
+        return prompt[: len(prompt) - len(rest)] + rest
 
     def _tokens(self, group: Group) -> int:
         return _tokens_of(group) - self._saved[group.start]
@@ -580,33 +637,38 @@ class Masking(Stepped):
             self._step(room)
 
     def _blank(self, group: Group, index: int, raw: dict[str, Any]) -> None:
-        paths = [part.path for part in self._seen(raw).parts if part.kind == "result" and part.path]
+        paths = [
+            part.path for part in self._reader(raw).parts if part.kind == "result" and part.path
+        ]
         if paths and index not in self._blanked:
             blank = edited(raw, dict.fromkeys(paths, "[output omitted]"))
-            saving = max(0, self._seen(raw).tokens - self._seen(blank).tokens)
+            saving = max(0, self._reader(raw).tokens - self._reader(blank).tokens)
             self._blanked[index] = blank if saving else raw
             self._saved[group.start] += saving
             self._used -= saving
 
 
-def _fitting(max_tokens: int, count: Count = count_once) -> Fit:
+def _plain_fit(max_tokens: int, count: Count = count_once) -> Fit:
     return MemoryContext(max_tokens, count_tokens=count).fit
 
 
 def _fed_back(max_tokens: int, count: Count = count_once) -> Fit:
     """`messages = context.fit(messages)`: only the last result is carried forward."""
-    trim, view, seen = _fitting(max_tokens, count), History(), 0
+    trim = _plain_fit(max_tokens, count)
+    prompt: History = []
+    done = 0
 
     def fit(history: History) -> History:
-        nonlocal view, seen
-        view, seen = trim(view + history[seen:]), len(history)
-        return view
+        nonlocal prompt, done
+        prompt = trim(prompt + history[done:])
+        done = len(history)
+        return prompt
 
     return fit
 
 
 TRIMMERS: dict[str, Callable[..., Fit]] = {  # `Trimmer`s that also take a `Count`
-    "fit": _fitting,
+    "fit": _plain_fit,
     "fit, fed back": _fed_back,
     "window": window,
     "stepped": Stepped,
@@ -618,15 +680,17 @@ def measure(
     runs: Iterable[tuple[History, int]], trimmer: Trimmer, cached_price: float = CACHED_PRICE
 ) -> dict[str, float | None]:
     """Replay every call of each (log, max_tokens). A share with nothing to count is None."""
-    n: Counter[str] = Counter()
+    tally: Counter[str] = Counter()
     for log, max_tokens in runs:
         replay = Replay(log)
-        n.update(replay.counts(max_tokens, trimmer(max_tokens), replay.points))
+        tally.update(replay.counts(max_tokens, trimmer(max_tokens), replay.points))
     names = ("said", "told", "acted", "quoted", "kept", "intact", "prefix", "saved")
-    found = {name: n[name] / n[f"all {name}"] if n[f"all {name}"] else None for name in names}
-    found["bill"] = bill(n, cached_price) if n["calls"] else None
-    counts = {"needed": n["all kept"], "faults": n["faults"], "calls": n["calls"]}
-    return {**found, **counts, "ms": n["ns"] / n["calls"] / 1e6 if n["calls"] else None}
+    found = {
+        name: tally[name] / tally[f"all {name}"] if tally[f"all {name}"] else None for name in names
+    }
+    found["bill"] = bill(tally, cached_price) if tally["calls"] else None
+    counts = {"needed": tally["all kept"], "faults": tally["faults"], "calls": tally["calls"]}
+    return {**found, **counts, "ms": tally["ns"] / tally["calls"] / 1e6 if tally["calls"] else None}
 
 
 # ---- The built-in example -----------------------------------------------------------------------
@@ -649,7 +713,7 @@ _TEST = """def test_{module}_{field}_rounds_half_up(rates):
     assert {module}_{field}(order, rates) == Decimal("2.68")
 """
 _FRAME = '  File "/srv/billing/lib/{0}.py", line {1}, in {0}_total\n    return sum(parts)'
-_LOOKED_AT = {
+_FINDINGS = {
     "invoices": "Invoices round each kind of amount separately, as floats, and then add them up. "
     "That could lose a cent, but only when an order has several kinds.",
     "currency": "Currency conversion is ruled out: the failing orders are all in euros, so their "
@@ -682,7 +746,7 @@ _FOLLOW_UPS = [
 ]
 
 
-class _Session:
+class _ExampleSession:
     def __init__(self) -> None:
         self.messages: History = []
         self._random = random.Random(0)
@@ -739,7 +803,7 @@ class _Session:
         )
         self.test("taxes", failing="tax")
         remark = None
-        for module, finding in _LOOKED_AT.items():
+        for module, finding in _FINDINGS.items():
             self.read(module, remark)
             remark = finding
         self.fix("taxes", "tax", remark)
@@ -758,7 +822,7 @@ class _Session:
         self.say("assistant", report)
 
     def sweep(self) -> None:
-        frames = "\n".join(_FRAME.format(_OTHERS[n % 3], 40 + n) for n in range(60))
+        frames = "\n".join(_FRAME.format(_OTHERS[i % 3], 40 + i) for i in range(60))
         error = "TypeError: unsupported operand type(s) for +: 'decimal.Decimal' and 'float'"
         trace = f"Traceback (most recent call last):\n{frames}\n{error}"
         self.say("user", f"Staging fails now:\n\n{trace}\n\nFix every module that does this.")
@@ -774,7 +838,7 @@ class _Session:
 
 
 def example() -> History:
-    session = _Session()
+    session = _ExampleSession()
     session.say("system", "You are a coding agent in a billing service's repository.")
     session.find_the_cause()
     for follow_up in _FOLLOW_UPS:

@@ -52,24 +52,26 @@ from memory_report import (
 
 __all__: list[str] = []  # for the library's own use
 
-# ---- One call's prompt, and the fate of each message --------------------------------------------
+# ---- One call's prompt, and what happened to each message ---------------------------------------
 
-_MOST_ROWS = 40  # of one log's messages, unless --all is given
-_MOST_PAGE_CHARS = 4_000_000  # of the messages that were not sent
+_MAX_ROWS = 40  # of one log's messages, unless --all is given
+_MAX_PAGE_CHARS = 4_000_000  # of the messages that were not sent
 _TIMELINE_CALLS = 20
-_OUR_WORDS = re.compile(
+_GENERATED_TEXT = re.compile(
     rf"{NOTE}|{LABEL}"
     r"|\[… [^\n]*? …\]|\[#\d+, from earlier[^\n]*\]|\[end of what is repeated[^\n]*\]"
 )
 
 
 class Prompt:
-    """What `fit` makes of the history at one model call, counted from 1, or at the last."""
+    """The prompt that `fit` builds for model call `number`, counted from 1. None is the last."""
 
     def __init__(self, replay: Replay, number: int | None, context: MemoryContext) -> None:
-        self.replay, self.context = replay, context
+        self.replay = replay
+        self.context = context
         self._points = [*replay.points] or [len(replay.log)]
-        number, calls = number or len(self._points), len(self._points)
+        calls = len(self._points)
+        number = number or calls
         if number > calls:
             raise ValueError(f"--call is {number}, and the conversation has {calls} model calls")
         self._history = replay.log[: self._points[number - 1]]
@@ -101,7 +103,8 @@ class Prompt:
         )
 
     def _passage(self, position: int) -> Passage:
-        raw, entry = self.sent[position], self._sources.get(position)
+        raw = self.sent[position]
+        entry = self._sources.get(position)
         role, text = prompt_text(raw)
         if entry and raw is self._history[entry["index"]]:
             return Passage(f"#{entry['index']} {role}", text)
@@ -109,7 +112,7 @@ class Prompt:
         if entry:
             change = "shortened" if entry["action"] == "shortened" else "with a note"
             heading = f"#{entry['index']} {role}, {change}"
-        return Passage(heading, text, [mark.span() for mark in _OUR_WORDS.finditer(text)])
+        return Passage(heading, text, [mark.span() for mark in _GENERATED_TEXT.finditer(text)])
 
     def as_text(self) -> str:
         passages = map(self._passage, range(len(self.sent)))
@@ -122,21 +125,19 @@ class Prompt:
 
     def _rows(self) -> Iterator[tuple[list[Passage], Passage | None, Passage]]:
         left_out = [entry["index"] for entry in self._report if entry["position"] is None]
-        chars = _MOST_PAGE_CHARS // max(1, len(left_out))
+        chars = _MAX_PAGE_CHARS // max(1, len(left_out))
         for position in range(len(self.sent)):
             later = (self._sources.get(k) for k in range(position, len(self.sent)))
             index = next((entry["index"] for entry in later if entry), len(self._history))
             gap = [self._original(i, chars) for i in left_out if i < index]
             del left_out[: len(gap)]
-            is_ours = position not in self._sources
-            yield (
-                gap,
-                None if is_ours else self._original(index, _MOST_PAGE_CHARS),
-                self._passage(position),
-            )
+            is_generated = position not in self._sources
+            original = None if is_generated else self._original(index, _MAX_PAGE_CHARS)
+            yield gap, original, self._passage(position)
 
     def _original(self, index: int, chars: int) -> Passage:
-        (role, text), entry = prompt_text(self._history[index]), self._report[index]
+        role, text = prompt_text(self._history[index])
+        entry = self._report[index]
         heading = (
             f"#{index} {role}, {entry['tokens']:,} tokens: {entry['action']} ({entry['reason']})"
         )
@@ -161,14 +162,15 @@ class Prompt:
             else:
                 rows += map(self._fate, entries)
         note = f"{self._note()} Add --call K to print the prompt of call K, in full."
-        if len(rows) > _MOST_ROWS and not is_whole:
-            rows = [*rows[: _MOST_ROWS // 4], ["..."] * 5, *rows[-_MOST_ROWS * 3 // 4 :]]
+        if len(rows) > _MAX_ROWS and not is_whole:
+            rows = [*rows[: _MAX_ROWS // 4], ["..."] * 5, *rows[-_MAX_ROWS * 3 // 4 :]]
             note += " Add --all to list every message."
         return Table(self.title, ["#", "role", "fate", "why", "text"], rows, note)
 
     def timeline(self) -> Timeline:
-        """Some messages at some calls. Each of those stands for the calls up to the next."""
-        shades, log = {"kept": 1.0, "shortened": 0.6, "ghosted": 0.2}, self.replay.log
+        """A sample of messages at a sample of calls. A call's shade extends to the next one."""
+        shades = {"kept": 1.0, "shortened": 0.6, "ghosted": 0.2}
+        log = self.replay.log
         rows = {i: dict[int, float]() for i in range(0, len(log), len(log) // 60 + 1)}
         calls = len(self._points)
         step = calls // (_TIMELINE_CALLS if len(log) < 1000 else _TIMELINE_CALLS // 2) + 1
@@ -206,7 +208,7 @@ _LOSSES = {
 Counts = dict[str, Counter[str]]  # by trimmer
 
 
-def _replayed(replays: list[Replay], chosen: list[set[int]], shown: Prompt) -> Counts:
+def _replay_all(replays: list[Replay], chosen: list[set[int]], shown: Prompt) -> Counts:
     counts: Counts = {name: Counter() for name in _LABELS}
     max_tokens = shown.context.max_tokens
     for name, total in counts.items():
@@ -218,31 +220,33 @@ def _replayed(replays: list[Replay], chosen: list[set[int]], shown: Prompt) -> C
     return counts
 
 
-_SAME = 0.02  # a smaller difference in a share or a bill is not worth a verdict
+_NEGLIGIBLE = 0.02  # a smaller difference in a share or a bill is not worth a verdict
 
 
-def _shares(n: Counter[str]) -> dict[str, float]:
-    return {key: n[key] / n[f"all {key}"] for key in _LOSSES if n[f"all {key}"]}
+def _shares(tally: Counter[str]) -> dict[str, float]:
+    return {key: tally[key] / tally[f"all {key}"] for key in _LOSSES if tally[f"all {key}"]}
 
 
-def _cost_beside(ours: float, other: float) -> str:
+def _relative_cost(ours: float, other: float) -> str:
     change = ours / other - 1
-    if abs(change) < _SAME:
+    if abs(change) < _NEGLIGIBLE:
         return "about the same"
     return f"{abs(change):.0%} {'more' if change > 0 else 'less'}"
 
 
 def _verdict(counts: Counts, price: float, is_sample: bool) -> Table:
-    """What `fit` keeps is the mean of the shares in the table of losses."""
+    """Compare `fit` with masking on the bill, and on the mean share in the table of losses."""
     ours, masking = (bill(counts[name], price) for name in ("fit", "masking"))
     kept, rival = (fmean(_shares(counts[name]).values() or [1]) for name in ("fit", "masking"))
-    keeps = "more than" if kept > rival else "less than"
-    keeps = "about as much as" if abs(kept - rival) < _SAME else keeps
-    title = f"fit keeps {keeps} masking, and costs {_cost_beside(ours, masking)}"
+    if abs(kept - rival) < _NEGLIGIBLE:
+        keeps = "about as much as"
+    else:
+        keeps = "more than" if kept > rival else "less than"
+    title = f"fit keeps {keeps} masking, and costs {_relative_cost(ours, masking)}"
     lines = [
         f"On average it shows {kept:.0%} of what the table of losses counts. Masking, which blanks "
         f"old tool results, shows {rival:.0%}.",
-        f"Against sending everything, fit costs {_cost_beside(ours, 1)}, with a cached token at "
+        f"Against sending everything, fit costs {_relative_cost(ours, 1)}, with a cached token at "
         f"{price:g} of the input price. Give your model's with --cached-price.",
     ]
     if ours > 1:
@@ -255,8 +259,12 @@ def _verdict(counts: Counts, price: float, is_sample: bool) -> Table:
 def _cost_table(counts: Counts, price: float) -> Table:
     whole = counts["fit"]
     totals = {"send everything": (whole["all saved"], whole["all cached"], 1.0)}
-    for name, n in counts.items():
-        totals[_LABELS[name]] = (n["all saved"] - n["saved"], n["cached"], bill(n, price))
+    for name, tally in counts.items():
+        totals[_LABELS[name]] = (
+            tally["all saved"] - tally["saved"],
+            tally["cached"],
+            bill(tally, price),
+        )
     rows: list[list[Cell]] = [
         [name, round(sent / whole["calls"]), f"{cached / max(1, sent):.0%}", f"{cost:.2f}"]
         for name, (sent, cached, cost) in totals.items()
@@ -271,20 +279,25 @@ def _cost_table(counts: Counts, price: float) -> Table:
 
 
 def _loss_table(counts: Counts) -> Table:
-    def share(n: Counter[str], key: str) -> str:
-        shown, wanted = n[key], n[f"all {key}"]
+    def share(tally: Counter[str], key: str) -> str:
+        shown = tally[key]
+        wanted = tally[f"all {key}"]
         percent = 100 if shown == wanted else min(99, round(100 * shown / wanted))
         return f"{shown:,} of {wanted:,} ({percent}%)"
 
     measured = _shares(counts["fit"])
     rows: list[list[Cell]] = [
-        [_LOSSES[key], *(share(n, key) for n in counts.values())] for key in measured
+        [_LOSSES[key], *(share(tally, key) for tally in counts.values())] for key in measured
     ]
     rows.append(
-        ["Calls that are invalid, or have no request", *(str(n["faults"]) for n in counts.values())]
+        [
+            "Calls that are invalid, or have no request",
+            *(str(tally["faults"]) for tally in counts.values()),
+        ]
     )
     note = "Each is counted at every call. This is what the prompt holds, not how the agent fares."
-    if absent := [key for key in _LOSSES if key not in measured]:
+    absent = [key for key in _LOSSES if key not in measured]
+    if absent:
         note += f" These calls have nothing to measure for: {', '.join(absent)}."
     return Table("What would be lost?", ["Still shown", *_LABELS.values()], rows, note)
 
@@ -295,17 +308,16 @@ def summary(
     max_tokens = shown.context.max_tokens
     sizes = [tokens for replay in replays for tokens in replay.points.values()]
     chosen = sample(replays, max_tokens, args.exact)
-    over, taken = sum(n > max_tokens for n in sizes), sum(map(len, chosen))
-    notes = (
-        ["The figures are for the calls over the budget. The others are sent whole."]
-        if over
-        else []
-    )
+    over = sum(tokens > max_tokens for tokens in sizes)
+    taken = sum(map(len, chosen))
+    notes = []
     if taken < over:
-        notes = [
+        notes.append(
             f"The figures are estimates, from {taken:,} of the calls over the budget, in stretches "
             "spread over the log. Add --exact to replay them all."
-        ]
+        )
+    elif over:
+        notes.append("The figures are for the calls over the budget. The others are sent whole.")
     if factor != 1:
         notes.append(f"Tokens are counted for Claude, at {factor} times the estimate. See --model.")
     columns = ["conversations", "messages", "model calls", "largest prompt", "calls over budget"]
@@ -316,7 +328,7 @@ def summary(
     if not over:
         why = f"No model call's history exceeds {max_tokens:,} tokens. Try a smaller --max-tokens."
         return [Table("Verdict: there is nothing to trim", [], [], why), about]
-    counts = _replayed(replays, chosen, shown)
+    counts = _replay_all(replays, chosen, shown)
     price = CACHED_PRICE if args.cached_price is None else args.cached_price
     verdict = _verdict(counts, price, taken < over)
     return [verdict, about, _cost_table(counts, price), _loss_table(counts)]
@@ -324,16 +336,16 @@ def summary(
 
 # ---- The whole report ---------------------------------------------------------------------------
 
-_MOST_TOKENS = 5_000_000  # of one conversation
+_MAX_LOG_TOKENS = 5_000_000  # of one conversation
 _USUAL_ROOM = 2000  # beyond the system prompt
 
 
 def check_page(args: Namespace) -> None:
-    """Someone who takes `--html` for a switch names their log after it."""
+    """Refuse to overwrite a file that is not HTML, as when `--html` is mistaken for a flag."""
     check_writable(args.html, inputs=[args.log])
     if args.html and Path(args.html).is_file():
         with open(args.html, "rb") as file:
-            if not b"<".startswith(file.read(1)):
+            if file.read(1) not in (b"", b"<"):
                 raise ValueError(f"--html would write over {args.html}, which is not a page")
 
 
@@ -352,7 +364,10 @@ def telling_room(largest: int) -> int:
 
 
 def show(layout: str, logs: list[History], args: Namespace, room: Callable[[int], int]) -> None:
-    """`room` takes the largest prompt to the default budget, both without the system prompt."""
+    """Print the report. `room` maps the largest prompt's tokens to the default budget.
+
+    Both of those figures exclude the system prompt.
+    """
     if (args.conversation or 1) > len(logs):
         raise ValueError(f"--conversation is {args.conversation}, and the file has {len(logs)}")
     chosen = logs[args.conversation - 1] if args.conversation else max(logs, key=len)
@@ -371,10 +386,8 @@ def show(layout: str, logs: list[History], args: Namespace, room: Callable[[int]
         request = next((text for who, text in map(prompt_text, replay.log) if who == "user"), "")
         prompt.title += f' In conversation {logs.index(chosen) + 1}: "{clip(request, 40)}"'
     if args.html:
-        write(
-            args.html,
-            as_html("fading-memory replay", [*tables, prompt.beside(), prompt.timeline()]),
-        )
+        blocks = [*tables, prompt.beside(), prompt.timeline()]
+        write(args.html, as_html("fading-memory replay", blocks))
     if args.json:
         print(json.dumps(prompt.sent, indent=1))
     else:
@@ -383,12 +396,13 @@ def show(layout: str, logs: list[History], args: Namespace, room: Callable[[int]
 
 def _budget(replays: list[Replay], given: int | None, room: Callable[[int], int]) -> int:
     largest = max(max(replay.points.values(), default=0) for replay in replays)
-    if largest > _MOST_TOKENS:
+    if largest > _MAX_LOG_TOKENS:
         raise ValueError(
-            f"a conversation has {largest:,} tokens, and the limit is {_MOST_TOKENS:,}"
+            f"a conversation has {largest:,} tokens, and the limit is {_MAX_LOG_TOKENS:,}"
         )
     system = max(replay.system_tokens for replay in replays)
-    if (max_tokens := given or system + room(largest - system)) <= system:
+    max_tokens = given or system + room(largest - system)
+    if max_tokens <= system:
         beyond = max(max_tokens, _USUAL_ROOM)
         raise ValueError(
             f"the system prompt alone has {system:,} tokens, and --max-tokens includes it; "

@@ -1,4 +1,4 @@
-"""Show things to a person: tables as text or as a page, progress, and errors in one line."""
+"""Output for people: tables as text or HTML, charts as SVG, progress, and one-line errors."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class Passage:
 
 @dataclass(frozen=True)
 class Beside:
-    """Each row has passages that were not sent, an original, and what was sent for them."""
+    """A history beside its prompt. A row is (messages omitted before, original, as sent)."""
 
     title: str
     rows: Sequence[tuple[Sequence[Passage], Passage | None, Passage]]
@@ -103,10 +103,12 @@ def cell_text(value: Cell) -> str:
         return f"{value[0]:.2f}+-{value[1]:.2f}".replace("+-0.", "+-.")
     if isinstance(value, float):
         return f"{value:.3f}" if abs(value) < 100 else f"{value:,.0f}"
-    return "-" if value is None else f"{value:,}" if isinstance(value, int) else value
+    if isinstance(value, int):
+        return f"{value:,}"
+    return "-" if value is None else value
 
 
-def is_text(table: Table, column: int) -> bool:
+def is_text_column(table: Table, column: int) -> bool:
     return all(isinstance(row[column], str) for row in table.rows)
 
 
@@ -117,7 +119,8 @@ def as_text(blocks: Iterable[Block]) -> str:
         grid = [list(table.columns), *([*map(cell_text, row)] for row in table.rows)]
         columns = []
         for i, cells in enumerate(zip(*grid)):
-            align, width = str.ljust if is_text(table, i) else str.rjust, max(map(len, cells))
+            align = str.ljust if is_text_column(table, i) else str.rjust
+            width = max(map(len, cells))
             columns.append([align(cell, width) for cell in cells])
         lines = ["  ".join(row).rstrip() for row in zip(*columns)]
         note = [line for part in table.note.splitlines() for line in textwrap.wrap(part, 100)]
@@ -163,7 +166,10 @@ class _Frame:
     """An x axis between two margins, and the SVG around it."""
 
     def __init__(self, xs: Sequence[float], left: int, right: int, bottom: int) -> None:
-        self.left, self.right, self.top, self.bottom = left, _WIDTH - right, 40, bottom
+        self.left = left
+        self.right = _WIDTH - right
+        self.top = 40
+        self.bottom = bottom
         self._low = min(xs, default=0)
         self._high = max(max(xs, default=0), self._low + 1)
 
@@ -195,28 +201,24 @@ def _chart(chart: Chart) -> str:
         marks.append(_label(frame.left - 8, y(tick) + 4, f"{tick:g}", "end"))
     for i, series in reversed([*enumerate(chart.series)]):  # the first ends up on top
         colour = "var(--soft)" if series.reference else _COLOURS[i % len(_COLOURS)]
-        dash, width = _DASHES[i % len(_DASHES)], 3.2 if i == 0 else 2
+        dash = _DASHES[i % len(_DASHES)]
+        width = 3.2 if i == 0 else 2
         line = " ".join(f"{frame.x(a):.1f},{y(b):.1f}" for a, b in series.points)
         key = frame.top + 8 + 22 * i
         marks += [
             f'<g stroke="{colour}" stroke-width="{width}" stroke-linejoin="round" fill="none">',
             f'<polyline stroke-dasharray="{dash}" points="{line}"/>',
             f'<path stroke-dasharray="{dash}" d="M{frame.right + 20} {key}h34"/>',
-            *(
-                f'<circle cx="{frame.x(a):.1f}" cy="{y(b):.1f}" r="3" fill="{colour}"/>'
-                for a, b in series.dots
-            ),
-            *(
-                f'<path d="M{frame.x(a) - 5:.1f} {y(b) - 5:.1f}l10 10m0-10l-10 10"/>'
-                for a, b in series.crosses
-            ),
-            "</g>",
-            _label(frame.right + 60, key + 4, series.name),
         ]
+        for a, b in series.dots:
+            marks.append(f'<circle cx="{frame.x(a):.1f}" cy="{y(b):.1f}" r="3" fill="{colour}"/>')
+        for a, b in series.crosses:
+            marks.append(f'<path d="M{frame.x(a) - 5:.1f} {y(b) - 5:.1f}l10 10m0-10l-10 10"/>')
+        marks += ["</g>", _label(frame.right + 60, key + 4, series.name)]
     return frame.svg(chart.title, chart.x_label, marks)
 
 
-def _runs(strengths: dict[int, float]) -> list[list[float]]:
+def _shade_runs(strengths: dict[int, float]) -> list[list[float]]:
     """[start, stop, shade] for each stretch of one shade, which keeps the page small."""
     runs: list[list[float]] = []
     for x, strength in sorted(strengths.items()):
@@ -239,13 +241,13 @@ def _timeline(timeline: Timeline) -> str:
         marks += [
             f'<rect x="{frame.x(a):.1f}" y="{top}" width="{frame.x(b) - frame.x(a):.1f}" '
             f'height="13" fill="#2b8cd1" opacity="{shade}" shape-rendering="crispEdges"/>'
-            for a, b, shade in _runs(strengths)
+            for a, b, shade in _shade_runs(strengths)
         ]
     return frame.svg(timeline.title, timeline.x_label, marks)
 
 
 def _table(table: Table) -> str:
-    kinds = [' class="text"' * is_text(table, i) for i in range(len(table.columns))]
+    kinds = [' class="text"' if is_text_column(table, i) else "" for i in range(len(table.columns))]
     rows = [[f"<th{kind}>{escape(name)}</th>" for kind, name in zip(kinds, table.columns)]]
     for row in table.rows:
         cells = (
@@ -256,7 +258,8 @@ def _table(table: Table) -> str:
 
 
 def _passage(passage: Passage) -> str:
-    pieces, at = [], 0
+    pieces = []
+    at = 0
     for start, end in passage.marked:
         pieces += [
             escape(passage.text[at:start]),
@@ -332,16 +335,17 @@ def fraction(text: str) -> float:
 
 
 def why_no_file(path: Path) -> str:
-    """What keeps a file from standing there, or nothing."""
+    """Why no file can be written at this path, or an empty string."""
     if path.is_dir():
         return "it is a folder"
     return "" if path.parent.is_dir() else "its folder does not exist"
 
 
 def check_writable(*paths: str | None, inputs: Sequence[str | None] = ()) -> None:
-    """Refuse an output path that cannot work now, and not after the long run."""
+    """Reject an unusable output path before a long run starts."""
     for path in map(Path, filter(None, paths)):
-        if cause := why_no_file(path):
+        cause = why_no_file(path)
+        if cause:
             raise ValueError(f"cannot write {path}: {cause}")
         if path.resolve() in (Path(name).resolve() for name in inputs if name):
             raise ValueError(f"cannot write {path}: it is the input")
@@ -352,7 +356,7 @@ def progress(items: Sequence[T], label: str) -> Generator[T, None, None]:
     from multiprocessing import parent_process  # too slow for the hook's start
 
     if not sys.stderr.isatty() or parent_process():
-        yield from _logged(items, label)
+        yield from _log_progress(items, label)
         return
     try:
         for done, item in enumerate(items):
@@ -362,7 +366,7 @@ def progress(items: Sequence[T], label: str) -> Generator[T, None, None]:
         print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
-def _logged(items: Sequence[T], label: str) -> Generator[T, None, None]:
+def _log_progress(items: Sequence[T], label: str) -> Generator[T, None, None]:
     last = time.monotonic()
     for done, item in enumerate(items):
         if time.monotonic() - last >= _QUIET_SECONDS:
@@ -376,7 +380,7 @@ def complain(cause: str) -> None:
 
 
 def run(main: Callable[[], int | None], on_error: int = 1) -> NoReturn:
-    """Run a script's `main` and exit with its status, without a traceback for the user's slips."""
+    """Run a script's `main` and exit with its status. A user's error prints no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -384,7 +388,7 @@ def run(main: Callable[[], int | None], on_error: int = 1) -> NoReturn:
         sys.stdout.flush()
     except KeyboardInterrupt:
         status = 130
-    except BrokenPipeError:  # the reader has seen enough; keep the exit from flushing to it
+    except BrokenPipeError:  # the reader closed the pipe, so the exit must not flush to it
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 141
     except OSError as error:
