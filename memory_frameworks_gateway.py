@@ -1,6 +1,6 @@
-"""Fit the requests that pass a LiteLLM gateway. Whatever goes wrong, a request goes on as it came.
+"""Fit the requests that pass through a LiteLLM gateway. On any error, forward them unchanged.
 
-No text of a request is logged, so neither is an error's, which may quote it.
+No text of a request is logged, and neither is an error's message, which may quote it.
 """
 
 from __future__ import annotations
@@ -25,12 +25,12 @@ from memory_messages_formats import read
 __all__: list[str] = []  # for the library's own use
 
 _GATEWAY_LOG = logging.getLogger("memory_frameworks.gateway")
-_MOST_CONTEXTS = 64  # of one worker
-_OPENING_SHARE = 0.25  # of the budget. A longer opening is cut like any message
+_MAX_CONTEXTS = 64  # cached by each worker
+_OPENING_SHARE = 0.25  # of the budget. A longer opening is not pinned
 
 
 class _Route(NamedTuple):
-    history: str  # the fields of a request that hold these
+    history: str  # the name of the request's field
     system: str | None
 
 
@@ -42,11 +42,11 @@ _ROUTES = {  # by LiteLLM's call type
 
 
 class _Conversation:
-    """Its opening is pinned, since an agent sends a project's instructions there as the user's."""
+    """A context that pins the opening user messages, where agents put a project's instructions."""
 
     def __init__(self, budget: int, options: dict[str, Any]) -> None:
         self._own_pin = options.get("pin")
-        self._pinned: set[int] = set()  # the ids of messages of the request in hand
+        self._pinned: set[int] = set()  # the ids of messages of the current request
         settings: dict[str, Any] = options | {"pin": self._is_pinned}
         self.context = MemoryContext(budget, **settings)
 
@@ -66,7 +66,8 @@ class Gateway:
         self, max_tokens: int | Mapping[str, int], watch: bool, options: dict[str, Any]
     ) -> None:
         self._budgets = _checked_budgets(max_tokens)
-        self._watch, self._options = watch, options
+        self._watch = watch
+        self._options = options
         self._idle: dict[Hashable, _Conversation] = {}
         self._lock = threading.Lock()
         self.newest = MemoryContext(1, **options)  # which checks the options
@@ -92,7 +93,7 @@ class Gateway:
         return request
 
     def _budget_of(self, alias: str, models: Sequence[str]) -> int | None:
-        """The alias's own, or else the least of its models', or else that for all others."""
+        """The alias's budget, else the smallest of its models' budgets, else the one for "*"."""
         names = [*models, *(model.partition("/")[2] for model in models)]
         named = [self._budgets[name] for name in names if name in self._budgets]
         return self._budgets.get(alias) or min(named, default=self._budgets.get("*"))
@@ -103,9 +104,11 @@ class Gateway:
         history = request[route.history]
         system = request.get(route.system) if route.system else None
         tools = _without_recall(request.get("tools") or request.get("functions"))
-        model = self._options.get("model") or max(sorted(models), key=traits_of)  # counts the most
+        # Any of the models may get the request, so count for the one with the highest token factor.
+        model = self._options.get("model") or max(sorted(models), key=traits_of)
         with self._conversation_for(client, model, budget, history) as conversation:
-            sent, context = conversation.fit(history, system, tools), conversation.context
+            sent = conversation.fit(history, system, tools)
+            context = conversation.context
             if self._watch:
                 _log_cost(model, history, context)
                 return history
@@ -116,7 +119,7 @@ class Gateway:
     def _conversation_for(
         self, client: str, model: str, budget: int, history: list[Any]
     ) -> Iterator[_Conversation]:
-        """It is only a cache. It serves one client, and one request at a time."""
+        """Check a conversation out of the LRU cache, for one request of one client."""
         start = history[: len(_opening_of(history)) + 1]  # many conversations open alike
         key = (client, model, budget, hash(repr(start)))
         with self._lock:
@@ -124,8 +127,9 @@ class Gateway:
         conversation = conversation or _Conversation(budget, self._options | {"model": model})
         yield conversation
         with self._lock:
-            self._idle[key], self.newest = conversation, conversation.context
-            if len(self._idle) > _MOST_CONTEXTS:
+            self._idle[key] = conversation
+            self.newest = conversation.context
+            if len(self._idle) > _MAX_CONTEXTS:
                 del self._idle[next(iter(self._idle))]
 
 
@@ -140,14 +144,14 @@ def _checked_budgets(max_tokens: int | Mapping[str, int]) -> dict[str, int]:
 
 
 def _has_whole_history(request: Mapping[str, Any], route: _Route) -> bool:
-    """With either of these ids, the provider holds the earlier part."""
+    """False if there is no history, or an id shows that the provider holds part of it."""
     history = request.get(route.history)
     is_held = request.get("previous_response_id") or request.get("conversation")
     return isinstance(history, list) and bool(history) and not is_held
 
 
 def _models_behind(alias: str, team: str | None) -> list[str]:
-    """An Azure deployment has a name of its owner's choice, and gives its model as the base."""
+    """The models that an alias routes to. An Azure deployment names its own in `base_model`."""
     from litellm.proxy.proxy_server import llm_router
 
     deployments = llm_router.get_model_list(alias, team) if llm_router else None
@@ -159,12 +163,15 @@ def _models_behind(alias: str, team: str | None) -> list[str]:
 
 
 def _without_recall(tools: Any) -> Any:
-    """For counting. A client's own tool of that name could not fetch what a note would promise."""
+    """The tools, for counting, with any that is named like the recall tool renamed.
+
+    Otherwise the notes would promise a recall that the client's own tool cannot perform.
+    """
     return json.loads(json.dumps(tools).replace(f'"{RECALL_TOOL}"', f'"{RECALL_TOOL}s"'))
 
 
 def _opening_of(history: Sequence[Any]) -> list[Any]:
-    """All before the model's first turn."""
+    """The messages before the model's first turn."""
     roles = ("system", "developer", "user")
     return list(takewhile(lambda item: item.get("role") in roles, history))
 
@@ -178,13 +185,15 @@ def _cause_of(error: Exception) -> str:
 
 
 def _log_cost(model: str, history: Sequence[Any], context: MemoryContext) -> None:
-    """As it came, all is cached but the model's last turn and what followed it."""
-    stats, new_tokens, is_in_turn = context.stats, 0, False
+    """Log the tokens before and after fitting. Before it, all up to the last reply is cached."""
+    stats = context.stats
+    new_tokens = 0
+    is_in_turn = False
     for item, entry in zip(reversed(history), reversed(context.explain())):
-        is_models = read(item).role == "model"
-        if is_in_turn and not is_models:
+        is_model = read(item).role == "model"
+        if is_in_turn and not is_model:
             break
-        is_in_turn = is_models
+        is_in_turn = is_model
         new_tokens += entry["tokens"]
     _GATEWAY_LOG.info(
         "fading-memory model=%.80r tokens_in=%d cached_in=%d tokens_sent=%d cached_sent=%d",
