@@ -99,11 +99,11 @@ def _stored_fields(row: Progress | Tombstone) -> dict[str, Any]:
 
 @dataclass
 class Export:
-    """One that has been read and checked."""
+    """An export that has been parsed and validated."""
 
     origin: int
     ids: int
-    places: int
+    next_passage_id: int
     records: list[Record]
     conversations: dict[int, Progress]
     forgotten: list[Tombstone]
@@ -135,9 +135,8 @@ def _read_export(data: Mapping[str, Any]) -> Export:
     forgotten = list(map(_read_forgotten, data["forgotten"]))
     if not _is_count(data["places"]):
         raise ValueError("places is no count")
-    is_past_the_end = any(each.passage_id >= data["places"] for each in records) or any(
-        each.passage_id >= data["places"] for each in forgotten
-    )
+    passage_ids = [each.passage_id for each in records] + [each.passage_id for each in forgotten]
+    is_past_the_end = any(passage_id >= data["places"] for passage_id in passage_ids)
     if is_past_the_end or len({record.address for record in records}) < len(records):
         raise ValueError("two memories have one place, or one stands past the last")
     seen = {_read_hash(digest): state for digest, state in data.get("seen", {}).items()}
@@ -149,7 +148,7 @@ def _read_export(data: Mapping[str, Any]) -> Export:
     return Export(
         origin=fingerprint(json.dumps(data, sort_keys=True)),
         ids=int(data["ids"], 16) % ID_PREFIXES,
-        places=data["places"],
+        next_passage_id=data["places"],
         records=records,
         conversations={_read_hash(c["hash"]): _read_progress(c) for c in data["conversations"]},
         forgotten=forgotten,
@@ -159,17 +158,20 @@ def _read_export(data: Mapping[str, Any]) -> Export:
 
 
 def _read_progress(given: Mapping[str, Any]) -> Progress:
-    at, name = given.get("at"), given.get("name")
+    at = given.get("at")
     if at is not None:
-        _iso(at)  # it must be a time
+        _iso(at)  # raises unless it is a time
+    name = given.get("name")
     if not (name is None or (name.isascii() and name.isprintable())):
         raise ValueError(f"a conversation has the name {name!r:.40}")
-    passage_id, exchange = _read_hash(given["place"]), _read_hash(given.get("exchange", -1))
+    passage_id = _read_hash(given["place"])
+    exchange = _read_hash(given.get("exchange", -1))
     return Progress(given["seen"].split(), passage_id, at, name, exchange)
 
 
 def _read_hash(text: Any) -> int:
-    if abs(number := int(text)) >= 2**63:
+    number = int(text)
+    if abs(number) >= 2**63:
         raise ValueError(f"{text!r:.40} is too large")
     return number
 
@@ -199,7 +201,7 @@ def _read_record(number: int, given: Mapping[str, Any]) -> Record:
 
 
 def restore_export(tables: UserTables, export: Export, count: Callable[[str], int]) -> None:
-    """Into an empty memory. One that came from this export is left as it is now."""
+    """Fill an empty memory. One that was restored from this export before is left unchanged."""
     if tables.user.origin == export.origin:
         return
     if tables.user.next_passage_id:
@@ -208,9 +210,11 @@ def restore_export(tables: UserTables, export: Export, count: Callable[[str], in
             "restore under another user's id"
         )
     tables.set_id_prefix(export.ids)
-    tables.user.origin, tables.user.next_passage_id = export.origin, export.places
+    tables.user.origin = export.origin
+    tables.user.next_passage_id = export.next_passage_id
     for record in export.records:
-        record.owner, record.tokens = tables.user.owner, count(record.text)
+        record.owner = tables.user.owner
+        record.tokens = count(record.text)
     tables.insert(export.records)
     for conversation, progress in export.conversations.items():
         tables.save_progress(conversation, progress)

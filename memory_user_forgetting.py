@@ -1,9 +1,10 @@
-"""Erase records with their quotes, keep them from coming back, and hold a memory within its cap."""
+"""Erase records and their quotes, keep them from being stored again, and evict down to a cap."""
 
 from __future__ import annotations
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from itertools import chain
@@ -20,6 +21,7 @@ from memory_user_records import (
     terms_in,
     tombstone_hash,
     utc_now,
+    without_prefix_terms,
 )
 from memory_user_search import CachedIndex, revisions_of
 from memory_user_tables import UserTables
@@ -37,20 +39,21 @@ _IN_QUOTES = re.compile(r"""["“«「][^"“”«»「」\n]{8,}["”»」]""")
 
 
 def forget_with_quotes(tables: UserTables, records: Collection[Record]) -> None:
-    """What quotes one of them word for word loses the quote, and keeps its other words."""
-    index, gone = CachedIndex(tables), {record.address for record in records}
-    quoted = [record for record in records if len(record.text) >= _LEAST_QUOTE_CHARS]
-    index.postings({term for record in quoted for term in record.terms})  # in one query
+    """Erase records, and cut their word-for-word quotes out of other records."""
+    index = CachedIndex(tables)
+    erased = {record.address for record in records}
+    quotable = [record for record in records if len(record.text) >= _LEAST_QUOTE_CHARS]
+    index.postings({term for record in quotable for term in record.terms})  # in one query
     texts: dict[Record, str] = {}
-    for record in quoted:
+    for record in quotable:
         quote = _pattern_of(record.text)
-        for other in index.records(_places_with_all(index, record)):
-            if other.address not in gone and record.project in (None, other.project):
-                text, times = re.subn(quote, ERASED, texts.get(other, other.text))
-                if times:
+        for other in index.records(_passages_that_may_quote(index, record)):
+            if other.address not in erased and record.project in (None, other.project):
+                text, count = re.subn(quote, ERASED, texts.get(other, other.text))
+                if count:
                     texts[other] = text
-    rests = [replace(old, text=text) for old, text in texts.items() if re.search(r"\w", text)]
-    tables.forget([*records, *texts], rests)
+    redacted = [replace(old, text=text) for old, text in texts.items() if re.search(r"\w", text)]
+    tables.forget([*records, *texts], redacted)
 
 
 def _pattern_of(text: str) -> str:
@@ -58,11 +61,11 @@ def _pattern_of(text: str) -> str:
     return r"(?i)(?<![a-z\d])" + r"\s+".join(words) + r"(?![a-z\d])"
 
 
-def _places_with_all(index: CachedIndex, record: Record) -> set[int]:
-    """A word's start is indexed only outside English, so a quote need not have it."""
-    postings = index.postings([term for term in record.terms if not term.endswith("*")]).values()
-    rarest = sorted(postings, key=lambda found: found.total)[:2]
-    passage_ids = [{posting.passage_id for posting in found.newest()} for found in rarest]
+def _passages_that_may_quote(index: CachedIndex, record: Record) -> set[int]:
+    """Those with its two rarest words. Prefix terms are no guide, since English text has none."""
+    lists = index.postings(without_prefix_terms(record.terms)).values()
+    rarest = sorted(lists, key=lambda postings: postings.total)[:2]
+    passage_ids = [{posting.passage_id for posting in postings.newest()} for postings in rarest]
     return set.intersection(*passage_ids) if passage_ids else set()
 
 
@@ -158,138 +161,137 @@ def is_distinctive(record: Record) -> bool:
 def tombstoned(
     tables: UserTables, records: Collection[Record], source: Source | None
 ) -> set[Record]:
-    """Those that were forgotten, and come again by another route. They may still be said anew.
+    """The records that are copies of forgotten ones. The same words said later are no copy.
 
-    With no `source`, it is not known when they were said.
+    With no `source`, the records' times are unknown.
     """
-    until: dict[int, float] = {}
-    digests = {record: tombstone_hash(record.text) for record in records if is_distinctive(record)}
-    for gone in tables.tombstones(digests.values()):
-        last = gone.said
+    hashes = {record: tombstone_hash(record.text) for record in records if is_distinctive(record)}
+    blocked_until = defaultdict[int, float](lambda: -math.inf)
+    for tombstone in tables.tombstones(hashes.values()):
+        until = tombstone.said
         if source in (None, "undated log"):
-            last = math.inf
+            until = math.inf
         elif source == "log":
-            last = max(gone.said, gone.forgotten)
-        until[gone.digest] = max(last, until.get(gone.digest, last))
-    return {
-        record for record, digest in digests.items() if record.at <= until.get(digest, -math.inf)
-    }
+            until = max(tombstone.said, tombstone.forgotten)
+        blocked_until[tombstone.digest] = max(until, blocked_until[tombstone.digest])
+    return {record for record, digest in hashes.items() if record.at <= blocked_until[digest]}
 
 
 def erase_quotes(tables: UserTables, records: Iterable[Record]) -> None:
-    """Take what was forgotten out of new records that have it between quotation marks."""
-    quotes = [
-        (record, quote, {tombstone_hash(quote[1:-1].rstrip(".") + end) for end in ("", ".")})
-        for record in records
-        for quote in _IN_QUOTES.findall(record.text)
-    ]
-    gone = {each.digest for each in tables.tombstones(m for *_, digests in quotes for m in digests)}
-    for record, quote, digests in quotes:
-        if digests & gone:
+    """Cut forgotten texts out of new records that have them between quotation marks."""
+    quotes = []
+    for record in records:
+        for quote in _IN_QUOTES.findall(record.text):
+            text = quote[1:-1].rstrip(".")
+            quotes.append((record, quote, {tombstone_hash(text), tombstone_hash(f"{text}.")}))
+    tombstones = tables.tombstones(digest for *_, hashes in quotes for digest in hashes)
+    forgotten = {tombstone.digest for tombstone in tombstones}
+    for record, quote, hashes in quotes:
+        if hashes & forgotten:
             record.rewrite(record.text.replace(quote, f"{quote[0]}{ERASED}{quote[-1]}"))
 
 
-def rare_words(tables: UserTables, records: Iterable[Record]) -> list[dict[str, float]]:
-    """For each record that was just forgotten, how much each of its words gives away.
-
-    Among a few passages no word is rare, so its length counts too.
-    """
-    index, found = CachedIndex(tables), []
+def rare_words(tables: UserTables, records: Iterable[Record]) -> list[TermWeights]:
+    """Weigh each record's terms by IDF, and by length, since IDF says little in a small memory."""
+    index = CachedIndex(tables)
+    found = []
     for record in records:
-        weights = index.weights([term for term in record.terms if not term.endswith("*")])
-        found.append({term: weight * len(term) ** 2 for term, weight in weights.items()})
-    return list(filter(None, found))
+        weights = index.weights(without_prefix_terms(record.terms))
+        if weights:
+            found.append({term: weight * len(term) ** 2 for term, weight in weights.items()})
+    return found
 
 
-def reveals(record: Record, forgotten: Iterable[dict[str, float]]) -> bool:
-    def share(weights: dict[str, float]) -> float:
-        return sum(n for term, n in weights.items() if term in record.terms) / sum(weights.values())
+def reveals(record: Record, weights: TermWeights) -> bool:
+    """Whether the record has at least half of a text's weight."""
+    shared = sum(weight for term, weight in weights.items() if term in record.terms)
+    return 2 * shared >= sum(weights.values())
 
-    return any(2 * share(weights) >= 1 for weights in forgotten)
 
-
-def without_forgotten(record: Record, forgotten: Collection[dict[str, float]]) -> str:
-    """What may be stored of it. A long sentence that shares one word loses only that word."""
-    repeated = [weights for weights in forgotten if reveals(record, [weights])]
-    if not repeated:
+def without_forgotten(record: Record, forgotten: Collection[TermWeights]) -> str:
+    """The text to store: none if it reveals a forgotten one, unless one word can be cut instead."""
+    revealed = [weights for weights in forgotten if reveals(record, weights)]
+    if not revealed:
         return record.text
-    shared = {term for weights in repeated for term in weights if term in record.terms}
+    shared = {term for weights in revealed for term in weights if term in record.terms}
     if len(shared) > 1 or len(record.terms) <= _FEW_TERMS:
         return ""
     return re.sub(r"\w+", lambda w: ERASED if shared & set(terms_in(w[0])) else w[0], record.text)
 
 
 def without_private_echoes(records: list[Record], secrets: Iterable[str]) -> list[Record]:
-    """A reply may repeat a private text in its own words, where no mask would find it."""
+    """Drop the parts of a reply that paraphrase a private text, which masking would miss."""
     if not any(record.voice == "reply" for record in records):
         return records
     texts = [secret[slice(*span)] for secret in secrets for span in sentences(secret)]
-    private = [
-        {term: float(len(term) ** 2) for term in terms_in(text) if not term.endswith("*")}
-        for text in texts
-        if " " in text
-    ]
-    private = [weights for weights in private if len(weights) > 1]
-    return [r for r in records if not reveals(r, private)]
+    for text in texts:
+        terms = without_prefix_terms(terms_in(text))
+        if " " in text and len(terms) > 1:
+            weights = {term: float(len(term) ** 2) for term in terms}
+            records = [record for record in records if not reveals(record, weights)]
+    return records
 
 
-# ---- The cap -----------------------------------------------------------------------------------
+# ---- Eviction ----------------------------------------------------------------------------------
 
-_EVICTED_AT_ONCE, _GUARDED_RULES = 200, 30
+_EVICTED_AT_ONCE = 200
+_GUARDED_RULES = 30  # this many of the strongest rules are never left without their revisions
 
 
 def evict(tables: UserTables, max_tokens: int) -> set[Address]:
-    """Remove the weakest records in view until the rest fit, and give their addresses."""
-    gone = set[Address]()
+    """Remove the weakest records in view until the rest fit, and return their addresses."""
+    evicted = set[Address]()
     if tables.user.tokens <= max_tokens:
-        return gone
-    now, reach = utc_now(), _EVICTED_AT_ONCE
+        return evicted
+    now = utc_now()
     revisions = revisions_of(CachedIndex(tables), tables.rules(_GUARDED_RULES))
-    revised = {later.address: rule for rule, found in revisions.items() for later in found}
+    revised_rule = {later.address: rule for rule, found in revisions.items() for later in found}
 
     def rank(record: Record) -> float:
-        """What may revise a rule leaves only after it."""
-        rule = revised.get(record.address)
-        if rule and rule.address not in gone:
+        if not record.is_current(now):
+            return 0
+        rule = revised_rule.get(record.address)
+        if rule and rule.address not in evicted:  # a revision must outlast the rule that it revises
             return math.nextafter(max(rule.rule_strength, record.rule_strength), math.inf)
         return record.rule_strength
 
+    batch = _EVICTED_AT_ONCE
     while (excess := tables.tokens_in_view() - max_tokens) > 0:
-        weakest = tables.weakest(reach + len(revised), in_utc(now))
-        weakest.sort(key=lambda record: rank(record) * record.is_current(now))
-        may_go = [
-            record
-            for record in weakest
-            if record.rule_strength < PINNED or not record.is_current(now)
-        ]
-        chosen = _first_to_go(tables, may_go[:reach], excess)
-        if not chosen and len(weakest) < reach:
-            need = f"the pinned memories need {tables.tokens_in_view()} tokens"
-            raise ValueError(f"{need}, and max_tokens is {max_tokens}")
-        reach *= 1 if chosen else 2
-        tables.remove(chosen)
-        gone.update(record.address for record in chosen)
-    return gone
+        weakest = sorted(tables.weakest(batch + len(revised_rule), in_utc(now)), key=rank)
+        evictable = [r for r in weakest if r.rule_strength < PINNED or not r.is_current(now)]
+        victims = _victims(tables, evictable[:batch], excess)
+        if not victims:
+            if len(weakest) < batch:
+                need = f"the pinned memories need {tables.tokens_in_view()} tokens"
+                raise ValueError(f"{need}, and max_tokens is {max_tokens}")
+            batch *= 2
+        tables.remove(victims)
+        evicted.update(record.address for record in victims)
+    return evicted
 
 
-def _first_to_go(tables: UserTables, weakest: list[Record], excess: int) -> list[Record]:
-    """A message's opening tells whose words the rest are, so it goes last."""
-    rests = {record.passage_id: set[Address]() for record in weakest if record.opens_message}
-    for record in tables.in_passages(rests):
+def _victims(tables: UserTables, weakest: list[Record], excess: int) -> list[Record]:
+    """Choose records that free `excess` tokens.
+
+    A message's opening shows whose words the rest are, so it is evicted only after them.
+    """
+    followers = {record.passage_id: set[Address]() for record in weakest if record.opens_message}
+    for record in tables.in_passages(followers):
         if record.part and record.is_statement and record.rule_strength < PINNED:
-            rests[record.passage_id].add(record.address)
-    chosen, waiting = [], {}
+            followers[record.passage_id].add(record.address)
+    victims = []
+    deferred = {}  # openings, by passage id
     for record in weakest:
         if excess <= 0:
             break
-        rest = rests.get(record.passage_id, set())
-        rest.discard(record.address)
-        if record.opens_message and rest:
-            waiting[record.passage_id] = record
+        remaining = followers.get(record.passage_id, set())
+        remaining.discard(record.address)
+        if record.opens_message and remaining:
+            deferred[record.passage_id] = record
             continue
         leaving = [record]
-        if not rest and record.passage_id in waiting:
-            leaving.append(waiting.pop(record.passage_id))
-        chosen += leaving
+        if not remaining and record.passage_id in deferred:
+            leaving.append(deferred.pop(record.passage_id))
+        victims += leaving
         excess -= sum(each.tokens for each in leaving)
-    return chosen
+    return victims

@@ -1,4 +1,4 @@
-"""Cut a turn into records, weigh each, and insert them over what they replace."""
+"""Read messages as turns, split turns into records, classify them, and insert them."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ from memory_user_tables import UserTables
 
 __all__: list[str] = []  # for the library's own use
 
-# ---- Turns: who said what in some messages ------------------------------------------------------
+# ---- Reading messages as turns ------------------------------------------------------------------
 
 FORGET_TOOL = "forget_memory"
 
@@ -53,24 +53,25 @@ _IS_ONE_CODE = re.compile(r"(?=.*\d)\S{4,80}").fullmatch
 
 @dataclass(eq=False)
 class Turn:
-    """The words of one message, or a call of the tool that forgets."""
+    """The text of one message, or a call of the forget tool."""
 
     text: str
     voice: Voice
     name: str = ""
     index: int = 0  # of the message
     time: str = ""
-    own: str | None = None  # the text without what a harness added, if it added something
-    is_remark: bool = False  # it stands beside a call
-    is_answer: bool = False  # to the turn before it, in a dialog
-    forgets: bool = False  # it is that call
-    is_added: bool = False  # releases up to 0.4.0 made no turn of it
-    log_id: str = ""  # of its message
-    log_hash: int | None = None  # a hash of that id, its time and its words
+    own: str | None = None  # what to store, if not `text`: without what a harness added
+    is_remark: bool = False  # its message also calls a tool
+    is_answer: bool = False  # typed into a dialog, in answer to the turn before it
+    forgets: bool = False  # it is a call of the forget tool
+    is_added: bool = False  # conversations stored under schemas 1 and 2 have no digest of it
+    log_id: str = ""  # its message's id in a log
+    log_hash: int | None = None  # of that id, its time and its text
     branch: str | None = None
 
     @property
     def words(self) -> str:
+        """The text to store."""
         return self.text if self.own is None else self.own
 
     @property
@@ -80,12 +81,13 @@ class Turn:
 
     @cached_property
     def digest(self) -> str:
-        """A hash that is too short to tell much of a text that was forgotten.
+        """A 32-bit hash, too short to reveal much of a text that is later forgotten.
 
-        Marks are stored, so a message's `text` must stay what it has been. Change `own` instead.
+        Digests are stored, so the `text` read from a message must never change. Change `own`.
         """
         voice = "reply" if self.voice == "reply" else "person"
-        return f"{fingerprint(f'{voice} {self.name} {self.text}'):016x}"[-8:]
+        hashed = fingerprint(f"{voice} {self.name} {self.text}")
+        return f"{hashed:016x}"[-8:]
 
 
 def forget_call(index: int = 0, call_id: object = "") -> Turn:
@@ -104,26 +106,29 @@ def read_all(messages: Sequence[Any]) -> list[Message]:
 
 
 def turns_of(messages: Sequence[Message], remarks: bool = False) -> list[Turn]:
-    """What the user and the model said. In a project, its `remarks` beside a call hold findings."""
+    """What the user and the model said.
+
+    `remarks` keeps the model's text beside a tool call, which in a project often holds a finding.
+    """
     turns: list[Turn] = []
-    last = None  # the index of the last reply, which a next chunk goes on from
+    last_reply = None  # its index, since the next message may be a further chunk of it
     for index, message in enumerate(messages):
         turn = _request(message, index) if message.role == "user" else _reply(message, index)
         if turn and (remarks or not turn.is_remark):
-            if message.format.has_chunks and turn.voice == "reply" and last == index - 1:
+            if message.format.has_chunks and turn.voice == "reply" and last_reply == index - 1:
                 turns[-1].text += turn.text
             else:
                 turns.append(turn)
-            last = index if turn.voice == "reply" else None
+            last_reply = index if turn.voice == "reply" else None
         for call in message.calls:
             if call.name.endswith(FORGET_TOOL):
                 turns.append(forget_call(index, call.id))
-                last = None
+                last_reply = None
     return turns
 
 
 def _request(message: Message, index: int) -> Turn | None:
-    """Without what a harness marks as its own, and what the format says is a tool's."""
+    """The user's turn, without a harness's additions or a tool's output."""
     if message.observed:
         return None
     said = [part for part in message.parts if part.kind == "said" and not is_command(part.text)]
@@ -135,7 +140,7 @@ def _request(message: Message, index: int) -> Turn | None:
 
 
 def _reply(message: Message, index: int) -> Turn | None:
-    """Without reasoning, and without the notes that `fit` wrote."""
+    """The model's turn, without its reasoning or the notes that `fit` wrote."""
     if message.role != "model":
         return None
     rest = stored_in(message).rest
@@ -147,7 +152,7 @@ def _reply(message: Message, index: int) -> Turn | None:
 
 
 def clip_long_turns(turns: list[Turn]) -> list[Turn]:
-    """Where no caller can be told that a message is too long, both of its ends are kept."""
+    """Keep both ends of a turn that is too long, where there is no caller to raise an error to."""
     for turn in turns:
         if len(turn.words) > MESSAGE_LIMIT:
             turn.own = f"{turn.words[:SCAN_LIMIT]}\n\n[…]\n\n{turn.words[-SCAN_LIMIT:]}"
@@ -155,7 +160,7 @@ def clip_long_turns(turns: list[Turn]) -> list[Turn]:
 
 
 def exchanges_of(turns: Iterable[Turn]) -> list[list[Turn]]:
-    """Each is a request with its replies. The first has only the replies before any request."""
+    """Group each request with its replies. The first group is the replies before any request."""
     exchanges: list[list[Turn]] = [[]]
     for turn in turns:
         if turn.is_request:
@@ -165,13 +170,16 @@ def exchanges_of(turns: Iterable[Turn]) -> list[list[Turn]]:
 
 
 def turns_that_forget(turns: Iterable[Turn]) -> set[Turn]:
-    """Those of each exchange in which the model forgot. Storing them would bring it all back."""
-    exchanges = exchanges_of(turns)
-    return {turn for each in exchanges if any(turn.forgets for turn in each) for turn in each}
+    """The turns of each exchange that calls the forget tool. They repeat what was forgotten."""
+    found = set[Turn]()
+    for exchange in exchanges_of(turns):
+        if any(turn.forgets for turn in exchange):
+            found.update(exchange)
+    return found
 
 
 def secrets_of(turns: Sequence[Turn], messages: Iterable[Message] = ()) -> set[str]:
-    """Those that the user gave, also as the answer to a question, and those that a tool showed."""
+    """The secrets that the user typed or gave when asked, and those in tool calls or results."""
     found = set()
     for turn in turns:
         if turn.voice != "reply":
@@ -201,7 +209,7 @@ _HAS_CONTENT = re.compile(r"(?!\W*\d{1,2}[.)]\W*$).*\w", re.DOTALL).match  # no 
 def records_of(
     turn: Turn, secrets: Collection[str] = (), project: str | None = None
 ) -> list[Record]:
-    """`secrets` are those that are known from elsewhere in the conversation."""
+    """Mask a turn and split it into records. `secrets` are those known from other turns."""
     text = masked(without_private(turn.words), secrets)
     if turn.is_remark and text.rstrip().endswith(":") and len(sentences(text)) == 1:
         return []  # it only introduces its call, which is not stored
@@ -209,31 +217,37 @@ def records_of(
     for part, is_pasted in pastes_apart(text):
         voice = "pasted" if is_pasted else turn.voice
         pieces = _of_reply(part) if turn.voice == "reply" else _of_request(part, voice)
-        for span, voice in _joined(part, pieces) if project else pieces:
+        if project:
+            pieces = iter(_merged(part, pieces))
+        for span, voice in pieces:
             words = part[slice(*span)].strip()
             if _HAS_CONTENT(words) or (words and words == text):
                 records.append(Record(words, voice, turn.name, turn.time, project=project))
     message = fingerprint(turn.log_id or turn.digest)
     may_be_output = is_output(text)
     for record in records:
-        record.message, record.branch = message, turn.branch
+        record.message = message
+        record.branch = turn.branch
         if not may_be_output:
-            _weigh(record)
+            _classify(record)
     if turn.is_answer and records:
         records[0].answers = _PREVIOUS_PASSAGE
     return records
 
 
 def _of_reply(text: str) -> Iterator[_Piece]:
-    """Paragraphs. A closing question stands apart, so that an answer can be shown with just it."""
+    """Split into paragraphs. A closing question is split off, to be shown with its answer."""
     spans = paragraphs(text, len(text))
-    if spans and is_question(text) and len(last := sentences(text, *spans[-1])) > 1:
-        spans[-1:] = [(last[0][0], last[-2][1]), last[-1]]
+    if spans and is_question(text):
+        *before, question = sentences(text, *spans[-1]) or [spans[-1]]
+        if before:
+            spans[-1:] = [(before[0][0], before[-1][1]), question]
     for span in spans:
         yield from ((piece, "reply") for piece in stretches(text, span, _PARAGRAPH_CHARS))
 
 
 def _of_request(text: str, voice: Voice) -> Iterator[_Piece]:
+    """Split into sentences and blocks of code. Code and quoted lines count as pasted."""
     for block in paragraphs(text, len(text)):
         fence = text.find("```", *block)
         spans = [block] if is_code(text, block) else sentences(text, *block)
@@ -244,31 +258,33 @@ def _of_request(text: str, voice: Voice) -> Iterator[_Piece]:
                 yield piece, "pasted" if is_quoted and voice == "person" else voice
 
 
-def _joined(text: str, pieces: Iterable[_Piece]) -> list[_Piece]:
-    """A finding makes sense only with the lines around it. A rule stands alone."""
-    runs: list[_Piece] = []
+def _merged(text: str, pieces: Iterable[_Piece]) -> list[_Piece]:
+    """Merge a project's short pieces, since a finding needs its context. A rule stays apart."""
+    merged: list[_Piece] = []
     after_rule = False
     for (start, end), voice in pieces:
         is_rule = voice == "person" and opens_as_rule(text[start:end])
-        goes_on = runs and runs[-1][1] == voice and not (is_rule or after_rule)
-        if goes_on and end - runs[-1][0][0] <= _SENTENCE_CHARS:
-            start = runs.pop()[0][0]
-        runs.append(((start, end), voice))
+        if merged and not (is_rule or after_rule):
+            (last_start, _), last_voice = merged[-1]
+            if last_voice == voice and end - last_start <= _SENTENCE_CHARS:
+                merged.pop()
+                start = last_start
+        merged.append(((start, end), voice))
         after_rule = is_rule
-    return runs
+    return merged
 
 
 def single_record(text: str, voice: Voice, time: str, secrets: Collection[str] = ()) -> Record:
-    """A text that somebody chose to have remembered, so that it is lasting."""
+    """One record for a whole text. Somebody chose to store it, so it is a fact or a taste."""
     record = Record(masked(without_private(text), secrets).strip(), voice, "", time)
     if not record.text:
         raise ValueError("the text is all private, so there is nothing to store")
-    _weigh(record)
+    _classify(record)
     record.kind = "taste" if record.kind == "taste" else "fact"
     return record
 
 
-# ---- Weighing: guesses, which only change the order ---------------------------------------------
+# ---- Classifying: guesses from the wording, which only affect the ranking ----------------------
 
 _CHANGE_CHARS = 80  # a short statement of a change may revise anything
 
@@ -287,14 +303,15 @@ _IS_TASTE = re.compile(
 
 
 def rule_strength_of(record: Record) -> float:
-    """How surely it is a rule of the user's. In work, most orders are for the task in hand."""
-    is_work = record.project and record.voice == "person"
-    if not record.is_statement or (is_work and not opens_as_rule(record.text)):
+    """How surely it is a standing rule. In a project, most orders are only for the task in hand."""
+    if not record.is_statement:
+        return 0.0
+    if record.project and record.voice == "person" and not opens_as_rule(record.text):
         return 0.0
     return round(rule_strength(record.text), 2)
 
 
-def _weigh(record: Record) -> None:
+def _classify(record: Record) -> None:
     if record.is_statement:
         record.rule_strength = rule_strength_of(record)
         record.kind = _kind_of(record.text.replace("’", "'"))
@@ -311,7 +328,7 @@ def _kind_of(text: str) -> RecordKind:
 
 
 def _is_one_off(request: Record) -> bool:
-    """As an opening, "my zip is stuck" only has the form of a fact. "I live in Oslo" is one."""
+    """As an opening, "my zip is stuck" only looks like a fact, while "I live in Oslo" is one."""
     is_own = re.match(r"(?i)(?:i|we)\b", request.text)
     return request.kind == "" or (request.kind == "fact" and not is_own)
 
@@ -407,7 +424,9 @@ def _supersede(tables: UserTables, new: list[Record], is_single: bool) -> None:
 
     As in a palimpsest, the one said last is the top layer, whichever was added first.
     """
-    same_text = tables.with_text_ids((record.text_id for record in new if record.text_id), "top")
+    same_text = tables.with_text_ids(
+        (record.text_id for record in new if record.text_id), top_only=True
+    )
     newest = {_duplicate_key(old): old for old in sorted(same_text, key=attrgetter("order"))}
     changed = []
     for record in new:
@@ -431,7 +450,7 @@ def _duplicate_key(record: Record) -> tuple[object, ...]:
 
 
 def _is_duplicate(record: Record, twin: Record, is_single: bool) -> bool:
-    """The same words may tell of another event, or answer another question. Then both stay."""
+    """The same words may describe another event, or answer another question. Then both stay."""
     has_another_key = record.slot and twin.slot and twin.slot > 0 and twin.slot != record.slot
     if has_another_key or record.expires != twin.expires or twin.answers is not None:
         return False
@@ -446,12 +465,14 @@ def _is_duplicate(record: Record, twin: Record, is_single: bool) -> bool:
 
 
 def _merge_duplicate(tables: UserTables, record: Record, twin: Record) -> None:
-    if record.slot and twin.slot and record.slot != twin.slot:  # it has been given a key
-        tables.move_layers(record.slot, twin.slot)
+    """Give a new record the slot, key, rule strength and kind of its stored duplicate."""
+    if record.slot and twin.slot and record.slot != twin.slot:  # the text now comes with a key
+        tables.move_layers(twin.slot, record.slot)
     record.slot = record.slot or twin.slot or twin.default_slot
     record.key = record.key or twin.key
     record.rule_strength = twin.rule_strength = max(record.rule_strength, twin.rule_strength)
-    record.kind = twin.kind if twin.is_lasting else record.kind
+    if twin.is_lasting:
+        record.kind = twin.kind
 
 
 def _order_layers(tables: UserTables, record: Record, layers: list[Record]) -> None:
@@ -461,7 +482,8 @@ def _order_layers(tables: UserTables, record: Record, layers: list[Record]) -> N
         if layer is not top:
             layer.layer = "repeated" if layer.text_id == top.text_id else "replaced"
     if record.slot and any(layer.layer == "replaced" for layer in layers):
-        tables.move_layers(record.slot, record.slot, but=top.text_id)
+        if top.text_id is not None:
+            tables.replace_repeats(record.slot, top.text_id)
         tables.clear_prompt_cache()
 
 
@@ -483,5 +505,5 @@ def pin_stored(tables: UserTables, turns: list[Turn], conversation: str | None) 
         return
     said = [single_record(turn.text, "person", turn.time) for turn in turns if turn.is_request]
     said += [record for turn in turns for record in records_of(turn, (), tables.project)]
-    stored = tables.with_text_ids({record.text_id or 0 for record in said}, "top")
+    stored = tables.with_text_ids({record.text_id or 0 for record in said}, top_only=True)
     set_pins(tables, [r for r in stored if r.conversation in (None, conversation)], True)

@@ -1,8 +1,8 @@
-"""Tell which conversation some turns belong to, and which of them are new.
+"""Find which conversation some turns belong to and which of them are new, and save its progress.
 
-A conversation is known by its id, within its project. Without one, only a longer history that opens
-with all of a stored one goes on from it. A message is known by its id in a log, or else by its
-place in the conversation and the time that was given.
+A conversation is identified by its id, within its project. Without an id, a history continues a
+stored one only if it starts with all of that one's turns. A message is identified by its id in a
+log, or else by its position in the conversation and the time that was given.
 """
 
 from __future__ import annotations
@@ -14,7 +14,6 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from memory_secrets import MASK
@@ -30,14 +29,14 @@ Source = Literal[
     "run",  # what is new in an agent's run
     "log",  # a whole conversation, with its dates
     "undated log",
-    "hook",  # a transcript or its end. What was erased stays so
+    "hook",  # a transcript or its end. Unlike a log, it never brings back what was erased
 ]
 FORGET_EXCHANGE = -2  # as `Progress.exchange`: the model called the forget tool in that exchange
 _DISTINCTIVE_CHARS = 40  # a longer message is not said twice by chance
 
 
 class AddOptions(NamedTuple):
-    """What a caller said of the turns that they add."""
+    """How to store some turns."""
 
     source: Source
     conversation: str | None = None
@@ -45,7 +44,7 @@ class AddOptions(NamedTuple):
     pinned: bool = False
     expires: str | None = None
     is_single: bool = False  # the text is one memory, however many sentences it has
-    is_timed: bool = False  # the caller said when
+    is_timed: bool = False  # the caller gave a time
     is_off: bool = False  # they were said while the memory was switched off
     earlier: Sequence[Turn] = ()  # the history before a run
     secrets: Collection[str] = ()
@@ -54,19 +53,19 @@ class AddOptions(NamedTuple):
 
 @dataclass
 class Delta:
-    """What to store of some turns."""
+    """Which of some turns to store, and under which conversation."""
 
     conversation: str | None
-    progress: Progress  # before them
-    turns: list[Turn]
+    progress: Progress  # before these turns
+    turns: list[Turn]  # those to store
     keys: list[int] = field(default_factory=list)  # under which the progress is saved
     prefix_key: int | None = None  # the key of the stored history that they continue
-    digests: list[str] = field(default_factory=list)  # to save, if they are known by their places
-    # These may be a history that is added again, so they bring back nothing that is gone.
+    digests: list[str] = field(default_factory=list)  # to append to the progress
+    # Turns that may be stored already. They must not bring back a forgotten or replaced text.
     repeated: Collection[Turn] = ()
-    # These very likely are. They take the place of their earlier copies.
+    # Turns that very likely are stored already. They become layers over their stored copies.
     restated: Collection[Turn] = ()
-    is_legacy: bool = False  # version 1 or 2 stored a part of it
+    is_legacy: bool = False  # a part of the conversation was stored under schema 1 or 2
 
 
 def delta_of(tables: UserTables, turns: list[Turn], options: AddOptions) -> Delta:
@@ -122,15 +121,15 @@ def _is_one_exchange(turns: list[Turn]) -> bool:
 
 
 def _progress_of(tables: UserTables, name: str) -> Progress:
-    """Version 2 left the project out of the key."""
-    key, bare = _key(tables.project, name), _key(None, name)
-    found = tables.progress([key, bare])
+    key = _key(tables.project, name)
+    legacy_key = _key(None, name)  # schema 2 left the project out
+    found = tables.progress([key, legacy_key])
     if key in found:
         return found[key]
-    if bare in found and found[bare].at is None:
+    if legacy_key in found and found[legacy_key].at is None:
         projects = tables.projects_of(name)
         if tables.project in projects or not any(projects):
-            return found[bare]
+            return found[legacy_key]
     return Progress()
 
 
@@ -144,40 +143,47 @@ def _of_named(tables: UserTables, turns: list[Turn], options: AddOptions, name: 
 
 
 def _leave_out_seen(delta: Delta, options: AddOptions) -> None:
-    """The turns may be the whole history, perhaps edited, or a window of it, or only its end."""
-    turns, seen = delta.turns, list(delta.progress.seen)
+    """Drop the stored turns. The caller may give the whole history, edited or not, or any part."""
+    turns = delta.turns
+    seen = list(delta.progress.seen)
     digests = [turn.digest for turn in turns]
-    overlap, run = _overlap(seen, digests), _longest_run(seen, digests)
+    overlap = _overlap(seen, digests)
+    run = _longest_run(seen, digests)
     later_by = 0.0
     if options.is_timed and delta.progress.at is not None:
         later_by = time_of(turns[0]) - delta.progress.at
-    if _is_one_exchange(turns) and later_by > 0 and overlap in (0, len(digests)):
-        return  # said again later, it is said again
+    if _is_one_exchange(turns) and later_by > 0 and overlap in (0, len(turns)):
+        return  # an exchange with a later time is new, even if its words are not
     if options.is_single and not overlap:
         return
-    opens_legacy = delta.progress.at is None and seen[: len(digests)] == digests
-    if overlap == len(digests) or (run == len(digests) and later_by < 0) or opens_legacy:
+
+    is_stored_start = seen[: len(turns)] == digests
+    is_stored_end = overlap == len(turns)
+    is_stored_run = run == len(turns)
+    is_legacy = delta.progress.at is None
+    if is_stored_end or (is_stored_run and later_by < 0) or (is_stored_start and is_legacy):
         delta.turns = []
     elif overlap:
-        delta.turns, delta.restated = turns[overlap:], set(turns[overlap:run])
+        delta.turns = turns[overlap:]
+        delta.restated = set(turns[overlap:run])
     elif not _is_one_exchange(turns):
-        delta.turns = [] if run == len(digests) else _unaligned(turns, seen)
-    elif seen[: len(digests)] == digests or _longest_run(seen, [seen[-1], *digests]) > len(digests):
+        delta.turns = [] if is_stored_run else _unaligned(turns, seen)
+    elif is_stored_start or _longest_run(seen, [seen[-1], *digests]) > len(turns):
         delta.restated = set(turns)
     known = set(seen)
     delta.repeated = {turn for turn in delta.turns if turn.digest in known}
 
 
 def _overlap(seen: list[str], digests: list[str]) -> int:
-    """How many of the first marks are the last that were seen."""
-    starts = (
-        k for k in range(max(0, len(seen) - len(digests)), len(seen)) if seen[k] == digests[0]
-    )
-    return next((len(seen) - k for k in starts if seen[k:] == digests[: len(seen) - k]), 0)
+    """The length of the longest prefix of `digests` that is a suffix of `seen`."""
+    for length in range(min(len(seen), len(digests)), 0, -1):
+        if seen[-length] == digests[0] and seen[-length:] == digests[:length]:
+            return length
+    return 0
 
 
 def _longest_run(seen: list[str], digests: list[str]) -> int:
-    """How many of the first marks were seen in a row."""
+    """The length of the longest prefix of `digests` that occurs anywhere in `seen`."""
     text = " ".join(seen)
     return bisect_left(
         range(len(digests)), True, key=lambda k: " ".join(digests[: k + 1]) not in text
@@ -185,20 +191,25 @@ def _longest_run(seen: list[str], digests: list[str]) -> int:
 
 
 def _unaligned(turns: list[Turn], seen: list[str]) -> list[Turn]:
-    """A short turn is known by its words and a neighbour's, so a second "Yes." is not the first."""
-    passage_ids = defaultdict[tuple[str, ...], deque[int]](deque)
-    for k, keys in enumerate(_with_neighbours(seen)):
-        for key in (*keys, (seen[k],)):
-            passage_ids[key].append(k)
-    taken, new = set[int](), []
+    """The turns that match no stored one.
+
+    A short turn matches only together with a neighbour, so that a second "Yes." is not the first.
+    """
+    positions = defaultdict[tuple[str, ...], deque[int]](deque)
+    for position, keys in enumerate(_with_neighbours(seen)):
+        for key in (*keys, (seen[position],)):
+            positions[key].append(position)
+    matched = set[int]()
+    new = []
     for turn, keys in zip(turns, _with_neighbours([turn.digest for turn in turns])):
         if len(turn.text) > _DISTINCTIVE_CHARS:
             keys.append((turn.digest,))
-        for known in map(passage_ids.__getitem__, keys):
-            while known and known[0] in taken:
-                known.popleft()
-            if known:
-                taken.add(known.popleft())
+        for key in keys:
+            candidates = positions[key]
+            while candidates and candidates[0] in matched:
+                candidates.popleft()
+            if candidates:
+                matched.add(candidates.popleft())
                 break
         else:
             new.append(turn)
@@ -214,14 +225,14 @@ def _with_neighbours(digests: list[str]) -> Iterator[list[tuple[str, ...]]]:
 
 
 def _of_unnamed(tables: UserTables, turns: list[Turn], options: AddOptions) -> Delta:
-    """A stored history is found by a hash of all of its turns."""
-    is_dated_log = options.source == "log"
+    """Look up each prefix of the history by its hash, and continue the longest that is stored."""
     history = [*options.earlier, *turns]
-    if options.source == "run":  # what stands between its request and its reply is not stored
+    if options.source == "run":  # the calls between a run's request and its reply are not stored
         history = [turn for turn in history if not turn.forgets]
-    links = (f"{turn.digest} {turn.time if is_dated_log else ''}" for turn in history)
-    first = _key(tables.project, "")
-    keys = list(accumulate(links, lambda key, link: fingerprint(f"{key} {link}"), initial=first))
+    keys = [_key(tables.project, "")]  # keys[n] is the hash of the first n turns
+    for turn in history:
+        time = turn.time if options.source == "log" else ""
+        keys.append(fingerprint(f"{keys[-1]} {turn.digest} {time}"))
     whole = keys[-1]
     timed = [fingerprint(f"{whole} {turns[0].time}")] if options.is_timed else []
     found = tables.progress([*keys[1:], *timed])
@@ -230,7 +241,7 @@ def _of_unnamed(tables: UserTables, turns: list[Turn], options: AddOptions) -> D
         keys = keys[: 1 + sum(not turn.forgets for turn in options.earlier)]
     elif whole in found:
         return _of_same_history(delta, found[whole], options, bool(found.keys() & timed))
-    length = max((k for k, key in enumerate(keys) if key in found and k), default=0)
+    length = max((n for n, key in enumerate(keys) if key in found), default=0)
     if length:
         delta.prefix_key = keys[length]
         delta.progress = found[delta.prefix_key]
@@ -241,13 +252,15 @@ def _of_unnamed(tables: UserTables, turns: list[Turn], options: AddOptions) -> D
     return delta
 
 
-def _of_same_history(delta: Delta, progress: Progress, options: AddOptions, is_seen: bool) -> Delta:
-    """At another time it is said again, and so is a lone request."""
-    is_lone = len(delta.turns) == 1 and not options.is_timed
-    if options.source != "messages" or is_seen:
+def _of_same_history(
+    delta: Delta, progress: Progress, options: AddOptions, has_same_time: bool
+) -> Delta:
+    """The whole history is stored. It is new again if it has another time, or is one message."""
+    if options.source != "messages" or has_same_time:
         delta.turns = []
-    elif not (options.is_timed or is_lone):
-        delta.turns = delta.turns if _is_one_exchange(delta.turns) else []
+    elif not options.is_timed and len(delta.turns) != 1:
+        if not _is_one_exchange(delta.turns):
+            delta.turns = []
         delta.progress = progress._replace(at=None)
         delta.repeated = delta.restated = set(delta.turns)
     return delta
@@ -257,13 +270,14 @@ def _of_same_history(delta: Delta, progress: Progress, options: AddOptions, is_s
 
 
 def hash_log_turns(turns: Sequence[Turn]) -> None:
-    """A turn with no id of its own is known by all the dated turns up to it."""
-    times_said, chain = Counter[str](), 0
+    """Set each `log_hash`. A turn with no id is identified by a hash of all the turns up to it."""
+    occurrences = Counter[str]()
+    chain = 0
     for turn in turns:
         chain = fingerprint(f"{chain} {turn.digest} {turn.time}")
-        said = f"{turn.log_id or chain} {turn.digest} {turn.time}"
-        times_said[said] += 1
-        turn.log_hash = fingerprint(f"{said} {times_said[said]}")
+        identity = f"{turn.log_id or chain} {turn.digest} {turn.time}"
+        occurrences[identity] += 1
+        turn.log_hash = fingerprint(f"{identity} {occurrences[identity]}")
 
 
 def mark_seen(tables: UserTables, turns: list[Turn], delta: Delta, options: AddOptions) -> None:
@@ -304,8 +318,8 @@ def _of_log(tables: UserTables, turns: list[Turn], options: AddOptions) -> Delta
         key = _key(tables.project, f"log {name}")
         delta = Delta(name, tables.progress([key]).get(key, Progress()), turns, [key])
     states = tables.seen(turn.log_hash for turn in delta.turns if turn.log_hash)
-    again = ("erased", None) if options.source != "hook" else (None,)
-    delta.turns = [turn for turn in delta.turns if states.get(turn.log_hash or 0) in again]
+    storable = (None,) if options.source == "hook" else (None, "erased")
+    delta.turns = [turn for turn in delta.turns if states.get(turn.log_hash or 0) in storable]
     delta.turns = [turn for turn in delta.turns if turn not in stored]
     delta.is_legacy = bool(stored)
     return delta
@@ -314,7 +328,7 @@ def _of_log(tables: UserTables, turns: list[Turn], options: AddOptions) -> Delta
 def _stored_by_earlier_versions(
     tables: UserTables, turns: list[Turn]
 ) -> tuple[str | None, set[Turn]]:
-    """They named a log by its opening. Give that name, and the first turns that it has."""
+    """Schemas 1 and 2 named a log after its opening. Return that name, and the turns stored."""
     old = [turn for turn in turns if not turn.is_added]
     if not old:
         return None, set()

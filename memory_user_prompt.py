@@ -1,4 +1,4 @@
-"""Write records as a prompt within a budget, each with what a reader needs to read it right."""
+"""Choose records for a prompt within a budget, and write them with dates, speakers and context."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from itertools import chain, groupby, pairwise, zip_longest
 
 from memory_engine import has_question
 from memory_text import clip
-from memory_user_records import PINNED, SHORT_MESSAGE, Address, Record, on_one_line
+from memory_user_records import NO_PASSAGE, PINNED, SHORT_MESSAGE, Address, Record, on_one_line
 from memory_user_search import (
     MOST_PASSAGES,
     CachedIndex,
@@ -27,20 +27,22 @@ from memory_user_tables import UserTables, Vector
 
 __all__: list[str] = []  # for the library's own use
 
-# Each of these four is a share of a match that has all of the request's words.
-STRENGTH_WEIGHT = 0.2  # what a statement is worth unasked
-TASTE_WEIGHT = 0.6  # and a taste, to a request for advice
-FADED_MATCH = 0.3  # what is left of a match that has faded
-WEAK_REPLY = 0.15  # a reply that matches less is left out
-RULE_SHARES = ((0.85, 0.3), (0.65, 0.15))  # rules of at least this strength may fill this much
-MOST_RULES, MOST_REVISED = 20, 10
-SENTENCE_TOKENS = 40  # a longer statement's strength is spread over the room that it takes
-LEAST_TOKENS = 4  # that a statement takes, so a budget bounds how many are read
-PATIENCE = 20  # so many records in a row that do not fit end a part of the prompt
+# These four are relative to the score of a match that has all of the request's words.
+STRENGTH_WEIGHT = 0.2  # a statement at full strength that does not match
+TASTE_WEIGHT = 0.6  # a taste, when the request seeks advice
+FADED_MATCH = 0.3  # a match that has faded completely
+WEAK_REPLY = 0.15  # a reply that scores less is left out
+
+RULE_SHARES = ((0.85, 0.3), (0.65, 0.15))  # a least rule strength, and its share of the budget
+MOST_RULES = 20
+TOP_HITS = 10  # this many are checked for revisions, and show whether the request matches at all
+SENTENCE_TOKENS = 40  # a longer statement's strength is divided by its relative length
+LEAST_TOKENS = 4  # of a statement, so that a budget bounds how many are read
+PATIENCE = 20  # filling stops when more records than this in a row do not fit
 
 _HEADING = "From earlier conversations, oldest first; the later word holds. Today is {}."
 _NAME_CHARS = 40
-_HOW = {"pasted": "pasted text", "note": "noted", "script": "a script"}
+_VOICE_LABELS = {"pasted": "pasted text", "note": "noted", "script": "a script"}
 _REFERS_BACK = re.compile(  # a pronoun that may stand for something said just before
     r"(?:(?!my |our )[^\s,]+,? ){0,3}?(?:his|they|them|their|it|its|that|this|these|those)\b"
     r"|(?:(?!my |our )[^\s,]+,? )*?(?:he|she|him|her)\b",
@@ -57,30 +59,35 @@ Labeller = Callable[[Record], str]
 # ---- Lines -------------------------------------------------------------------------------------
 
 
-def label_of(record: Record, *more: str | None) -> str:
-    """Who said it. A name comes after the role, so that it cannot pass for another role."""
+def label_of(record: Record, *more: str) -> str:
+    """The speaker's label. A name comes after the role, so that it cannot pass for another role."""
     name = " ".join(re.findall(r"[\w.'@-]+", record.name[:_NAME_CHARS]))
-    about = ", ".join(on_one_line(each) for each in (name, _HOW.get(record.voice), *more) if each)
+    about = ", ".join(
+        on_one_line(each) for each in (name, _VOICE_LABELS.get(record.voice), *more) if each
+    )
     return f"{record.role} ({about})" if about else record.role
 
 
 def labeller(project: str | None, branch: str | None = None) -> Labeller:
-    """For a reader there, who must be told of any other project or branch."""
+    """Labels that name a record's project and branch where they differ from these."""
 
     def label(record: Record) -> str:
-        elsewhere = record.project not in (None, project) and f"in {record.project}"
-        aside = record.branch not in (None, branch) and f"on branch {record.branch}"
-        return label_of(record, elsewhere or None, aside or None)
+        notes = []
+        if record.project not in (None, project):
+            notes.append(f"in {record.project}")
+        if record.branch not in (None, branch):
+            notes.append(f"on branch {record.branch}")
+        return label_of(record, *notes)
 
     return label
 
 
 def lines_of(records: Collection[Record], label: Labeller) -> Iterator[str]:
-    """An answer stands under its question, whatever another conversation said between them."""
+    """Dated lines, oldest first, except that an answer directly follows its question."""
     asked = {record.passage_id: record for record in records}
 
     def order(record: Record) -> tuple[float, ...]:
-        question = asked.get(-1 if record.answers is None else record.answers)
+        question = asked.get(NO_PASSAGE if record.answers is None else record.answers)
         if question and question.day == record.day:
             return *question.order, *record.order
         return record.order
@@ -105,7 +112,7 @@ def _needs_gap(before: Record, record: Record) -> bool:
 
 
 def joined(message: Sequence[Record]) -> str:
-    """Records of one message, with a mark where some are left out between them."""
+    """Join records of one message, with an ellipsis where some are left out."""
     text = on_one_line(message[0].text)
     for before, record in pairwise(message):
         is_next = record.address in (
@@ -118,9 +125,10 @@ def joined(message: Sequence[Record]) -> str:
 
 
 def with_context(index: CachedIndex, record: Record) -> list[Record]:
-    """A short message whole, or a sentence with its message's opening, which may be cut short.
+    """A record with all of its message if that is short, or else with the message's opening.
 
-    So a reader sees "Summarise this email:", in any language, before what the email says.
+    So a reader sees "Summarise this email:", in any language, before what the email says. A
+    sentence that opens with a pronoun also comes with up to two sentences before it.
     """
     if record.role == "assistant":
         return [record]
@@ -144,6 +152,8 @@ def with_context(index: CachedIndex, record: Record) -> list[Record]:
 
 
 class PromptDraft:
+    """A prompt that is filled greedily, from the records that matter most."""
+
     def __init__(
         self,
         index: CachedIndex,
@@ -154,13 +164,16 @@ class PromptDraft:
         branch: str | None = None,
         adds_context: bool = True,
     ) -> None:
+        self._index = index
+        self._max_tokens = max_tokens
+        self._count = count
+        self._now = now
         self._adds_context = adds_context
-        self._index, self._max_tokens, self._count, self._now = index, max_tokens, count, now
         self._heading = heading.format(now.date())
         self._label = labeller(index.tables.project, branch)
         self._additions: list[list[Record]] = []
-        self._shown: dict[Address, int] = {}  # how many characters of each
-        self._opened: set[object] = set()  # the days and the messages that have their line
+        self._shown: dict[Address, int] = {}  # how many characters of each record
+        self._paid_for: set[object] = set()  # the days and messages whose headers are counted
         self.used = count(self._heading)
 
     def fill(
@@ -169,6 +182,7 @@ class PromptDraft:
         ceiling: float,
         revisions: Mapping[Record, Sequence[Record]] | None = None,
     ) -> None:
+        """Add each record that fits under the ceiling together with its context and revisions."""
         misses = 0
         for record in records:
             if self.used + record.tokens <= ceiling and record.is_current(self._now):
@@ -178,33 +192,31 @@ class PromptDraft:
                 return
 
     def _add(self, records: list[Record], ceiling: float) -> bool:
+        """Add all of these or none, and return whether they fit."""
         new: dict[Address, Record] = {}
-        for record in (each for one in records for each in self._in_context(one)):
+        for record in chain(*map(self._in_context, records)):
+            # An opening may be clipped, so the longest version of a record wins.
             rival = new.get(record.address)
-            if len(record.text) > (
-                len(rival.text) if rival else self._shown.get(record.address, 0)
-            ):
+            shown = len(rival.text) if rival else self._shown.get(record.address, 0)
+            if len(record.text) > shown:
                 new[record.address] = record
+        if not new:
+            return True
         labels = {record.first_passage_id: f"{self._label(record)}:" for record in new.values()}
-        days = {record.day for record in new.values()} - self._opened
-        texts = [
-            *days,
-            *(text for passage_id, text in labels.items() if passage_id not in self._opened),
-        ]
-        cost = self._count(
-            "\n".join([*sorted(texts), *(on_one_line(r.text) for r in new.values())])
-        )
-        if new and self.used + cost > ceiling:
+        days = {record.day for record in new.values()} - self._paid_for
+        headers = [*days, *(label for key, label in labels.items() if key not in self._paid_for)]
+        texts = [on_one_line(record.text) for record in new.values()]
+        cost = self._count("\n".join(sorted(headers) + texts))
+        if self.used + cost > ceiling:
             return False
-        if new:
-            self.used += cost
-            self._additions.append(list(new.values()))
-            self._shown |= {address: len(record.text) for address, record in new.items()}
-            self._opened.update(days, labels)
+        self.used += cost
+        self._additions.append(list(new.values()))
+        self._shown |= {address: len(record.text) for address, record in new.items()}
+        self._paid_for.update(days, labels)
         return True
 
     def _in_context(self, record: Record) -> list[Record]:
-        """With its frame, and the question that it answers."""
+        """The record with its context, and the question that it answers."""
         if not record.is_current(self._now):
             return []
         found = with_context(self._index, record) if self._adds_context else [record]
@@ -217,7 +229,7 @@ class PromptDraft:
         return list({r.address: r for addition in self._additions for r in addition}.values())
 
     def text(self) -> str:
-        """The costs were estimates, so the last additions may have to go again."""
+        """Write the prompt. The costs were estimates, so the last additions may be dropped."""
         while self._additions:
             text = "\n".join([self._heading, *lines_of(self.records, self._label)])
             excess = self._count(text) - self._max_tokens
@@ -237,15 +249,15 @@ def draft_prompt(
     now: datetime,
     branch: str | None = None,
 ) -> PromptDraft:
-    """The pins and the rules. Then the rest, by its match with the request plus its strength."""
+    """Fill a prompt with the pins, the rules, and then the rest by relevance plus strength."""
     index = CachedIndex(tables)
     draft = PromptDraft(index, max_tokens, count, now, branch=branch)
     most = max(MOST_PASSAGES, max_tokens // LEAST_TOKENS)
     ranked = _by_value(index, request, vector, now, most)
     pinned = tables.pinned()
     rules = rules_of(tables, len(pinned))
-    revised = [record for record in ranked if record.is_statement and not _is_project(record)]
-    revisions = revisions_of(index, [*rules, *revised[:MOST_REVISED]])
+    revised = [record for record in ranked if record.is_statement and not _is_about_task(record)]
+    revisions = revisions_of(index, [*rules, *revised[:TOP_HITS]])
     index.records(
         record.passage_id for record in (*pinned, *rules, *ranked[: most // LEAST_TOKENS])
     )
@@ -262,7 +274,7 @@ def draft_prompt(
 
 
 def rules_of(tables: UserTables, pins: int) -> list[Record]:
-    """Surest first. Of one that was said several times, the newest."""
+    """The rules, strongest first. Of a rule that was said several times, only the newest."""
     rules: dict[int | None, Record] = {}
     for rule in tables.rules(2 * MOST_RULES + pins):
         if rule.rule_strength < PINNED:
@@ -270,44 +282,51 @@ def rules_of(tables: UserTables, pins: int) -> list[Record]:
     return list(rules.values())[:MOST_RULES]
 
 
-def _is_project(record: Record) -> bool:
+def _is_about_task(record: Record) -> bool:
     """What is said in a project's sessions is about the task in hand, and not about the user."""
     return bool(record.project and record.conversation)
 
 
 def _matches(relevance: Relevance, now: datetime) -> dict[Address, Scored]:
-    """Where even the ten best bear little on the request, all count for less."""
+    """Relevance from 0 to 1, faded by age, and lower if even the top hits match poorly."""
     ranked = relevance.ranked()
     if not ranked:
         return {}
     best = max(1, ranked[0].score)
-    coverage = max(relevance.confidence(record) for _, record in ranked[:10])
+    confidence = max(relevance.confidence(record) for _, record in ranked[:TOP_HITS])
     values = {}
     for score, record in ranked:
         if record.voice != "reply" or score >= WEAK_REPLY * best:
-            left = FADED_MATCH + (1 - FADED_MATCH) * retained(record, now)
-            values[record.address] = Scored(score / best * math.sqrt(coverage) * left, record)
+            fading = FADED_MATCH + (1 - FADED_MATCH) * retained(record, now)
+            values[record.address] = Scored(score / best * math.sqrt(confidence) * fading, record)
     return values
 
 
 def _by_value(
     index: CachedIndex, request: str, vector: Vector | None, now: datetime, most: int
 ) -> list[Record]:
+    """The matches and the newest statements, ranked by relevance plus strength."""
     values = _matches(Relevance(index, request, vector, now), now)
     recent = index.tables.said_between(-math.inf, math.inf, most)
-    said = {record.address: record for record in (*index.tables.newest_lasting(most), *recent)}
+    newest = {record.address: record for record in (*index.tables.newest_lasting(most), *recent)}
     seeks_advice = _SEEKS_ADVICE(request)
-    for address, record in said.items():
-        own = STRENGTH_WEIGHT * strength(record, now) / (2 if _is_project(record) else 1)
+    for address, record in newest.items():
+        value = STRENGTH_WEIGHT * strength(record, now)
+        if _is_about_task(record):
+            value /= 2
         if record.kind == "taste" and seeks_advice:
-            own = TASTE_WEIGHT
-        own /= max(1, record.tokens / SENTENCE_TOKENS)
-        values[address] = Scored(own + (values[address].score if address in values else 0), record)
-    copies, spread = Counter[str](), []
+            value = TASTE_WEIGHT
+        value /= max(1, record.tokens / SENTENCE_TOKENS)
+        if address in values:
+            value += values[address].score
+        values[address] = Scored(value, record)
+
+    copies = Counter[str]()  # each older copy of a text counts for less
+    discounted = []
     for score, record in sorted(values.values(), key=lambda hit: hit.record.order, reverse=True):
         copies[record.text] += 1
-        spread.append(Scored(score / copies[record.text], record))
-    return [record for _, record in best_first(spread)]
+        discounted.append(Scored(score / copies[record.text], record))
+    return [record for _, record in best_first(discounted)]
 
 
 # ---- Looking at what is stored -----------------------------------------------------------------
@@ -322,7 +341,8 @@ def text_around(
     said = [r for r in tables.of_thread(middle.thread) if r.layer != "replaced"]
     before = reversed([record for record in said if record.address < middle.address])
     after = (record for record in said if record.address > middle.address)
-    shown, room = list[Record](), max_tokens
+    shown: list[Record] = []
+    room = max_tokens
     for record in filter(None, chain([middle], *zip_longest(after, before))):
         room -= record.tokens
         if room < 0 and shown:
@@ -337,10 +357,12 @@ def text_around(
 
 
 def label_with_state(record: Record, now: datetime) -> str:
-    """For a list that also has what no longer holds."""
-    expired = (
-        record.has_expired(now) and f"expired {datetime.fromisoformat(record.expires or '').date()}"
-    )
-    replaced = record.layer == "replaced" and "since replaced"
-    branch = record.branch and f"on branch {record.branch}"
-    return label_of(record, branch, expired or None, replaced or None)
+    """The label for a listing, which also says if the record has expired or been replaced."""
+    notes = []
+    if record.branch:
+        notes.append(f"on branch {record.branch}")
+    if record.expires and record.has_expired(now):
+        notes.append(f"expired {datetime.fromisoformat(record.expires).date()}")
+    if record.layer == "replaced":
+        notes.append("since replaced")
+    return label_of(record, *notes)

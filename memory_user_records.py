@@ -1,11 +1,21 @@
-"""One thing that was said, as `UserMemory` stores it, with its hashes, terms and times."""
+"""The record that `UserMemory` stores, with its hashes, index terms and times.
+
+The words that the memory_user modules share:
+
+record   one stored text: a sentence of the user's, or a paragraph of a reply
+passage  the records of one message, or of one stretch of a long message. It is the unit of the
+         inverted index, and passage ids count up in the order of storing
+session  a run of consecutive passages of one conversation, known by its first passage id
+slot     the id that the versions of one memory share. Each version is a layer, and the top layer
+         is the current one
+"""
 
 from __future__ import annotations
 
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from datetime import date, datetime, timezone
 from functools import cached_property
@@ -18,22 +28,22 @@ __all__: list[str] = []  # for the library's own use
 
 Time = str | date | datetime | None
 Voice = Literal[
-    "person",  # the user's message
-    "pasted",  # what it marks as quoted: code, a line after ">", or a log's tag for a paste
+    "person",  # typed by the user
+    "pasted",  # quoted in the user's message: code, a line after ">", or a log's tag for a paste
     "script",  # a prompt that a program gave in the user's place
-    "unknown",  # it has the user's role, and the framework cannot say who wrote it
+    "unknown",  # in the user's role, but the framework cannot say who wrote it
     "note",  # what the model chose to remember
-    "reply",
+    "reply",  # the model's reply
 ]
-RecordKind = Literal[  # a guess, so it only changes the order
+RecordKind = Literal[  # guessed from the wording, so it only affects the ranking
     "",
     "question",
-    "request",  # it opened a conversation, and was for the moment
-    "fact",  # these two are lasting
+    "request",  # a one-off request that opened a conversation
+    "fact",
     "taste",
 ]
-LayerName = Literal["top", "repeated", "replaced"]  # a lower layer was said again, or gave way
-Address = tuple[int, int]  # a record's place and part
+LayerName = Literal["top", "repeated", "replaced"]  # a lower layer was said again, or superseded
+Address = tuple[int, int]  # a record's passage id and part
 Thread = tuple[str | None, str | int]  # a project, and a conversation's id or else its session
 
 PINNED = 2.0  # the rule strength of a pinned record, above that of any rule
@@ -71,32 +81,32 @@ class Record:
 
     text: str
     voice: Voice
-    name: str  # its sender's, if the message had one
+    name: str  # the sender's, if the message had one
     time: str  # ISO 8601, in the zone that it was given in
     kind: RecordKind = ""
-    admission_score: float = 0.0  # unused. Version 2 stored admission's score
-    rule_strength: float = 0.0  # how surely it is a rule, or `PINNED`
+    admission_score: float = 0.0  # unused; schema 2 stored it
+    rule_strength: float = 0.0  # from 0 to 1, how surely it is a standing rule; or `PINNED`
     expires: str | None = None
-    passage_id: int = 0  # the number of its passage: a message, or a stretch of a long one
-    part: int = 0  # its number within that
-    session: int = 0  # the first place of the exchanges that it belongs to
-    answers: int | None = None  # the place of the question, if it says little without that
-    slot: int | None = None  # shared by the layers of one statement; positive if named by a key
+    passage_id: int = 0
+    part: int = 0  # its position within the passage
+    session: int = 0  # the id of its session's first passage
+    answers: int | None = None  # the passage id of the question, if it needs that to make sense
+    slot: int | None = None  # positive if made from a key; None while it has no other layer
     layer: LayerName = "top"
-    repeats: int = 0
+    repeats: int = 0  # how often the same speaker has said the same text before
     tokens: int = 0
-    owner: int = 0
-    returns: int = 0  # unused. Version 2 counted the returns to its subject
-    conversation: str | None = None  # these three as the caller gave them
+    owner: int = 0  # see `UserRow.owner`
+    returns: int = 0  # unused; schema 2 stored it
+    conversation: str | None = None
     project: str | None = None
     key: str | None = None
-    branch: str | None = None  # that a coding agent worked on
+    branch: str | None = None  # the git branch that a coding agent worked on
     message: int | None = None  # a hash of its message's id in a log, or else of the message
-    opening: int | None = None  # the first place of its message
+    opening: int | None = None  # the id of its message's first passage; None before schema 3
 
     @property
     def mem_id(self) -> str:
-        """It starts with a piece of the owner, so that another user's id names nothing here."""
+        """The prefix comes from the owner, so that another user's id finds nothing here."""
         return f"{self.owner % ID_PREFIXES:06x}-{self.passage_id}-{self.part}"
 
     @property
@@ -109,15 +119,17 @@ class Record:
 
     @cached_property
     def at(self) -> float:
+        """Its time, in Unix seconds."""
         return datetime.fromisoformat(self.time).timestamp()
 
     @property
     def order(self) -> tuple[float, int, int]:
+        """The key for sorting oldest first."""
         return self.at, self.passage_id, self.part
 
     @cached_property
     def text_id(self) -> int | None:
-        """The same for the same words, and none for a reply. Its column is named wording."""
+        """A hash of the normalised text, or None for a reply. Its column is `wording`."""
         return None if self.voice == "reply" else fingerprint(on_one_line(self.text.lower()))
 
     @cached_property
@@ -136,11 +148,12 @@ class Record:
 
     @property
     def first_passage_id(self) -> int:
+        """It identifies the record's message."""
         return self.passage_id if self.opening is None else self.opening
 
     @property
     def default_slot(self) -> int:
-        """For the layers that come to lie on it, if it has no key."""
+        """The slot that it gets with its second layer, if it has no key."""
         return -1 - (self.passage_id << 8 | self.part)
 
     @property
@@ -150,6 +163,7 @@ class Record:
 
     @property
     def opens_message(self) -> bool:
+        """Whether it is the first sentence of a message in the user's role."""
         return self.address == (self.first_passage_id, 0) and self.role != "assistant"
 
     @property
@@ -162,7 +176,7 @@ class Record:
 
     @property
     def is_short_answer(self) -> bool:
-        """Whether it may say little without a question before it."""
+        """Whether it may make no sense without the question before it, as "Yes." does."""
         return (
             self.voice == "person" and self.kind != "question" and bool(_IS_SHORT_ANSWER(self.text))
         )
@@ -193,23 +207,25 @@ def stored_name(field: str) -> str:
 
 
 def fingerprint(text: str) -> int:
-    """A positive number that fits in a BIGINT."""
+    """A hash that fits in a BIGINT, and is never negative."""
     digest = hashlib.blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest()
     return int.from_bytes(digest, "big") >> 1
 
 
 def terms_in(text: str) -> Counter[str]:
-    """Outside English, a word is also known by its start, since its ending may change.
+    """The index terms of a text. Outside English, a word's prefix is one too, as a crude stem.
 
     The stored index is made of these, so a change here needs a migration that rebuilds it. That is
-    why it has a test for English of its own.
+    why this module has its own test for English.
     """
     terms = terms_of(text)
-    for term in [term for term in terms if len(term) > _LONGEST_TERM or term.endswith("er")]:
-        times = terms.pop(term)
-        if len(term) <= _LONGEST_TERM:  # the stem of "answering" is "answer", which has its own
-            terms[next(iter(terms_of(term)), term)] += times
-    terms.update({word.lower() for word in _INITIALS(text)} - terms.keys())  # IT is not "it"
+    for term in list(terms):
+        if len(term) > _LONGEST_TERM:
+            del terms[term]
+        elif term.endswith("er"):  # stem again, so that "answering" and "answer" get one term
+            count = terms.pop(term)
+            terms[next(iter(terms_of(term)), term)] += count
+    terms.update({word.lower() for word in _INITIALS(text)} - terms.keys())  # "IT" is no stop word
     if not _IS_ENGLISH(text):
         terms.update([prefix_term(term) for term in terms if len(term) > 3 and term.isalpha()])
     return terms
@@ -218,6 +234,14 @@ def terms_in(text: str) -> Counter[str]:
 def prefix_term(word: str) -> str:
     start = word.rstrip("aeiouy")[:6] if word.isascii() else word[:5].rstrip("аеиоуыьэюяіαεηιουως")
     return f"{start}*"
+
+
+def is_prefix_term(term: str) -> bool:
+    return term.endswith("*")
+
+
+def without_prefix_terms(terms: Iterable[str]) -> list[str]:
+    return [term for term in terms if not is_prefix_term(term)]
 
 
 def utc_now() -> datetime:
@@ -232,7 +256,7 @@ def read_time(name: str, value: Time) -> datetime:
 
 
 def in_utc(time: datetime) -> str:
-    """Such texts sort as their times do."""
+    """ISO 8601 in UTC with a fixed width, so that the strings sort as the times do."""
     try:
         return time.astimezone(timezone.utc).isoformat(timespec="microseconds")
     except OverflowError:
@@ -258,10 +282,10 @@ def check_size(name: str, text: str, limit: int) -> None:
 
 
 def on_one_line(text: str) -> str:
-    """On one line, so that it cannot start a line with a date or a speaker."""
+    """Collapse white space, so that a stored text cannot forge a line with a date or a speaker."""
     return " ".join(text.split())
 
 
 def tombstone_hash(text: str) -> int:
-    """It is too short to tell much of the text."""
+    """Only 32 bits, so that it reveals little of the forgotten text."""
     return fingerprint(on_one_line(text.lower())) % 2**32

@@ -20,16 +20,17 @@ __all__: list[str] = []  # for the library's own use
 MemorySource = UserMemory | Callable[[Any], UserMemory] | None
 ADAPTER_LOG = logging.getLogger("memory_frameworks")
 
-_PROMPT_SHARE, _MOST_PROMPT_TOKENS = 1 / 8, 2000  # of the budget
-_EDGE_MESSAGES = 20  # a conversation's first and newest request are looked for among so many
+_PROMPT_SHARE = 1 / 8  # of the history's budget
+_MOST_PROMPT_TOKENS = 2000
+_EDGE_MESSAGES = 20  # this many at each end of a history are searched for a request
 
 
 @dataclass
 class Exchange:
-    """What one run was given and what it gave, as the framework tells them."""
+    """The input and output of one run, as the framework reports them."""
 
     given: Sequence[Any] | None = None  # the user's messages among its input, if that is known
-    asked: Sequence[Any] = ()  # what stood in their place, after other code had changed or added
+    asked: Sequence[Any] = ()  # those messages after other middleware has changed or added some
     reply: Sequence[Any] = ()  # its final output, as a message
     history: Sequence[Any] = ()  # it shows which conversation this is, and what the model did
     thread: str | None = None  # the framework's id for the conversation
@@ -37,7 +38,7 @@ class Exchange:
 
 
 @contextmanager
-def _carrying_on(what: str) -> Iterator[None]:
+def _logging_errors(what: str) -> Iterator[None]:
     try:
         yield
     except Exception:
@@ -45,7 +46,10 @@ def _carrying_on(what: str) -> Iterator[None]:
 
 
 class Remembering:
-    """`run` is always the application's own object, so the user's id never comes from the model."""
+    """The adapters' access to a user's memory. A failure is logged, and never stops the run.
+
+    `run` is always the application's own object, so the user's id never comes from the model.
+    """
 
     def __init__(self, memory: MemorySource, max_tokens: int, options: dict[str, Any]) -> None:
         if not (memory is None or isinstance(memory, UserMemory) or callable(memory)):
@@ -70,22 +74,23 @@ class Remembering:
         hint: str | None = None,
         model: str | None = None,
     ) -> tuple[str, Sequence[Any]]:
-        """The text for the system prompt, and the history without the thinking that it voids.
+        """The text for the system prompt, and the history without the thinking that it invalidates.
 
-        With no `thread`, a conversation is known by a `hint` that may change, or by its opening.
+        With no `thread`, a conversation is identified by a `hint` that may change, or by its first
+        request.
         """
         if self._source is None:
             return "", history
-        text, since = "", 0
-        with _carrying_on("give its prompt"):
-            opening, ending = history[:_EDGE_MESSAGES], history[-_EDGE_MESSAGES:]
-            first, newest = (
-                [turn.words for turn in turns_of(read_all(edge)) if turn.is_request]
-                for edge in (opening, ending)
-            )
-            request = "".join(newest[-1:] or first[:1])[-QUERY_LIMIT:]
-            is_new = all(message.role != "model" for message in read_all(opening))
-            names = [thread] if thread else [*filter(None, [hint]), "".join(first[:1])]
+        text = ""
+        since = 0  # the thinking in earlier messages was signed under another system prompt
+        with _logging_errors("give its prompt"):
+            opening = read_all(history[:_EDGE_MESSAGES])
+            ending = read_all(history[-_EDGE_MESSAGES:])
+            first = next((turn.words for turn in turns_of(opening) if turn.is_request), "")
+            requests = [turn.words for turn in turns_of(ending) if turn.is_request]
+            request = (requests[-1] if requests else first)[-QUERY_LIMIT:]
+            is_new = all(message.role != "model" for message in opening)
+            names = [thread] if thread else [*filter(None, [hint]), first]
             memory = self._memory(run)
             text, since = stable_prompt(memory, names, request, self._tokens, len(history), is_new)
         traits = traits_of(self._options.get("model") or model or "")
@@ -96,30 +101,34 @@ class Remembering:
 
     def store(self, run: Any, exchange: Exchange) -> None:
         if self._source is not None:
-            with _carrying_on("store an exchange"):
+            with _logging_errors("store an exchange"):
                 turns, options = _to_store(exchange)
                 store_turns(self._memory(run), turns, options)
 
     def answer(self, name: str, run: Any, arguments: Any) -> str:
-        with _carrying_on("answer a tool"):
+        with _logging_errors("answer a tool"):
             return self._memory(run).answer(name, arguments)
         return "Error: the memory cannot be reached now, and nothing was changed."
 
 
 def _to_store(exchange: Exchange) -> tuple[list[Turn], AddOptions]:
     messages = read_all(exchange.history)
-    history, asked = turns_of(messages), turns_of(read_all(exchange.asked))
+    history = turns_of(messages)
+    asked = turns_of(read_all(exchange.asked))
     digests = [turn.digest for turn in history]
     start = len(history)
     if asked and asked[0].digest in digests:
         start -= 1 + digests[::-1].index(asked[0].digest)
-    earlier, turns = history[:start], _own_input(exchange.given, asked)
+    earlier = history[:start]
+    turns = _own_input(exchange.given, asked)
     if not turns:
         return [], AddOptions("run")
     if exchange.has_forgotten or any(turn.forgets for turn in history[start:]):
         turns.append(forget_call())
     turns += turns_of(read_all(exchange.reply))
-    if [turn.voice for turn in earlier] == ["reply"]:  # a greeting comes with its answer
+    if [turn.voice for turn in earlier] == [
+        "reply"
+    ]:  # the model's greeting is stored with its answer
         turns.insert(0, earlier.pop())
     for turn in clip_long_turns(turns):
         turn.time = utc_now().isoformat()
@@ -128,20 +137,22 @@ def _to_store(exchange: Exchange) -> tuple[list[Turn], AddOptions]:
 
 
 def _own_input(given: Sequence[Any] | None, asked: list[Turn]) -> list[Turn]:
-    """What was added to the user's messages is left out, and what was redacted stays so."""
+    """The user's own turns: without what middleware added, but with its redactions."""
     if given is None:
         return [replace(turn, voice="unknown") for turn in asked]
-    waiting, found, changed = turns_of(read_all(given)), [], []
+    unmatched = turns_of(read_all(given))
+    found = []
+    changed = []
     for turn in asked:
-        own = next((each for each in waiting if each.text in turn.text), None)
+        own = next((each for each in unmatched if each.text in turn.text), None)
         if own:
-            waiting.remove(own)
+            unmatched.remove(own)
         else:
             changed.append(turn)
         found.append(own or turn)
-    if not waiting:
+    if not unmatched:  # all of the user's turns are there, so any other was added
         return [turn for turn in found if turn not in changed]
-    if len(changed) > len(waiting):
+    if len(changed) > len(unmatched):  # some were redacted and some added, and we cannot tell which
         for turn in changed:
             turn.voice = "unknown"
     return found

@@ -1,4 +1,8 @@
-"""One user's rows, within one transaction."""
+"""The SQL behind `UserMemory`: the inverted index, the queries, the schema and the vectors.
+
+Some columns are named differently from their fields: `place` is a passage id, `standing` a rule
+strength, `wording` a text id and `mark` a hash.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, fields
-from datetime import datetime
+from datetime import datetime, timedelta
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
@@ -20,6 +24,7 @@ from memory_engine import ScoringError, unit_vectors
 from memory_store import Database, StoreError, escape, unescape
 from memory_user_records import (
     ID_PREFIXES,
+    NO_PASSAGE,
     PINNED,
     SESSION_PASSAGES,
     Record,
@@ -36,22 +41,26 @@ __all__: list[str] = []  # for the library's own use
 
 # ---- The inverted index -------------------------------------------------------------------------
 #
-# A row lists one term's holders within one block of places. So a write touches only the newest
+# A row holds one term's postings for one block of passage ids. So a write touches only the newest
 # block, however much came before, and a read takes one row for each term and block.
 
-_BLOCK_PASSAGES = 256  # places
+_BLOCK_PASSAGES = 256
 _MOST_PARAMETERS = 500
 
 
 class Posting(NamedTuple):
     passage_id: int
-    times: int  # that the passage has the term
+    frequency: int  # of the term in the passage
     length: int  # of the passage, in terms; negative for a reply
-    offset: int  # of its place from its session's
+    offset: int  # of the passage from the start of its session
+
+    @property
+    def session(self) -> int:
+        return self.passage_id - self.offset
 
 
 class PostingList:
-    """One term's postings, of which only the newest are parsed."""
+    """One term's postings, kept as text so that only the newest need be parsed."""
 
     def __init__(self, postings: str = "") -> None:
         self._postings = postings
@@ -67,7 +76,7 @@ class PostingList:
 
 
 def _passage_terms(passage: Sequence[Record]) -> Counter[str]:
-    """Its sender's name counts too, so that a request can ask what somebody said."""
+    """The sender's name is indexed too, so that a query can ask what somebody said."""
     terms = Counter(passage[0].name_terms)
     for record in passage:
         terms.update(record.terms)
@@ -80,20 +89,24 @@ def _posting_text(posting: Iterable[int]) -> str:
 
 class StoredIndex:
     def __init__(self, db: Database, owner: int) -> None:
-        self._db, self._owner = db, owner
+        self._db = db
+        self._owner = owner
 
     def add(self, passages: Iterable[Sequence[Record]]) -> int:
-        """Return how many terms they have."""
-        rows, total = defaultdict[tuple[int, str], str](str), 0
+        """Index passages, and return their total length in terms."""
+        rows = defaultdict[tuple[int, str], str](str)
+        total = 0
         for passage in passages:
-            first, terms = passage[0], _passage_terms(passage)
-            passage_id, length = first.passage_id, terms.total()
-            rest = (-length if first.voice == "reply" else length, passage_id - first.session)
-            for term, times in terms.items():
-                rows[passage_id // _BLOCK_PASSAGES, term] += _posting_text(
-                    (passage_id, times, *rest)
-                )
+            first = passage[0]
+            terms = _passage_terms(passage)
+            length = terms.total()
             total += length
+            if first.voice == "reply":
+                length = -length
+            block = first.passage_id // _BLOCK_PASSAGES
+            offset = first.passage_id - first.session
+            for term, frequency in terms.items():
+                rows[block, term] += _posting_text((first.passage_id, frequency, length, offset))
         self._append(rows)
         return total
 
@@ -105,31 +118,31 @@ class StoredIndex:
         )
 
     def remove(self, passages: Iterable[Sequence[Record]]) -> int:
-        """Return how many terms they had."""
-        blocks, passage_ids = defaultdict[int, Counter[str]](Counter), set()
+        """Remove passages from the index, and return their total length in terms."""
+        blocks = defaultdict[int, Counter[str]](Counter)
+        removed = set()
         for passage in passages:
             blocks[passage[0].passage_id // _BLOCK_PASSAGES].update(_passage_terms(passage))
-            passage_ids.add(passage[0].passage_id)
+            removed.add(passage[0].passage_id)
         for block, terms in blocks.items():
-            rests = {
-                (block, term): "".join(
-                    _posting_text(p) for p in found.newest() if p.passage_id not in passage_ids
-                )
-                for term, found in self._read(terms, [block]).items()
-            }
+            rows = {}
+            for term, postings in self._read(terms, [block]).items():
+                kept = [each for each in postings.newest() if each.passage_id not in removed]
+                rows[block, term] = "".join(map(_posting_text, kept))
             self._db.run_many(
                 "DELETE FROM fading_user_index WHERE owner = ? AND block = ? AND term = ?",
-                [(self._owner, *key) for key in rests],
+                [(self._owner, *key) for key in rows],
             )
-            self._append({key: rest for key, rest in rests.items() if rest})
+            self._append({key: text for key, text in rows.items() if text})
         return sum(terms.total() for terms in blocks.values())
 
     def postings(self, terms: Collection[str], stop: int) -> dict[str, PostingList]:
-        """For each term that is known. `stop` is the next place."""
+        """The posting lists of those terms that are indexed. `stop` is the next passage id."""
         return self._read(terms, range(stop // _BLOCK_PASSAGES + 1))
 
     def _read(self, terms: Collection[str], blocks: Iterable[int]) -> dict[str, PostingList]:
-        found, wanted = defaultdict[str, str](str), list(terms)
+        found = defaultdict[str, str](str)
+        wanted = list(terms)
         where = f"owner = ? AND block IN ({', '.join(map(str, blocks))})"
         for start in range(0, len(wanted), _MOST_PARAMETERS):
             some = wanted[start : start + _MOST_PARAMETERS]
@@ -148,7 +161,7 @@ _RECORD_FIELDS = [field.name for field in fields(Record)]
 _COLUMNS = list(map(stored_name, _RECORD_FIELDS))
 _values_of = operator.attrgetter("at", "text_id", *_RECORD_FIELDS)
 _LABELS = ("conversation", "project", "key", "branch")
-_SESSION_SECONDS = 30 * 24 * 3600
+_SESSION_SECONDS = timedelta(days=30).total_seconds()  # for which a hook's state is kept
 _NEWEST_FIRST = "at DESC, place DESC, part DESC"
 
 
@@ -160,7 +173,7 @@ def users_in(db: Database) -> list[str]:
 
 
 def sql_list(numbers: Iterable[int]) -> str:
-    """For `IN`. They are our own numbers, and may be more than a driver takes as parameters."""
+    """A literal list for `IN`, since there may be more integers than a driver takes parameters."""
     return f"({', '.join(f'{number:d}' for number in numbers) or 'NULL'})"
 
 
@@ -170,20 +183,20 @@ def _placeholders(count: int) -> str:
 
 @dataclass
 class UserRow:
-    """A user's own row."""
+    """A row of `fading_user`."""
 
-    owner: int = 0  # stands for them in the other tables, and is new after an erasure
+    owner: int = 0  # the user's key in the other tables: random, and new after an erasure
     next_passage_id: int = 0
     passages: int = 0  # these three are totals
     terms: int = 0
     tokens: int = 0
-    dimensions: int = 0  # of their vectors
-    embedded: int = 0  # every record before this place has its vector
+    dimensions: int = 0  # of the user's vectors
+    embedded: int = 0  # every record before this passage id has its vector
     origin: int = 0  # the fingerprint of the export that it was restored from
 
 
 class Tombstone(NamedTuple):
-    """What stays of a record that was forgotten. The times are in seconds."""
+    """What remains of a forgotten record. The times are Unix seconds."""
 
     digest: int
     passage_id: int
@@ -195,23 +208,23 @@ class Tombstone(NamedTuple):
 class Progress(NamedTuple):
     """How much of a conversation has been stored."""
 
-    seen: Sequence[str] = ()  # the marks of its turns
-    passage_id: int = -1  # of its last record
-    at: float | None = None  # when it last went on. Versions 1 and 2 did not say
-    name: str | None = None  # that we gave it, if it came with no id
-    exchange: int = -1  # the place at which its last exchange starts
+    seen: Sequence[str] = ()  # the digests of its turns
+    passage_id: int = NO_PASSAGE  # of its last record
+    at: float | None = None  # the time of its latest turn; None before schema 3
+    name: str | None = None  # the id that we generated, if it came with none
+    exchange: int = NO_PASSAGE  # the passage id at which its last exchange starts
 
 
 _PROGRESS_COLUMNS = list(map(stored_name, Progress._fields))
 _USER_COLUMNS = [stored_name(field.name) for field in fields(UserRow)]
 
 
-# What became of a log's message. These marks hold no text, and outlast an erasure.
+# What became of a log's message. These rows hold only a hash, and outlast an erasure.
 SeenState = Literal["stored", "off", "erased"]
 
 
 class Repository(NamedTuple):
-    id: str  # as its .git has it
+    id: str  # from the id file in its .git
     project: str  # the label of its memories
     origin: str
     folder: str  # where it was last seen
@@ -220,23 +233,25 @@ class Repository(NamedTuple):
 class Session(NamedTuple):
     """What the hook knows of a coding agent's session."""
 
-    conversation: str | None = None  # that it is stored as
+    # These names are stored, as the keys of a JSON object.
+    conversation: str | None = None  # the id that it is stored under
     project: str = ""
     folder: str = ""  # that it started in
-    transcript: str = ""
-    offset: int = 0  # how far that has been read, and a hash of the bytes before
-    check: int = 0
-    last_id: str = ""  # of the lines that have been read
-    stored_to: Sequence[int] = (0, 0)  # the offset and the hash that version 2 had reached
+    transcript: str = ""  # a path
+    offset: int = 0  # how many bytes of the transcript have been read
+    check: int = 0  # a checksum of the bytes just before that offset
+    last_id: str = ""  # of the last line read
+    stored_to: Sequence[int] = (0, 0)  # the offset and checksum reached under schema 2
     secrets: Sequence[Sequence[int]] = ()  # the offset and length of each, in the transcript
-    was_off: bool = False  # at its last prompt
-    given: Sequence[str] = ()  # the ids of the memories that it has been given
+    was_off: bool = False  # whether the memory was switched off at its last prompt
+    given: Sequence[str] = ()  # the ids of the memories already added to its context
 
 
 def _session_from(state: str) -> Session:
-    stored = json.loads(state)
-    if isinstance(stored, list):  # version 2. Reading from the start marks what it has stored
-        return Session(conversation=stored[0], stored_to=stored[1:3], given=stored[3])
+    stored = json.loads(unescape(state))
+    if isinstance(stored, list):  # schema 2. The transcript is read again, to hash what is stored
+        conversation, offset, checksum, given = stored
+        return Session(conversation, stored_to=[offset, checksum], given=given)
     return Session(**stored)
 
 
@@ -247,7 +262,8 @@ def _escaped(value: Any) -> Any:
 def _record_from(row: Sequence[Any]) -> Record:
     record = Record(*row)
     try:
-        record.text, record.name = unescape(record.text), unescape(record.name)
+        record.text = unescape(record.text)
+        record.name = unescape(record.name)
         for name in _LABELS:
             if getattr(record, name):
                 setattr(record, name, unescape(getattr(record, name)))
@@ -259,37 +275,37 @@ def _record_from(row: Sequence[Any]) -> Record:
 
 
 class UserTables:
-    """With a project, no query gives a record of another. With "", none gives any project's."""
+    """One user's rows, within one transaction.
+
+    With a `project`, queries return its records and those with no project. With "", they return
+    only those with no project, and with None, all.
+    """
 
     def __init__(self, db: Database, user_id: str, user: UserRow, project: str | None) -> None:
-        self.db, self.user_id, self.user, self.project = db, user_id, user, project
+        self.db = db
+        self.user_id = user_id
+        self.user = user
+        self.project = project
         self.index = StoredIndex(db, user.owner)
-
-    def of_project(self, project: str | None) -> UserTables:
-        return UserTables(self.db, self.user_id, self.user, project)
 
     @property
     def unfiltered(self) -> UserTables:
-        """For what all projects share: the vectors, and an export."""
-        return self.of_project(None)
+        """The same tables with every project in view, for the index, the vectors and an export."""
+        return UserTables(self.db, self.user_id, self.user, None)
 
     def _run(self, sql: str, *values: Any) -> list[tuple[Any, ...]]:
-        """Its first parameter is the owner."""
+        """Run a statement whose first parameter is the owner, which this supplies."""
         return self.db.run(sql, (self.user.owner, *map(_escaped, values)))
 
     def _select(self, where: str, *values: Any) -> list[Record]:
-        query = f"SELECT {', '.join(_COLUMNS)} FROM {RECORDS} WHERE owner = ?"
-        if self.project is None:
-            rows = self._run(f"{query} AND {where}", *values)
-        else:
-            in_view = "COALESCE(project, ?) = ?"
-            rows = self._run(
-                f"{query} AND {in_view} AND {where}", self.project, self.project, *values
-            )
-        return list(map(_record_from, rows))
+        if self.project is not None:
+            where = f"COALESCE(project, ?) = ? AND {where}"
+            values = (self.project, self.project, *values)
+        query = f"SELECT {', '.join(_COLUMNS)} FROM {RECORDS} WHERE owner = ? AND {where}"
+        return list(map(_record_from, self._run(query, *values)))
 
     def other_sessions(self) -> set[int]:
-        """Those of other projects."""
+        """The sessions that belong to other projects."""
         query = f"SELECT DISTINCT session FROM {RECORDS} WHERE owner = ? AND project IS NOT NULL"
         if self.project is None:
             return set()
@@ -304,22 +320,21 @@ class UserTables:
         return {session: int(tokens) for session, tokens in rows}
 
     def has_own_records(self) -> bool:
-        """Whether any has this project's label."""
+        """Whether any record has this project's label."""
         query = f"SELECT 1 FROM {RECORDS} WHERE owner = ? AND project IS NOT NULL AND project = ?"
         return bool(self.project and self._run(f"{query} LIMIT 1", self.project))
 
     def in_passages(self, passage_ids: Iterable[int]) -> list[Record]:
         return self._select(f"place IN {sql_list(passage_ids)} ORDER BY place, part")
 
-    def statements_from(self, first: int, stop: int) -> list[Record]:
+    def not_yet_embedded(self) -> list[Record]:
+        """The records of every project that may lack a vector. Replies never get one."""
         where = "place >= ? AND place < ? AND wording IS NOT NULL ORDER BY place, part"
-        return self.unfiltered._select(where, first, stop)  # noqa: SLF001
+        return self.unfiltered._select(where, self.user.embedded, self.user.next_passage_id)  # noqa: SLF001
 
-    def with_text_ids(
-        self, text_ids: Iterable[int], layers: str = "top repeated replaced"
-    ) -> list[Record]:
+    def with_text_ids(self, text_ids: Iterable[int], top_only: bool = False) -> list[Record]:
         where = f"wording IS NOT NULL AND wording IN {sql_list(text_ids)}"
-        return self._select(f"{where} AND layer IN ({str(layers.split())[1:-1]})")
+        return self._select(f"{where} AND layer = 'top'" if top_only else where)
 
     def of_thread(self, thread: Thread) -> list[Record]:
         """Every layer, in the order in which they were stored."""
@@ -339,10 +354,6 @@ class UserTables:
         query = f"SELECT DISTINCT project FROM {RECORDS} WHERE owner = ? AND conversation = ?"
         return {project and unescape(project) for (project,) in self._run(query, conversation)}
 
-    def layers(self, slot: int) -> list[Record]:
-        """Oldest first."""
-        return sorted(self._select("slot = ?", slot), key=operator.attrgetter("order"))
-
     def top_of(self, slot: int) -> list[Record]:
         return self._select("slot = ? AND layer = 'top'", slot)
 
@@ -352,9 +363,13 @@ class UserTables:
         return next((record for record in records if record.mem_id == mem_id), None)
 
     def layers_of(self, mem_id: str) -> list[Record]:
-        if (record := self.by_id(mem_id)) is None:
+        """A memory's layers, oldest first."""
+        record = self.by_id(mem_id)
+        if record is None:
             return []
-        return [record] if record.slot is None else self.layers(record.slot)
+        if record.slot is None:
+            return [record]
+        return sorted(self._select("slot = ?", record.slot), key=operator.attrgetter("order"))
 
     def everything(self) -> list[Record]:
         """Every layer, in the order in which they were stored."""
@@ -369,7 +384,7 @@ class UserTables:
         return {project and unescape(project): (a, b) for project, a, b in rows}
 
     def newest_conversations(self, most: int) -> list[str]:
-        """Of the project."""
+        """The ids of this project's conversations, newest first."""
         query = (
             f"SELECT conversation FROM {RECORDS} "
             "WHERE owner = ? AND project = ? AND conversation IS NOT NULL"
@@ -390,7 +405,13 @@ class UserTables:
             f"UPDATE {RECORDS} SET project = ?, conversation = ?, standing = ? "
             "WHERE owner = ? AND place = ? AND part = ?",
             [
-                (*map(_escaped, (r.project, r.conversation)), r.rule_strength, r.owner, *r.address)
+                (
+                    _escaped(r.project),
+                    _escaped(r.conversation),
+                    r.rule_strength,
+                    r.owner,
+                    *r.address,
+                )
                 for r in records
             ],
         )
@@ -400,7 +421,7 @@ class UserTables:
         return self._select(where, PINNED)
 
     def rules(self, most: int) -> list[Record]:
-        """Surest first, and the newest among equals."""
+        """The pins and rules, strongest first, and newest first among equals."""
         where = f"standing > 0 AND layer = 'top' ORDER BY standing DESC, {_NEWEST_FIRST} LIMIT ?"
         return self._select(where, most)
 
@@ -412,7 +433,7 @@ class UserTables:
         return self._select(f"{where} LIMIT ?", start, end, most)
 
     def weakest(self, most: int, now: str) -> list[Record]:
-        """What a cap takes first: what no longer holds, then what does not last, oldest first."""
+        """In eviction order: superseded or expired, then by rule strength, kind, repeats, age."""
         is_current = "layer = 'top' AND (expires IS NULL OR expires > ?)"
         order = f"{is_current}, standing, {LASTING}, repeats, at, place, part"
         return self._select(f"TRUE ORDER BY {order} LIMIT ?", now, most)
@@ -424,48 +445,53 @@ class UserTables:
         return self.user.tokens - int(self._run(query, self.project)[0][0])
 
     def insert(self, records: Collection[Record]) -> None:
-        """Into places that have no record yet."""
+        """Insert and index whole passages, whose ids must be unused."""
         self.user.tokens += sum(record.tokens for record in records)
         self.db.run_many(
             f"INSERT INTO {RECORDS} VALUES ({_placeholders(len(_COLUMNS) + 2)})",
             [tuple(map(_escaped, _values_of(record))) for record in records],
         )
-        self._post(records)
+        passages = _passages(records)
+        self.user.terms += self.index.add(passages)
+        self.user.passages += len(passages)
 
     def update(self, records: Iterable[Record]) -> None:
-        """Save what can change of them."""
+        """Save the slot, layer and rule strength of stored records."""
         self.db.run_many(
             f"UPDATE {RECORDS} SET slot = ?, layer = ?, standing = ? "
             "WHERE owner = ? AND place = ? AND part = ?",
             [(r.slot, r.layer, r.rule_strength, r.owner, *r.address) for r in records],
         )
 
-    def move_layers(self, slot: int, old_slot: int, but: int | None = None) -> None:
-        """Move a statement's lower layers to a slot. With `but`, other wordings are replaced."""
-        layer = (
-            "layer" if but is None else f"CASE wording WHEN {but:d} THEN layer ELSE 'replaced' END"
-        )
-        moved = "layer = 'repeated'" if slot == old_slot else "layer <> 'top'"
+    def move_layers(self, old_slot: int, new_slot: int) -> None:
+        """Move a memory's lower layers to another slot."""
+        where = "owner = ? AND slot = ? AND layer <> 'top'"
         self.db.run(
-            f"UPDATE {RECORDS} SET slot = ?, layer = {layer} "
-            f"WHERE owner = ? AND slot = ? AND {moved}",
-            (slot, self.user.owner, old_slot),
+            f"UPDATE {RECORDS} SET slot = ? WHERE {where}", (new_slot, self.user.owner, old_slot)
         )
 
-    def forget(self, records: Collection[Record], rests: Collection[Record] = ()) -> None:
-        """Leave a tombstone for each. `rests` are what stays of some, at the same addresses."""
+    def replace_repeats(self, slot: int, top_text_id: int) -> None:
+        """Mark a slot's repeated layers as replaced, unless they have the top layer's text."""
+        repeats = "owner = ? AND slot = ? AND layer = 'repeated'"
+        query = (
+            f"UPDATE {RECORDS} SET layer = 'replaced' WHERE {repeats} AND COALESCE(wording, 0) <> ?"
+        )
+        self._run(query, slot, top_text_id)
+
+    def forget(self, records: Collection[Record], redacted: Collection[Record] = ()) -> None:
+        """As `remove`, but leave a tombstone for each, and clear what may still quote them."""
         now = utc_now().timestamp()
-        self.remove(records, rests)
+        self.remove(records, redacted)
         self.add_tombstones(
             Tombstone(tombstone_hash(r.text), *r.address, r.at, now) for r in records
         )
         self.clear_prompt_cache()
         self._run("UPDATE fading_user_sessions SET shown = '' WHERE owner = ?")
 
-    def add_tombstones(self, forgotten: Iterable[Tombstone]) -> None:
+    def add_tombstones(self, tombstones: Iterable[Tombstone]) -> None:
         self.db.run_many(
             "INSERT INTO fading_user_forgotten VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
-            [(self.user.owner, *each) for each in forgotten],
+            [(self.user.owner, *each) for each in tombstones],
         )
 
     def tombstones(self, digests: Iterable[int] | None = None) -> list[Tombstone]:
@@ -475,36 +501,33 @@ class UserTables:
         query += " ORDER BY place, part" if digests is None else f" AND mark IN {sql_list(digests)}"
         return [Tombstone(*row) for row in self._run(query)]
 
-    def remove(self, records: Collection[Record], rests: Collection[Record] = ()) -> None:
-        """Take them out of every table. Their passages are stored anew, with what is left."""
+    def remove(self, records: Collection[Record], redacted: Collection[Record] = ()) -> None:
+        """Delete records from every table. `redacted` copies of some stay at their addresses."""
         if not records:
             return
-        gone = {record.address for record in records}
+        # The index is by passage, so delete whole passages, and insert what is left of them.
+        removed = {record.address for record in records}
         passage_ids = {record.passage_id for record in records}
         before = self.unfiltered.in_passages(passage_ids)
         self.user.terms -= self.index.remove(_passages(before))
         self.user.passages -= len(passage_ids)
         self.user.tokens -= sum(record.tokens for record in before)
         self._run(f"DELETE FROM {RECORDS} WHERE owner = ? AND place IN {sql_list(passage_ids)}")
-        self.insert([*rests, *(record for record in before if record.address not in gone)])
-        gone -= {record.address for record in rests}
-        questions = sql_list(
-            last.passage_id for *_, last in _passages(before) if last.address in gone
-        )
+        self.insert([*redacted, *(record for record in before if record.address not in removed)])
+
+        # Unlink the answers to questions that are gone. A question is its passage's last record.
+        removed -= {record.address for record in redacted}
+        last_records = [passage[-1] for passage in _passages(before)]
+        questions = sql_list(last.passage_id for last in last_records if last.address in removed)
         self._run(f"UPDATE {RECORDS} SET answers = NULL WHERE owner = ? AND answers IN {questions}")
+
         text_ids = {record.text_id for record in records if record.text_id}
         used = {record.text_id for record in self.unfiltered.with_text_ids(text_ids)}
         unused = sql_list(text_ids - used)
         self._run(f"DELETE FROM fading_user_vectors WHERE owner = ? AND wording IN {unused}")
 
-    def _post(self, records: Iterable[Record]) -> None:
-        passages = _passages(records)
-        self.user.terms += self.index.add(passages)
-        self.user.passages += len(passages)
-
-    # Conversations are known by a hash.
-
     def progress(self, keys: Iterable[int] | None = None) -> dict[int, Progress]:
+        """The progress of conversations, by the hashes that are their keys."""
         query = (
             f"SELECT conversation, {', '.join(_PROGRESS_COLUMNS)} FROM fading_user_conversations"
         )
@@ -521,6 +544,7 @@ class UserTables:
         )
 
     def seen(self, digests: Iterable[int] | None = None) -> dict[int, SeenState]:
+        """The state of each of these messages of a log, by hash."""
         wanted = "TRUE" if digests is None else f"mark IN {sql_list(digests)}"
         query = f"SELECT mark, state FROM fading_user_seen WHERE person = ? AND {wanted}"
         return dict(self.db.run(query, (fingerprint(self.user_id),)))
@@ -546,6 +570,7 @@ class UserTables:
         )
 
     def cached_prompt(self, conversation: int, now: datetime) -> tuple[str, int] | None:
+        """The prompt, and the length that the history had when it was made."""
         query = "SELECT text, since FROM fading_user_prompts WHERE owner = ? AND conversation = ?"
         rows = self._run(f"{query} AND until > ?", conversation, in_utc(now))
         return (unescape(rows[0][0]), rows[0][1]) if rows else None
@@ -565,15 +590,15 @@ class UserTables:
         rows = self._run(
             "SELECT state FROM fading_user_sessions WHERE owner = ? AND session = ?", key
         )
-        return _session_from(unescape(rows[0][0])) if rows else None
+        return _session_from(rows[0][0]) if rows else None
 
     def newest_sessions(self, most: int) -> dict[int, Session]:
         query = "SELECT session, state FROM fading_user_sessions WHERE owner = ?"
         rows = self._run(f"{query} ORDER BY at DESC LIMIT ?", most)
-        return {key: _session_from(unescape(state)) for key, state in rows}
+        return {key: _session_from(state) for key, state in rows}
 
     def save_session(self, key: int, session: Session, shown: str) -> None:
-        """`shown` is added to what it has been shown. Old sessions go."""
+        """Save a session's state, append to the text it has been `shown`, and drop old sessions."""
         now = utc_now().timestamp()
         self._run(
             "DELETE FROM fading_user_sessions WHERE owner = ? AND at < ?", now - _SESSION_SECONDS
@@ -587,7 +612,7 @@ class UserTables:
         )
 
     def save_read_position(self, key: int, session: Session) -> None:
-        """How far another session has been read. Its own events may have changed the rest."""
+        """Save how far another session has been read, and keep what its own hooks have changed."""
         known = self.session(key)
         if known:
             state = json.dumps(session._replace(was_off=known.was_off, given=known.given)._asdict())
@@ -595,6 +620,7 @@ class UserTables:
             self.db.run(query, (escape(state), self.user.owner, key))
 
     def last_shown(self) -> str:
+        """The text that the hook added in the latest session."""
         query = (
             "SELECT shown FROM fading_user_sessions "
             "WHERE owner = ? AND COALESCE(?, project) = project"
@@ -611,11 +637,11 @@ class UserTables:
         self.index = StoredIndex(self.db, self.user.owner)
 
     def erase(self) -> None:
-        """Version 2 left no marks of a session's messages, so such a session is marked whole."""
-        for key, state in self._run(
-            "SELECT session, state FROM fading_user_sessions WHERE owner = ?"
-        ):
-            session = _session_from(unescape(state))
+        """Delete the user, but for the hashes that keep a hook from storing a transcript again."""
+        query = "SELECT session, state FROM fading_user_sessions WHERE owner = ?"
+        for key, state in self._run(query):
+            # Schema 2 kept no hash for each message, so such a session is marked as a whole.
+            session = _session_from(state)
             if session.offset < session.stored_to[0]:
                 self.save_seen({key: "erased"})
         for table in OWNED_TABLES:
@@ -689,7 +715,7 @@ _FIRST_TABLES = {
 }
 RECORDS = "fading_user_records"
 LASTING = "kind IN ('fact', 'taste')"
-_FIRST_INDEXES = {  # of the records: a column, and which of them it covers
+_FIRST_INDEXES = {  # partial indexes on the records: a column, and a condition
     "times": ("at", "voice <> 'reply'"),
     "lasting": ("at", LASTING),
     "rules": ("standing", "standing > 0"),
@@ -791,11 +817,11 @@ Vector = Sequence[float]
 
 _BATCH = 256  # texts in one call of the hook
 _EMBEDDED_CHARS = 2000
-_SHORTLIST = 250  # by their signs, for an exact cosine
+_SHORTLIST = 250  # the nearest texts by Hamming distance, whose exact cosines are then computed
 
 
 class NewVectors(NamedTuple):
-    """New vectors by text id, which complete those of one owner up to a place."""
+    """New vectors by text id. With them, `owner` has a vector for every text before `stop`."""
 
     vectors: dict[int, Vector]
     owner: int
@@ -803,30 +829,33 @@ class NewVectors(NamedTuple):
 
 
 def vectors_of(embed: Embed, texts: Sequence[str]) -> list[Vector]:
-    batches = (texts[start : start + _BATCH] for start in range(0, len(texts), _BATCH))
-    cut = ([text[:_EMBEDDED_CHARS] for text in batch] for batch in batches)
-    return [vector for batch in cut for vector in unit_vectors(embed, batch)]
+    vectors: list[Vector] = []
+    for start in range(0, len(texts), _BATCH):
+        batch = [text[:_EMBEDDED_CHARS] for text in texts[start : start + _BATCH]]
+        vectors += unit_vectors(embed, batch)
+    return vectors
 
 
 def texts_without_vectors(tables: UserTables, new: Iterable[Record]) -> dict[int, str]:
     """By text id, the texts with no vector: new ones, and any that were added without the hook."""
-    earlier = tables.statements_from(tables.user.embedded, tables.user.next_passage_id)
+    earlier = tables.not_yet_embedded()
     texts = {record.text_id: record.text for record in (*earlier, *new) if record.text_id}
     for text_id, _ in _stored(tables, "signs", texts):
         del texts[text_id]
     return texts
 
 
-def store_vectors(tables: UserTables, made: NewVectors) -> None:
-    user, rows = tables.user, []
-    still_there = {record.text_id or 0 for record in tables.unfiltered.with_text_ids(made.vectors)}
-    for text_id in still_there:
-        vector = made.vectors[text_id]
+def store_vectors(tables: UserTables, new: NewVectors) -> None:
+    """Store the vectors of those texts that have not been removed since they were embedded."""
+    user = tables.user
+    rows = []
+    for text_id in {record.text_id or 0 for record in tables.unfiltered.with_text_ids(new.vectors)}:
+        vector = new.vectors[text_id]
         user.dimensions = user.dimensions or len(vector)
         _check_size(tables, vector)
         rows.append((user.owner, text_id, _signs(vector), struct.pack(f"<{len(vector)}e", *vector)))
-    if made.owner == user.owner:
-        user.embedded = made.stop
+    if new.owner == user.owner:
+        user.embedded = new.stop
     tables.db.run_many(
         "INSERT INTO fading_user_vectors VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", rows
     )
@@ -855,9 +884,9 @@ def _stored(tables: UserTables, column: str, text_ids: Iterable[int]) -> list[An
 
 
 def _signs(vector: Vector) -> bytes:
-    """A bit for each dimension. The more of them differ, the wider the angle tends to be."""
+    """Binary quantisation: one bit for each dimension, so Hamming distance tracks the angle."""
     mean = sum(vector) / len(vector)  # some models give no negative numbers
-    bits = int("".join("01"[x > mean] for x in vector), 2)
+    bits = int("".join("1" if x > mean else "0" for x in vector), 2)
     return bits.to_bytes(len(vector) // 8 + 1, "big")
 
 
