@@ -48,10 +48,12 @@ def _replay(args: Namespace) -> None:
 
     check_page(args)
     if args.log is None:
-        layout, histories = "the example, an invented coding session", [example()]
+        layout = "the example, an invented coding session"
+        histories = [example()]
     else:
         log = opened(args.log)
-        layout, histories = log.layout, log.histories()
+        layout = log.layout
+        histories = log.histories()
     show(layout, histories, args, telling_room)
     if args.log is None and not args.json:
         print(f"\n{_YOUR_OWN}")
@@ -201,7 +203,8 @@ def _dispatch() -> int | None:
 def main() -> NoReturn:
     gc.set_threshold(100_000)  # modules and logs are many objects, and little garbage
     words = [word for before, word in pairwise(["", *sys.argv[1:]]) if before not in _TAKE_A_VALUE]
-    if [word for word in words if word[:1] != "-"][:1] == ["hook"] and "--help" not in words:
+    command = next((word for word in words if not word.startswith("-")), None)
+    if command == "hook" and "--help" not in words:
         from memory_hooks import hook
 
         hook(sys.argv[1:])  # without the parser, whose exit code of 2 would block a prompt

@@ -12,7 +12,13 @@ from datetime import datetime
 from functools import cache
 from typing import Any
 
-from memory_cli_options import check_extra, data_folder, is_url, store_name, store_of, store_path
+from memory_cli_options import (
+    check_extra,
+    data_folder,
+    store_exists,
+    store_name,
+    store_of,
+)
 from memory_report import printable
 from memory_repository import checkout_at, project_of, register
 from memory_user import (
@@ -46,7 +52,8 @@ def _model() -> Any:
     from fastembed import TextEmbedding
     from fastembed.common.model_description import ModelSource, PoolingType
 
-    source, file = ModelSource(hf=_MODEL), "onnx/model.onnx"
+    source = ModelSource(hf=_MODEL)
+    file = "onnx/model.onnx"
     TextEmbedding.add_custom_model(_MODEL, PoolingType.MEAN, True, source, 384, model_file=file)
     return TextEmbedding(_MODEL, cache_dir=str(data_folder() / "models"))
 
@@ -57,7 +64,7 @@ def _embed(texts: list[str]) -> list[list[float]]:
 
 @contextmanager
 def opened(args: Namespace, creates: bool = False, searches: bool = False) -> Iterator[UserMemory]:
-    """With `--embed`, a search first embeds what was stored without it."""
+    """Open the memory that the options name. With `--embed`, `searches` first fills in vectors."""
     if args.embed:
         check_extra("fastembed", "embed", "--embed")
     embed = _embed if args.embed else None
@@ -78,13 +85,15 @@ def folder_view(memory: UserMemory, folder: str) -> UserMemory:
 
 
 def _nothing(args: Namespace, what: str) -> str:
-    if not (is_url(args) or store_path(args).exists()):
+    """A message that nothing was found, which names where we looked."""
+    if not store_exists(args):
         return f"{what} and {store_name(args)} does not exist"
     where = "" if args.project is None else f" in {checkout_at(args.project).folder}"
     return f"{what}{where} for the user {args.user!r} in {store_name(args)}"
 
 
 def answer(args: Namespace, data: object, text: str) -> None:
+    """Print a command's result: the data with `--json`, or else the text."""
     if args.json:
         print(json.dumps(data, indent=1, default=datetime.isoformat))
     elif text:
@@ -120,14 +129,15 @@ def _show(args: Namespace, records: list[Record], if_none: str = "") -> None:
 
 
 def _remark(args: Namespace, what: str) -> None:
-    """Silence would hide a wrong `--user` or `--store`."""
+    """Say that nothing was found, since silence would hide a wrong `--user` or `--store`."""
     if not args.json:
         print(printable(_nothing(args, what)), file=sys.stderr)
 
 
 def agrees(question: str) -> bool:
     print(printable(f"{question} [y/N] "), end="", file=sys.stderr, flush=True)
-    if not (reply := sys.stdin.readline()):
+    reply = sys.stdin.readline()
+    if not reply:
         raise ValueError("no answer; give --yes to erase without being asked")
     return reply.strip().lower() in ("y", "yes")
 
@@ -136,7 +146,7 @@ def agrees(question: str) -> bool:
 
 
 def remember(args: Namespace) -> None:
-    """What somebody asks to have remembered is one lasting memory, unless it is long."""
+    """Store a text as one memory. A long one is split, unless it has a pin or a key."""
     text = sys.stdin.read() if args.text == ["-"] else " ".join(args.text)
     if not text.strip():
         raise ValueError("the text is empty")
@@ -159,10 +169,6 @@ def _filters(args: Namespace) -> list[str | None]:
     return [getattr(args, name) for name in FILTERS]
 
 
-def _is_filtered(args: Namespace) -> bool:
-    return any(given is not None for given in _filters(args))
-
-
 def list_all(args: Namespace) -> None:
     with opened(args, searches=args.about is not None) as memory:
         found = list_records(memory, *_filters(args))
@@ -172,7 +178,7 @@ def list_all(args: Namespace) -> None:
 
 
 def prompt(args: Namespace) -> None:
-    """It feeds a model, which must not be told another repository's rules."""
+    """Print a prompt for this repository. It feeds a model, so it has no other's memories."""
     with opened(args, searches=True) as memory:
         view = folder_view(memory, args.project or ".")
         text = view.prompt(" ".join(args.request), args.max_tokens)
@@ -182,14 +188,16 @@ def prompt(args: Namespace) -> None:
 
 
 def _check_ids(args: Namespace, memory: UserMemory, ids: list[str]) -> None:
-    if unknown := [mem_id for mem_id in ids if not memory.history(mem_id)]:
-        raise ValueError(_nothing(args, f"there is no memory {unknown[0]!r:.40}"))
+    for mem_id in ids:
+        if not memory.history(mem_id):
+            raise ValueError(_nothing(args, f"there is no memory {mem_id!r:.40}"))
 
 
 def show(args: Namespace) -> None:
     with opened(args) as memory:
         _check_ids(args, memory, [args.id])
-        layers, text = memory.history(args.id), memory.around(args.id, args.max_tokens)
+        layers = memory.history(args.id)
+        text = memory.around(args.id, args.max_tokens)
     (own,) = (layer for layer in layers if layer.mem_id == args.id)
     lines = [f"In the conversation {own.conversation!r}:"] if own.conversation else []
     lines.append(text or f"It does not fit in {args.max_tokens:,} tokens.")
@@ -213,7 +221,10 @@ def set_pin(args: Namespace, is_pinned: bool) -> None:
 
 def forget(args: Namespace) -> int:
     ids = list(dict.fromkeys(args.ids))
-    if bool(ids) == _is_filtered(args) and (ids or args.project is None):
+    has_filter = any(given is not None for given in _filters(args))
+    has_both = ids and has_filter
+    has_neither = not ids and not has_filter and args.project is None
+    if has_both or has_neither:
         raise ValueError(
             "give either ids, or --conversation, --about, --since, --until or --project"
         )

@@ -30,7 +30,7 @@ _IMPORT_LOG = logging.getLogger(__name__)
 
 @dataclass
 class _Found:
-    """What some files hold."""
+    """What has been read from the files so far."""
 
     folder: str | None  # for the conversations that name none
     time: datetime | None  # for those that have no date
@@ -47,7 +47,7 @@ def sessions_in(folder: Path) -> list[str]:
 
 
 def _files(path: str) -> list[str]:
-    """A folder stands for the conversations of the export in it, or else for its transcripts."""
+    """Expand a folder to the conversation files of an export, or else to its transcripts."""
     if not os.path.isdir(path):
         return [path]
     found = sorted(map(str, Path(path).glob("conversations*.json"))) or sessions_in(Path(path))
@@ -57,7 +57,7 @@ def _files(path: str) -> list[str]:
 
 
 def _last_written(path: str) -> datetime:
-    """Nothing in a file was said later than that."""
+    """The file's modification time, which is the default for its undated conversations."""
     now = utc_now()
     if not os.path.isfile(path):
         return now
@@ -90,7 +90,7 @@ def _read_file(path: str, found: _Found) -> None:
 
 
 def _read_files(args: Namespace) -> _Found:
-    """Oldest first. What cannot be read does not keep the rest from being stored."""
+    """Read all conversations, oldest first. One that cannot be read is skipped with a warning."""
     found = _Found(args.project, args.time and read_time("--time", args.time))
     for path in progress([file for log in args.logs for file in _files(log)], "files"):
         _read_file(path, found)

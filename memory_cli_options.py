@@ -1,4 +1,4 @@
-"""Which memory a command or a hook means: its user and its store."""
+"""The options that choose a user and a store, and how to open that store or pass it on."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ from memory_user_records import on_one_line
 
 __all__: list[str] = []  # for the library's own use
 
-DEFAULT = "me"  # the user
+DEFAULT_USER = "me"
 
 
 def memory_options(parser: ArgumentParser, is_main: bool = False) -> ArgumentParser:
-    """Only the main parser has their defaults, so they can stand before a command or after it."""
+    """Only the main parser has the defaults, so that an option works before a command or after."""
     add = parser.add_argument
-    add("--user", default=SUPPRESS, metavar="ID", help=f"whose memory; default: {DEFAULT}")
+    add("--user", default=SUPPRESS, metavar="ID", help=f"whose memory; default: {DEFAULT_USER}")
     add(
         "--store",
         default=SUPPRESS,
@@ -46,9 +46,13 @@ def memory_options(parser: ArgumentParser, is_main: bool = False) -> ArgumentPar
     )
     add("--json", default=SUPPRESS, action="store_true", help="print JSON")
     if is_main:
-        store, embed = (os.environ.get(f"FADING_MEMORY_{name}", "") for name in ("STORE", "EMBED"))
-        parser.set_defaults(user=DEFAULT, store=store or None, embed=embed not in ("", "0"))
-        parser.set_defaults(project=None, json=False)
+        parser.set_defaults(
+            user=DEFAULT_USER,
+            store=os.environ.get("FADING_MEMORY_STORE") or None,
+            embed=os.environ.get("FADING_MEMORY_EMBED", "") not in ("", "0"),
+            project=None,
+            json=False,
+        )
     return parser
 
 
@@ -75,9 +79,14 @@ def store_path(args: Namespace) -> Path:
     if not args.store or "://" in args.store:
         raise ValueError("--store takes the path of a SQLite file, or a postgresql:// URL")
     path = Path(os.path.expanduser(args.store))  # no shell reads an MCP client's configuration
-    if cause := why_no_file(path):
+    cause = why_no_file(path)
+    if cause:
         raise ValueError(f"cannot use {path} as the store: {cause}")
-    return path.absolute()  # so that no name is one of SQLite's own, as :memory: is
+    return path.absolute()  # so that SQLite takes no name for a special one, such as :memory:
+
+
+def store_exists(args: Namespace) -> bool:
+    return is_url(args) or store_path(args).exists()
 
 
 def check_extra(package: str, extra: str, user: str) -> None:
@@ -99,11 +108,12 @@ def _connection(url: str) -> Any:
 
 @contextmanager
 def store_of(args: Namespace, creates: bool) -> Iterator[Any]:
-    """A command that adds nothing leaves no new file behind, and gets None."""
+    """Open the store. If its file is missing and `creates` is false, yield None."""
     if is_url(args):
         with closing(_connection(args.store)) as connection:
             yield connection
-    elif (path := store_path(args)).exists() or creates:
+    elif store_exists(args) or creates:
+        path = store_path(args)
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         yield path
     else:
@@ -111,7 +121,7 @@ def store_of(args: Namespace, creates: bool) -> Iterator[Any]:
 
 
 def own_command(args: Namespace, *words: str) -> list[str]:
-    """With its full path, since an agent's PATH may differ, and with the memory that was chosen."""
+    """A command line that runs this program on the same memory, whatever an agent's PATH is."""
     program = Path(sys.argv[0]).absolute()
     script = Path(__file__).absolute().with_name("memory_cli.py")
     if program.stem == "fading-memory" and program.exists():
@@ -120,19 +130,19 @@ def own_command(args: Namespace, *words: str) -> list[str]:
         command = [sys.executable, str(script), *words]
     else:
         command = [sys.executable, "-m", "memory_cli", *words]
-    if args.user != DEFAULT:
+    if args.user != DEFAULT_USER:
         command += ["--user", args.user]
     store = store_option(args)
     return [*command, "--store", store] if store else command
 
 
 def store_option(args: Namespace) -> str | None:
-    """The store that was chosen, as another process can be given it. Not if it has a password."""
+    """The `--store` for another process. None for the default, or a URL with a password."""
     if not is_url(args):
         return args.store and store_name(args)
     return None if re.search(r"://[^/@]*:[^/]*@|password=", args.store) else str(args.store)
 
 
 def search_command(args: Namespace) -> str:
-    """For a model that has a shell, and not our tools."""
+    """The command that searches this repository, for a model that has a shell but not our tools."""
     return shlex.join(own_command(args, "search", "WORDS", "--project", "."))

@@ -6,7 +6,7 @@ from argparse import Namespace
 from dataclasses import asdict
 
 from memory_cli_commands import answer, counted, counted_memories, folder_view, line_of, opened
-from memory_cli_options import is_url, search_command, store_name, store_path
+from memory_cli_options import search_command, store_exists, store_name
 from memory_hooks_recall import at_start
 from memory_repository import OFF_SWITCH, checkout_at, is_switched_off
 from memory_setup import agents_set_up
@@ -32,7 +32,7 @@ def status(args: Namespace) -> None:
     records = [] if is_off else list(start.records)
 
     branch = f", on branch {checkout.branch}" if checkout.branch else ""
-    is_made = is_url(args) or store_path(args).exists()
+    is_made = store_exists(args)
     lines = [
         f"{'Repository' if checkout.git else 'Folder'}: {checkout.folder}{branch}",
         f"Store: {store_name(args)}{'' if is_made else ' (not made yet)'}, user {args.user!r}",

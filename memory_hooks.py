@@ -52,7 +52,7 @@ class _Event(NamedTuple):
 
 
 def hook(arguments: list[str]) -> None:
-    """It never fails, since at some exit codes an agent blocks the user's prompt."""
+    """Handle one event. It never raises, since some exit codes block the user's prompt."""
     with _reporting():
         parser = memory_options(ArgumentParser(add_help=False, exit_on_error=False), is_main=True)
         args, _ = parser.parse_known_args(arguments)
@@ -67,6 +67,7 @@ def hook(arguments: list[str]) -> None:
 
 @contextmanager
 def _reporting() -> Iterator[None]:
+    """Print any error on standard error, and carry on."""
     try:
         yield
     except (Exception, SystemExit, KeyboardInterrupt) as error:
@@ -89,9 +90,9 @@ def _event(given: bytes) -> _Event:
 
 def _handle(args: Namespace, event: _Event) -> Injection:
     is_stop = event.name in _STOPS
-    if not (
-        os.path.isfile(event.transcript) if is_stop else event.name in ("SessionStart", *_PROMPTS)
-    ):
+    if is_stop and not os.path.isfile(event.transcript):
+        return Injection()
+    if not is_stop and event.name not in ("SessionStart", *_PROMPTS):
         return Injection()
     check_user(args.user, None)
     # Until there is something to store, or to mark as not to be stored, no file is made.
@@ -106,7 +107,7 @@ def _handle(args: Namespace, event: _Event) -> Injection:
 
 
 class _Handler:
-    """One event of one session."""
+    """Handles one event of one session."""
 
     def __init__(
         self, store: MemoryStore, args: Namespace, event: _Event, is_persistent: bool
@@ -121,7 +122,8 @@ class _Handler:
         with read_transaction(self._db, args.user, None) as tables:
             self._known = tables.session(self._key)
             was_erased = self._known is None and bool(tables.seen([self._key]))
-        known = self._known or Session(was_off=was_erased)  # so that none of it is stored again
+        # An erased session counts as switched off so far, so that none of it is stored again.
+        known = self._known or Session(was_off=was_erased)
         self._session = known._replace(
             conversation=known.conversation or event.session[:200] or None,
             folder=known.folder or self._first_folder(),
@@ -163,7 +165,7 @@ class _Handler:
                     store_session(self._store, self._args.user, key, other, deadline, is_own=False)
 
     def recall(self) -> Injection:
-        """A store that cannot be written is still read."""
+        """Return what to add to the context, even if the store cannot be written."""
         is_prompt = self._event.name in _PROMPTS
         if self._is_persistent and (self._session.was_off or not is_prompt):
             with _reporting():
@@ -172,16 +174,18 @@ class _Handler:
             injection = Injection()
             self._session = self._session._replace(was_off=self._session.was_off or is_prompt)
         else:
-            injection = self._told()
+            injection = self._injection()
         if self._is_persistent and (injection.text or self._session != self._known):
             with _reporting():
                 self._save(injection)
         return injection
 
-    def _told(self) -> Injection:
-        """Gemini CLI can lose what is added at a start, so it gets that with the first prompt."""
-        name, fields, session = self._event.name, self._event.fields, self._session
-        start, here = checkout_at(session.folder), checkout_at(self._event.folder)
+    def _injection(self) -> Injection:
+        name = self._event.name
+        fields = self._event.fields
+        session = self._session
+        start = checkout_at(session.folder)
+        here = checkout_at(self._event.folder)
         branch = here.branch if here.git == start.git else start.branch
         with read_transaction(self._db, self._args.user, None) as tables:
             project = session.project or project_of(tables, start)
@@ -190,22 +194,23 @@ class _Handler:
 
             self._session = session._replace(given=[])
             return after_compaction(self._db, self._args.user, project, session)
-        injection, now = Injection(), utc_now()
+        injection = Injection()
 
         def is_unseen(record: Record) -> bool:
             is_given = record.mem_id in session.given or record.mem_id in injection.ids
             return record.conversation != session.conversation and not is_given
 
+        now = utc_now()
         is_start = name == "SessionStart" and fields.get("source") != "resume"
+        # Gemini CLI can lose what is added at a start, so it gets that with the first prompt.
+        is_first_gemini_prompt = name == "BeforeAgent" and self._known is None
         with read_transaction(self._db, self._args.user, project) as tables:
-            if is_start or (name == "BeforeAgent" and self._known is None):
+            if is_start or is_first_gemini_prompt:
                 injection = at_start(tables, is_unseen, branch, now, search_command(self._args))
             if name in _PROMPTS and _is_typed(fields):
                 request = own_words(fields["prompt"])[-QUERY_LIMIT:]
-                injection = concatenate(
-                    injection,
-                    at_prompt(tables, request, session.conversation, is_unseen, branch, now),
-                )
+                passages = at_prompt(tables, request, session.conversation, is_unseen, branch, now)
+                injection = concatenate(injection, passages)
         return injection
 
     def _save(self, injection: Injection) -> None:

@@ -37,9 +37,10 @@ _COMPACTED_HEADING = (
 
 def after_compaction(db: Database, user: str, project: str, session: Session) -> Injection:
     """The pins, the user's words, the model's findings and the changes."""
-    now, chat = utc_now(), _newest_chat(session.transcript)
+    now = utc_now()
+    chat = _newest_chat(session.transcript)
     conversation = conversation_of(chat, now, session.folder) if chat else None
-    with read_transaction(db, user, project) as tables:  # no longer: it keeps others from writing
+    with read_transaction(db, user, project) as tables:  # kept short, since it blocks writers
         pins = pinned(tables, now)
         hidden, skipped = _not_to_repeat(tables, conversation) if conversation else (set(), set())
     if not conversation:
@@ -65,7 +66,7 @@ def _newest_chat(transcript: str) -> Chat:
 
 
 def _not_to_repeat(tables: UserTables, conversation: Conversation) -> tuple[set[Turn], set[int]]:
-    """The turns that were forgotten, and the messages of each exchange that was off or erased."""
+    """The forgotten turns, and the indexes of the messages in exchanges that were off or erased."""
     gone = {each.digest for each in tables.tombstones()}
     hidden = turns_that_forget(conversation.turns)
     for turn in conversation.turns:
@@ -83,8 +84,9 @@ def _not_to_repeat(tables: UserTables, conversation: Conversation) -> tuple[set[
 
 
 def _history(chat: Chat, turns: list[Turn], hidden: set[Turn], skipped: set[int]) -> list[Any]:
-    """In it, a message in the user's role has only what the person or their script said."""
-    of_message, history = defaultdict[int, list[Turn]](list), []
+    """The chat as messages, in which the user's have only what the person or their script said."""
+    history = []
+    of_message = defaultdict[int, list[Turn]](list)
     for turn in turns:
         of_message[turn.index].append(turn)
     for index, said in enumerate(chat):
@@ -104,9 +106,10 @@ def _history(chat: Chat, turns: list[Turn], hidden: set[Turn], skipped: set[int]
 
 
 def _words_and_changes(history: list[Any], secrets: set[str], most_bytes: int) -> str:
-    """It takes no tool output, since the agent can fetch that again."""
+    """Write what `fit` would keep, but for tool output, which the agent can fetch again."""
     meter = Meter(lambda text: len(text.encode(errors="replace")), 0)
-    messages, groups = read_all(history), list[Group]()
+    messages = read_all(history)
+    groups: list[Group] = []
     for message in messages:
         message.tokens = meter.weigh(message)
     regroup(groups, messages, 0, meter)

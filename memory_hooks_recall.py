@@ -1,4 +1,4 @@
-"""The little that a coding agent is told unasked: at a session's start, and at a prompt."""
+"""Choose what the hook adds to a coding agent's context, at a session's start and at a prompt."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from memory_engine import estimate_tokens, has_question
 from memory_search import rarity
 from memory_text import clip, opens_as_rule, start_after
 from memory_user_prompt import PromptDraft, joined, labeller, rules_of
-from memory_user_records import SHORT_MESSAGE, Record, on_one_line, terms_in
+from memory_user_records import SHORT_MESSAGE, Record, on_one_line, terms_in, without_prefix_terms
 from memory_user_search import (
     MOST_PASSAGES,
     CachedIndex,
@@ -27,10 +27,13 @@ from memory_user_tables import UserTables
 
 __all__: list[str] = []  # for the library's own use
 
-START_TOKENS, RULE_TOKENS, PROMPT_TOKENS = 300, 120, 250
-PIN_BYTES = 6000  # the agents cut what is longer than 10,000, with all else that is added
-_ASKED_CHARS, _ENDED_CHARS = 160, 360
-_SESSIONS_LOOKED_AT = 30
+START_TOKENS = 300  # beside the pins
+RULE_TOKENS = 120  # of those
+PROMPT_TOKENS = 250
+PIN_BYTES = 6000  # the agents truncate a hook's whole output at 10,000
+_ASKED_CHARS = 160  # of a request, in a recap
+_ENDED_CHARS = 360  # of the last reply
+_MOST_IDS = 30  # of sessions to read, or of pins that did not fit
 
 _RULES_HEADING = "What the user has laid down, word for word and oldest first. Today is {}."
 _PASSAGE_HEADING = "From earlier sessions, word for word. It may be out of date. Today is {}."
@@ -39,23 +42,25 @@ Wanted = Callable[[Record], bool]
 
 
 class Injection(NamedTuple):
+    """Text that the hook adds to the agent's context."""
+
     text: str = ""
-    records: Sequence[Record] = ()  # that it shows, whole or in part
-    about: str = ""  # a few words for the person
-    ids: Sequence[str] = ()  # of those that it shows whole
+    records: Sequence[Record] = ()  # those that it shows, whole or in part
+    about: str = ""  # a few words for the notice to the person
+    ids: Sequence[str] = ()  # of the records that it shows whole
 
 
 def concatenate(first: Injection, second: Injection, between: str = "\n\n") -> Injection:
-    parts = [injection for injection in (first, second) if injection.text]
+    parts = [part for part in (first, second) if part.text]
     return Injection(
-        between.join(injection.text for injection in parts),
-        [record for injection in parts for record in injection.records],
-        " and ".join(injection.about for injection in parts if injection.about),
-        [mem_id for injection in parts for mem_id in injection.ids],
+        between.join(part.text for part in parts),
+        [record for part in parts for record in part.records],
+        " and ".join(part.about for part in parts if part.about),
+        [mem_id for part in parts for mem_id in part.ids],
     )
 
 
-def _told(draft: PromptDraft, about: str) -> Injection:
+def _injection_of(draft: PromptDraft, about: str) -> Injection:
     text = draft.text()
     return Injection(text, draft.records, about, [record.mem_id for record in draft.records])
 
@@ -66,6 +71,7 @@ def _told(draft: PromptDraft, about: str) -> Injection:
 def at_start(
     tables: UserTables, is_unseen: Wanted, branch: str | None, now: datetime, search_command: str
 ) -> Injection:
+    """The pins and rules, a recap of the last session if it fits, and how to search for more."""
     injection = pins_and_rules(tables, now, branch)
     if not tables.has_own_records():
         return injection
@@ -74,8 +80,8 @@ def at_start(
         pinned(tables, now).text
     )
     last = _last_session(tables, is_unseen, branch)
-    for share in (1, 2, 4):
-        recap = recap_of(last, branch, "The last session here", share) if last else Injection()
+    for divisor in (1, 2, 4):
+        recap = recap_of(last, branch, "The last session here", divisor) if last else Injection()
         if spent + estimate_tokens(recap.text) <= START_TOKENS:
             injection = concatenate(injection, recap)
             break
@@ -83,15 +89,15 @@ def at_start(
 
 
 def pinned(tables: UserTables, now: datetime) -> Injection:
-    """If they do not all fit, it says so."""
+    """The pins, with a note that lists any that did not fit."""
     draft = PromptDraft(CachedIndex(tables), PIN_BYTES, _size_in_bytes, now, _RULES_HEADING)
     pins = [record for record in tables.pinned() if record.is_current(now)]
     draft.fill(pins, PIN_BYTES)
-    injection = _told(draft, "your pins")
+    injection = _injection_of(draft, "your pins")
     left = [record.mem_id for record in pins if record.mem_id not in injection.ids]
     if not left:
         return injection
-    note = f"The user's pins {' '.join(left[:_SESSIONS_LOOKED_AT])} did not fit here."
+    note = f"The user's pins {' '.join(left[:_MOST_IDS])} did not fit here."
     note += " Read each with search_memory, or with: fading-memory show ID"
     return concatenate(injection, Injection(note, (), "a note that some pins did not fit"), "\n")
 
@@ -102,7 +108,8 @@ def _size_in_bytes(text: str) -> int:
 
 def pins_and_rules(tables: UserTables, now: datetime, branch: str | None) -> Injection:
     """The pins, and the rules with what may have revised them."""
-    pins, index = pinned(tables, now), CachedIndex(tables)
+    pins = pinned(tables, now)
+    index = CachedIndex(tables)
     rules = [rule for rule in rules_of(tables, len(pins.records)) if _is_rule(index, rule)]
     rules = [_as_answer(tables, rule) for rule in rules]
     heading = "Their rules:" if pins.records else _RULES_HEADING
@@ -110,11 +117,11 @@ def pins_and_rules(tables: UserTables, now: datetime, branch: str | None) -> Inj
         index, RULE_TOKENS, estimate_tokens, now, heading, branch, adds_context=False
     )
     draft.fill(rules, RULE_TOKENS, revisions_of(index, rules))
-    return concatenate(pins, _told(draft, "your rules"), "\n")
+    return concatenate(pins, _injection_of(draft, "your rules"), "\n")
 
 
 def _is_rule(index: CachedIndex, record: Record) -> bool:
-    """What the model or the person chose to store, or a sentence that opens as a rule.
+    """Whether it was stored on purpose, or opens as a rule in a short message.
 
     Within a long message, such a sentence is a part of one task, or of something pasted.
     """
@@ -126,7 +133,7 @@ def _is_rule(index: CachedIndex, record: Record) -> bool:
 
 
 def _as_answer(tables: UserTables, rule: Record) -> Record:
-    """After "Which way shall I do it?", an "always" may be about that alone. So it is shown."""
+    """Link a rule to the question before it, since its "always" may be about that alone."""
     if rule.opens_message and rule.conversation is not None:
         earlier = [
             each for each in tables.of_thread(rule.thread) if each.passage_id < rule.passage_id
@@ -137,15 +144,15 @@ def _as_answer(tables: UserTables, rule: Record) -> Record:
 
 
 def sessions(tables: UserTables) -> Iterator[list[Record]]:
-    """The newest of this repository first, each with its records."""
-    for name in tables.newest_conversations(_SESSIONS_LOOKED_AT):
+    """The records of each of this repository's sessions, newest session first."""
+    for name in tables.newest_conversations(_MOST_IDS):
         said = [r for r in tables.of_thread((tables.project, name)) if r.layer != "replaced"]
         if said:
             yield said
 
 
 def _last_session(tables: UserTables, is_unseen: Wanted, branch: str | None) -> list[Record]:
-    """On this branch. A script's counts only where no person's is."""
+    """The last session on this branch. A script's counts only if there is no person's."""
     scripted: list[Record] = []
     for said in sessions(tables):
         if any(is_unseen(record) and record.branch in (None, branch) for record in said):
@@ -156,35 +163,36 @@ def _last_session(tables: UserTables, is_unseen: Wanted, branch: str | None) -> 
     return scripted
 
 
-def recap_of(said: list[Record], branch: str | None, title: str, share: int = 1) -> Injection:
-    """What a session was asked, and how it ended. With a `share` of 2, at half the length."""
-    asked = [r for r in said if r.role == "user" and r.answers is None]
+def recap_of(said: list[Record], branch: str | None, title: str, divisor: int = 1) -> Injection:
+    """What a session was asked, and how it ended. The `divisor` shortens the quotes."""
+    asked = [record for record in said if record.role == "user" and record.answers is None]
     replies = [record for record in said if record.voice == "reply"]
-    ends = {"first asked": asked[:1], "last asked": asked[-1:], "ended": replies[-1:]}
-    if asked and asked[0].first_passage_id == asked[-1].first_passage_id:
-        del ends["last asked"]
-    if asked and replies and replies[-1].passage_id < asked[-1].passage_id:  # it got no answer
-        del ends["ended"]
+    quoted = {}  # a record of each message to quote
+    if asked:
+        quoted["first asked"] = asked[0]
+        if asked[-1].first_passage_id != asked[0].first_passage_id:
+            quoted["last asked"] = asked[-1]
+    if replies and not (asked and replies[-1].passage_id < asked[-1].passage_id):
+        quoted["ended"] = replies[-1]
+
     label = labeller(said[0].project, branch)
-    lines, records, whole = [f"{title}, on {said[-1].day} (id {said[0].mem_id}):"], [], []
-    for what, end in ends.items():
-        message = [
-            record for record in said if end and record.first_passage_id == end[0].first_passage_id
-        ]
-        if message:
-            text = joined(message)
-            if what == "ended":
-                short = _both_ends(text, _ENDED_CHARS // share)
-            else:
-                short = clip(text, _ASKED_CHARS // share)
-            lines.append(f"{what}, {label(message[0])}: {short}")
-            records.append(message[0])
-            whole += [record.mem_id for record in message if on_one_line(record.text) in short]
-    return Injection("\n".join(lines), records, "the last session", whole)
+    lines = [f"{title}, on {said[-1].day} (id {said[0].mem_id}):"]
+    records = []
+    ids = []
+    for what, chosen in quoted.items():
+        message = [record for record in said if record.first_passage_id == chosen.first_passage_id]
+        if what == "ended":
+            text = _both_ends(joined(message), _ENDED_CHARS // divisor)
+        else:
+            text = clip(joined(message), _ASKED_CHARS // divisor)
+        lines.append(f"{what}, {label(message[0])}: {text}")
+        records.append(message[0])
+        ids += [record.mem_id for record in message if on_one_line(record.text) in text]
+    return Injection("\n".join(lines), records, "the last session", ids)
 
 
 def _both_ends(text: str, chars: int) -> str:
-    """A report opens with what was done, and closes with what is left."""
+    """Clip a report's middle, since it opens with what was done and ends with what is left."""
     if len(text) <= chars:
         return text
     start = start_after(text, len(text) - chars // 2, len(text))
@@ -193,18 +201,19 @@ def _both_ends(text: str, chars: int) -> str:
 
 # ---- At a prompt -------------------------------------------------------------------------------
 
-# These were set on two of the three repositories of docs/results.md.
-RARE_SESSIONS = 3  # a name that more sessions have is no sign of one of them
-MOST_OF_IT = 0.5  # of the prompt's weight, which a passage must have
-MUCH_OF_IT = 0.3  # is enough for a report at a session's first prompt, when the agent knows nothing
-LEAST_SHARED = 3.0  # in words that only one passage has
-USED_WORD = 0.5  # a word that this session has used is about its own work, and counts so much
-RECURRING = 2  # earlier sessions that had the same prompt
+# These were tuned on two of the three repositories of docs/results.md.
+RARE_SESSIONS = 3  # an identifier that occurs in more sessions points to none of them
+PASSAGE_COVERAGE = 0.5  # the share of the prompt's weight that a passage must have
+REPORT_COVERAGE = 0.3  # the same for a turn's closing reply, at a session's first prompt
+LEAST_SHARED = 3.0  # the least shared weight, in units of a word that only one passage has
+USED_WORD = 0.5  # the weight of a word that this session has used, which is about its own work
+RECURRING = 2  # a prompt that this many earlier sessions had gets nothing
 
-_SUPPOSED_PASSAGES = 20  # among only a few no word is rare
-_OWN_CHARS = 600  # of a prompt. What comes later is mostly pasted
-_PASSAGE_CHARS, _CANDIDATES = 600, 30
-_NAME = re.compile(  # in a program. A file's does not count, since the agent reads the file
+_PSEUDO_PASSAGES = 20  # added to the count for IDF, since among only a few no word is rare
+_TYPED_CHARS = 600  # of a prompt. What comes later is mostly pasted
+_PASSAGE_CHARS = 600
+_CANDIDATES = 30
+_IDENTIFIER_NAME = re.compile(  # not a file's name, since the agent will read the file itself
     r"(?<![\w./:@-])(?:[A-Za-z]\w+_\w+|[a-z]+[A-Z]\w+)(?![\w/:-]|\.\w)"
 )
 
@@ -228,7 +237,7 @@ def at_prompt(
         return Injection()
     draft = PromptDraft(index, PROMPT_TOKENS, estimate_tokens, now, _PASSAGE_HEADING, branch, False)
     draft.fill(passages, PROMPT_TOKENS)
-    return _told(draft, "a passage of an earlier session")
+    return _injection_of(draft, "a passage of an earlier session")
 
 
 def _recurs(tables: UserTables, request: str) -> bool:
@@ -237,9 +246,9 @@ def _recurs(tables: UserTables, request: str) -> bool:
 
 
 def _by_name(index: CachedIndex, request: str, session: str | None, now: datetime) -> Record | None:
-    """The newest mention of the rarest name, if this session has not come across it yet."""
+    """The newest mention of the prompt's rarest identifier that is new to this session."""
     best: list[tuple[int, int, Record]] = []
-    for name in dict.fromkeys(_NAME.findall(request[:_OWN_CHARS])):
+    for name in dict.fromkeys(_IDENTIFIER_NAME.findall(request[:_TYPED_CHARS])):
         postings = index.postings([term for term in terms_in(name) if term.isalnum()]).values()
         passage_ids = [
             {posting.passage_id for posting in index.newest(each, None)} for each in postings
@@ -257,16 +266,19 @@ def _by_match(
 ) -> Record | None:
     """The finding or the instruction that has most of the prompt's weight, if that is enough."""
     ranking = Relevance(index, re.sub(r"\S*/\S*", "", request), None, now)
-    postings = index.postings([term for term in ranking.weights if term[-1] != "*"])
-    among = index.tables.user.passages + _SUPPOSED_PASSAGES
+    postings = index.postings(without_prefix_terms(ranking.weights))
+    among = index.tables.user.passages + _PSEUDO_PASSAGES
     weights = {term: rarity(found.total, among) for term, found in postings.items() if found.total}
+    # A word that no passage has counts as much as the rarest one that some passage has.
     unknown = (len(postings) - len(weights)) * max(weights.values(), default=0)
     whole = sum(weights.values()) + unknown
     own = index.tables.passage_ids_of(session)
     for term in weights:
         if any(posting.passage_id in own for posting in postings[term].newest(MOST_PASSAGES)):
             weights[term] *= USED_WORD
-    least = max(LEAST_SHARED * rarity(1, among), (MOST_OF_IT if own else MUCH_OF_IT) * whole)
+    least = max(
+        LEAST_SHARED * rarity(1, among), (PASSAGE_COVERAGE if own else REPORT_COVERAGE) * whole
+    )
     if sum(weights.values()) < least:
         return None
     candidates = [
@@ -277,13 +289,13 @@ def _by_match(
     for shared, record in best_first(candidates):
         if shared < least:
             break
-        if shared >= MOST_OF_IT * whole or _is_in_report(index.tables, record):
+        if shared >= PASSAGE_COVERAGE * whole or _is_in_report(index.tables, record):
             return record
     return None
 
 
 def _is_mere_request(record: Record) -> bool:
-    """That something like it was asked before tells the agent nothing."""
+    """Whether it is only an earlier request, which tells the agent nothing."""
     is_asked = record.role == "user" and record.conversation is not None
     return is_asked and record.answers is None and not record.rule_strength
 

@@ -1,4 +1,8 @@
-"""Store what is new in a coding agent's transcript, in batches, each of which is kept."""
+"""Read a log's messages as turns, and store what is new in a coding agent's transcript.
+
+A transcript is stored in batches, each in its own transaction, so a hook that runs out of time
+loses nothing.
+"""
 
 from __future__ import annotations
 
@@ -46,48 +50,57 @@ class Conversation(NamedTuple):
 def conversation_of(
     chat: Chat, fallback: datetime, folder: str | None = None, previous: Sequence[Dated] = ()
 ) -> Conversation:
-    """A message with no time has that of the one before it, or else the first that there is.
+    """Read a chat as turns. An undated message gets the time before it, or else the first one.
 
     The `previous` messages are not stored, but may ask for a secret that the first one gives.
     """
     messages = read_all(history_of(chat))
-    found = defaultdict[int, list[Turn]](list)
+    by_message = defaultdict[int, list[Turn]](list)
     for turn in turns_of(messages, remarks=folder is not None):
-        found[turn.index].append(turn)
-    turns = [turn for k, said in enumerate(chat) for turn in _as_marked(said, k, found[k])]
+        by_message[turn.index].append(turn)
+    turns = []
+    for index, said in enumerate(chat):
+        turns += _with_log_speakers(said, index, by_message[index])
+
     times = [_time_in_log(said.time) for said in chat]
+    is_dated = any(times)
     for turn in turns:
-        said, time = chat[turn.index], times[turn.index]
-        turn.log_id, turn.branch = said.id, said.branch or None
+        time = times[turn.index]
         turn.time = time.isoformat() if time else ""
-    if any(times) or chat[0].session or chat[0].id:
-        hash_log_turns(turns)
+        turn.log_id = chat[turn.index].id
+        turn.branch = chat[turn.index].branch or None
+    if is_dated or chat[0].session or chat[0].id:
+        hash_log_turns(turns)  # before the missing times are filled in, since `fallback` varies
     last = next(filter(None, times), fallback)
-    for k, time in enumerate(times):
-        times[k] = last = time or last
+    filled = []
+    for time in times:
+        last = time or last
+        filled.append(last.isoformat())
     for turn in turns:
-        turn.time = (times[turn.index] or fallback).isoformat()
+        turn.time = filled[turn.index]
+
     earlier = turns_of(read_all(history_of(list(previous))))
-    asked = [turn for turn in earlier if turn.voice == "reply"]
-    secrets = secrets_of(
-        [*asked, *(turn for turn in clip_long_turns(turns) if turn.words)], messages
-    )
-    is_dated = any(_time_in_log(said.time) for said in chat)
+    questions = [turn for turn in earlier if turn.voice == "reply"]
+    spoken = [turn for turn in clip_long_turns(turns) if turn.words]
+    secrets = secrets_of(questions + spoken, messages)
     name = chat[0].session[:200] or None
     return Conversation(turns, secrets, name, folder, is_dated, len(chat))
 
 
-def _as_marked(said: Dated, index: int, turns: list[Turn]) -> list[Turn]:
-    """A message's turns, with the words and the speakers that its log gives."""
+def _with_log_speakers(said: Dated, index: int, turns: list[Turn]) -> list[Turn]:
+    """A message's turns, with the words and the speakers that the log's own markers give."""
     if said.words is None:
         return turns
-    # What earlier releases took for its words stays as a silent turn, by which they knew it.
-    marked = [replace(turn, own="", is_added=turn.is_added or said.is_added) for turn in turns]
+    # The original turns stay, with nothing to store, since schemas 1 and 2 hold their digests.
+    found = [replace(turn, own="", is_added=turn.is_added or said.is_added) for turn in turns]
     for speaker, text, is_answer in said.words:
-        voice: Voice = "script" if said.is_scripted and not is_answer else "person"
-        voice = "reply" if speaker == "model" else voice
-        marked.append(Turn(text, voice, index=index, is_answer=is_answer, is_added=True))
-    return marked
+        voice: Voice = "person"
+        if speaker == "model":
+            voice = "reply"
+        elif said.is_scripted and not is_answer:
+            voice = "script"
+        found.append(Turn(text, voice, index=index, is_answer=is_answer, is_added=True))
+    return found
 
 
 def _time_in_log(value: Any) -> datetime | None:
@@ -104,7 +117,7 @@ def _time_in_log(value: Any) -> datetime | None:
 # ---- Storing a transcript -----------------------------------------------------------------------
 
 BATCH_BYTES = 2 * 2**20
-_CHECKED_BYTES = 200  # before the place that a transcript was read to, by which it is known
+_CHECKED_BYTES = 200  # before the read offset; their checksum shows whether the file was replaced
 _MOST_KNOWN_SECRETS = 200
 
 
@@ -143,7 +156,7 @@ def store_session(
 
 
 def _stored_by_version_2(session: Session) -> int:
-    """How many of the unread bytes it had stored."""
+    """How many of the unread bytes were already stored under schema 2."""
     end, checksum = session.stored_to
     is_ahead = session.offset < end and _checksum(session.transcript, end) == checksum
     return end - session.offset if is_ahead else 0
@@ -157,7 +170,8 @@ def _next_stretch(session: Session) -> Stretch:
 def _store_stretch(
     memory: UserMemory, session: Session, stretch: Stretch, is_off: bool, is_newest: bool
 ) -> Session:
-    known, now = secrets_at(session), utc_now()
+    known = secrets_at(session)
+    now = utc_now()
     chats = [chat for chat in stretch.chats if not chat[0].is_private]
     conversations = [conversation_of(chat, now, session.folder, stretch.previous) for chat in chats]
     found = {secret for conversation in conversations for secret in conversation.secrets}
@@ -175,14 +189,14 @@ def _store_stretch(
             for turn in exchanges_of(turns)[-1]:
                 turn.branch = branch or turn.branch
         stored = store_turns(memory, turns, options)
-        if stored:  # an earlier release may have given it another name
+        if stored:  # under schema 1 or 2 it may have got another name
             session = session._replace(conversation=stored[0].conversation)
-    places = [*session.secrets, *_places_of(found - known, stretch.lines)]
+    spans = [*session.secrets, *_spans_of(found - known, stretch.lines)]
     return session._replace(
         offset=stretch.lines.end,
         check=_checksum(session.transcript, stretch.lines.end),
         last_id=stretch.last_id,
-        secrets=places[-_MOST_KNOWN_SECRETS:],
+        secrets=spans[-_MOST_KNOWN_SECRETS:],
     )
 
 
@@ -197,8 +211,8 @@ def _mark_as_stored(memory: UserMemory, conversations: list[Conversation]) -> No
         tables.save_seen(dict.fromkeys(digests, "stored"))
 
 
-def _places_of(secrets: Collection[str], lines: Lines) -> Iterator[tuple[int, int]]:
-    """Nothing of a secret is stored, but where it stands in the transcript."""
+def _spans_of(secrets: Collection[str], lines: Lines) -> Iterator[tuple[int, int]]:
+    """The offset and length of each secret in the transcript, which is all that is stored of it."""
     for secret in secrets:
         for is_escaped in (False, True):
             written = json.dumps(secret, ensure_ascii=is_escaped)[1:-1].encode(errors="replace")
@@ -209,7 +223,7 @@ def _places_of(secrets: Collection[str], lines: Lines) -> Iterator[tuple[int, in
 
 
 def secrets_at(session: Session) -> set[str]:
-    """Those of the lines that have been read."""
+    """The secrets of the lines already read, fetched again from the transcript."""
     found = set()
     for start, length in session.secrets:
         with suppress(ValueError):

@@ -128,7 +128,7 @@ class _ServedMemory:
 def serve(
     open_memory: Callable[[], AbstractContextManager[UserMemory]], project: str | None
 ) -> None:
-    """Until the client closes standard input."""
+    """Serve until the client closes standard input."""
     _check_sdk()
     with open_memory() as memory:
         asyncio.run(_run(_server(_ServedMemory(memory, project))))
@@ -142,9 +142,11 @@ def sdk_version() -> str:
 
 
 def _check_sdk() -> None:
-    if not (found := sdk_version()).startswith("2."):
+    found = sdk_version()
+    if not found.startswith("2."):
+        instead = f", not {found}" if found else ""
         raise ValueError(
-            f"the server needs version 2 of the MCP SDK{found and f', not {found}'}; install the "
+            f"the server needs version 2 of the MCP SDK{instead}; install the "
             "extra fading-memory[mcp], as a tool of its own with pipx or uv"
         )
 

@@ -1,7 +1,7 @@
-"""Tell which repository a folder is in, and which label its memories have.
+"""Find the repository that a folder is in, and the project label of its memories.
 
-A repository is known by an id in its .git, so it keeps its memory when it moves, and another one in
-its place gets none of it. Its label is the folder in which it was first seen.
+A repository is identified by an id in its .git, so it keeps its memory when it moves, and another
+one at the same path gets none of it. Its label is the folder in which it was first seen.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _REMOTE_URL = re.compile(  # a password may hold a slash, and a part of the path
 
 
 def _text_in(file: Path) -> str:
-    """Empty if it cannot be read."""
+    """A file's text, or "" if it cannot be read."""
     with suppress(OSError):
         return os.fsdecode(file.read_bytes()).strip()
     return ""
@@ -34,7 +34,7 @@ def _text_in(file: Path) -> str:
 
 class Checkout(NamedTuple):
     folder: Path  # a repository's main folder, or a folder outside git
-    git: Path | None = None  # the one that its worktrees share
+    git: Path | None = None  # the .git folder that its worktrees share
     branch: str | None = None
 
     @property
@@ -43,7 +43,7 @@ class Checkout(NamedTuple):
 
     @property
     def origin(self) -> str:
-        """Its host and path, without credentials. Empty if it has none, or is on this machine."""
+        """The origin's host and path, without credentials. Empty if it has none or a local one."""
         given = _ORIGIN.search(_text_in(self.git / "config")) if self.git else None
         url = given and _REMOTE_URL.match(given[1].strip())
         if not url:
@@ -52,7 +52,7 @@ class Checkout(NamedTuple):
 
 
 def checkout_at(folder: str) -> Checkout:
-    """From any of a repository's worktrees and subfolders."""
+    """The checkout that contains a folder, which may be a subfolder or in a worktree."""
     start = Path(os.path.expanduser(folder)).resolve()
     for parent in (start, *start.parents):
         git = parent / ".git"
@@ -61,7 +61,7 @@ def checkout_at(folder: str) -> Checkout:
         elif not os.path.isdir(git):
             continue
         branch = _text_in(git / "HEAD").partition("ref: refs/heads/")[2]
-        if not branch or branch == ".invalid":  # a detached head, or one that git keeps in a table
+        if branch == ".invalid":  # a placeholder: git keeps the real HEAD in a reftable
             branch = ""
         if (git / "commondir").is_file():  # only a worktree has one
             git = (git / _text_in(git / "commondir")).resolve()
@@ -71,19 +71,19 @@ def checkout_at(folder: str) -> Checkout:
 
 
 def is_switched_off(folder: str) -> bool:
-    """By a file in it, above it, or in the main folder of its repository."""
+    """Whether the off switch is in the folder, above it, or in its repository's main folder."""
     start = Path(os.path.expanduser(folder)).resolve()
     places = (checkout_at(folder).folder, start, *start.parents)
     return any(os.path.exists(place / OFF_SWITCH) for place in places)
 
 
 def project_of(tables: UserTables, checkout: Checkout) -> str:
-    """The label that its memories have, or would get. Nothing is written."""
+    """The label that a checkout's memories have, or would get. Nothing is written."""
     return _repository_of(tables.repositories(), checkout).project
 
 
 def register(tables: UserTables, checkout: Checkout) -> str:
-    """The same, in a transaction that may write. A repository gets its id, if it has none."""
+    """As `project_of`, but save the repository, and give it an id if it has none."""
     if checkout.git and not checkout.id:
         with suppress(OSError):
             (checkout.git / _ID_FILE).write_text(f"{os.urandom(8).hex()}\n", encoding="ascii")
@@ -95,14 +95,18 @@ def register(tables: UserTables, checkout: Checkout) -> str:
 
 
 def _repository_of(known: list[Repository], checkout: Checkout) -> Repository:
+    """Take the label of the same repository, or else of a clone, or else make an unused one."""
     folder = str(checkout.folder)
-    own_id = checkout.id or (f"at {folder}" if checkout.git else "")  # if .git cannot be written
+    own_id = checkout.id
+    if checkout.git and not own_id:  # it is not registered yet, or .git cannot be written
+        own_id = f"at {folder}"
     found = Repository(own_id, folder, checkout.origin, folder)
-    same = [other for other in known if other.id == own_id]
-    if not os.path.exists(checkout.folder):  # an old log names it
-        same = [other for other in known if _has_stood_at(other, checkout.folder)]
+    if os.path.exists(checkout.folder):
+        same = (other for other in known if other.id == own_id)
+    else:  # an old log names a folder that is gone
+        same = (other for other in known if _has_stood_at(other, checkout.folder))
     clones = (other for other in known if found.origin and _origin_now(other) == found.origin)
-    match = next(iter(same), None) or next(clones, None)
+    match = next(same, None) or next(clones, None)
     if match:
         return found._replace(project=match.project)
     if any(other.project == folder for other in known):
@@ -115,6 +119,6 @@ def _has_stood_at(repository: Repository, folder: Path) -> bool:
 
 
 def _origin_now(repository: Repository) -> str:
-    """A copy of a template has the template's origin only until it gets its own."""
+    """Read the origin afresh, since a copy of a template has the template's only at first."""
     checkout = checkout_at(repository.folder)
     return checkout.origin if checkout.id == repository.id else repository.origin

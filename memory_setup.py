@@ -1,4 +1,4 @@
-"""Give a coding agent our hooks and our server, in its own settings: `fading-memory setup`."""
+"""Add our hooks and MCP server to a coding agent's settings, or remove them."""
 
 from __future__ import annotations
 
@@ -49,11 +49,12 @@ def _agent(name: str) -> _Agent:
     return _Agent(home("CODEX_HOME", "~/.codex"), "hooks.json", "sessions", events, todo)
 
 
+_REMOVED = object()  # not None, which a settings file may hold
 _IS_OURS = re.compile(r"""(?:fading-memory(?:\.exe)?|memory_cli(?:\.py)?)['"]? hook\b""").search
 
 
 def _shell_line(command: list[str], agent: str) -> str:
-    """Were the program gone, a shell's 127 would block every prompt in Gemini CLI."""
+    """The hook's command line. If the program were gone, 127 would block Gemini's prompts."""
     if os.name != "nt":
         return f"{shlex.join(command)} || true"
     if agent == "claude":  # it uses Git Bash. The others use PowerShell
@@ -63,7 +64,7 @@ def _shell_line(command: list[str], agent: str) -> str:
 
 
 def agents_set_up() -> list[str]:
-    """Those whose settings have our hooks."""
+    """The agents whose settings have our hooks."""
     found = []
     for name in AGENTS:
         agent = _agent(name)
@@ -87,36 +88,34 @@ def _read_settings(file: Path) -> dict[str, Any]:
 
 
 def _without_ours(settings: dict[str, Any]) -> dict[str, Any]:
-    """An event, a group or the hooks themselves go only if ours were all that they held."""
+    """Remove our hooks, and any group, event or "hooks" key that held nothing else."""
+    if not settings.get("hooks"):
+        return settings
+    hooks = {}
+    for event, groups in settings["hooks"].items():
+        kept = _pruned(groups)
+        if kept is not _REMOVED:
+            hooks[event] = kept
+    return _with_value(settings, "hooks", hooks)
 
-    def rest(item: Any, key: str | None = None) -> Any:
-        if isinstance(item, dict) and _IS_OURS(str(item.get("command"))):
-            return None
-        if isinstance(item, list):
-            kept = [pruned for each in item if (pruned := rest(each)) is not None or each is None]
-            return kept if kept or not item else None
-        if isinstance(item, dict) and isinstance(item.get("hooks"), list):
-            handlers = rest(item["hooks"])
-            return None if handlers is None else item | {"hooks": handlers}
-        return item
 
-    given = settings.get("hooks", {})
-    hooks = {
-        event: kept
-        for event, groups in given.items()
-        if (kept := rest(groups)) is not None or groups is None
-    }
-    return {
-        k: hooks if k == "hooks" else v
-        for k, v in settings.items()
-        if k != "hooks" or hooks or not given
-    }
+def _pruned(item: Any) -> Any:
+    """A handler, a group or a list of them without our handlers, or `_REMOVED` if that is all."""
+    if isinstance(item, dict) and _IS_OURS(str(item.get("command"))):
+        return _REMOVED
+    if isinstance(item, list) and item:
+        return [each for each in map(_pruned, item) if each is not _REMOVED] or _REMOVED
+    if isinstance(item, dict) and isinstance(item.get("hooks"), list):
+        handlers = _pruned(item["hooks"])
+        return _REMOVED if handlers is _REMOVED else item | {"hooks": handlers}
+    return item
 
 
 def _with_ours(settings: dict[str, Any], agent: _Agent, command: str, file: Path) -> dict[str, Any]:
     hooks = dict(_without_ours(settings).get("hooks", {}))
     for event, timeout in agent.events.items():
-        if not isinstance(groups := hooks.get(event, []), list):
+        groups = hooks.get(event, [])
+        if not isinstance(groups, list):
             raise ValueError(f"{file}: the hooks of {event} are no list, so nothing was changed")
         hooks[event] = [
             *groups,
@@ -126,7 +125,9 @@ def _with_ours(settings: dict[str, Any], agent: _Agent, command: str, file: Path
 
 
 def _offer_import(args: Namespace, agent: _Agent) -> None:
-    if not (number := len(sessions_in(folder := agent.home / agent.logs))):
+    folder = agent.home / agent.logs
+    number = len(sessions_in(folder))
+    if not number:
         return
     if sys.stdin.isatty() and agrees(f"Import the {number:,} earlier session file(s) in {folder}?"):
         import_logs(Namespace(**vars(args), logs=[str(folder)], time=None))
@@ -139,7 +140,8 @@ def setup(args: Namespace) -> None:
     if args.project:
         raise ValueError(f"setup is for all repositories; {OFF_SWITCH} switches it off in one")
     agent = _agent(args.agent)
-    before = _read_settings(file := agent.home / agent.settings)
+    file = agent.home / agent.settings
+    before = _read_settings(file)
     if is_url(args) and not store_option(args):
         raise ValueError("the URL would be written to a settings file; put its password in .pgpass")
     command = _shell_line(own_command(args, "hook"), args.agent)
@@ -149,7 +151,8 @@ def setup(args: Namespace) -> None:
     if not args.remove:  # a store that cannot be used is refused now, and not in every session
         with opened(args, creates=True):
             pass
-    if is_changed := after != before:
+    is_changed = after != before
+    if is_changed:
         write_file(file, (json.dumps(after, indent=2, ensure_ascii=False) + "\n").encode())
     if args.remove:
         lines = [
@@ -171,14 +174,13 @@ def setup(args: Namespace) -> None:
         _offer_import(args, agent)
 
 
-# ---- The MCP server, and letting a search reach the model ---------------------------------------
+# ---- Registering the MCP server, and permitting its searches ------------------------------------
 
 _SERVER = "fading-memory"
 _READING_TOOLS = ("search_memory", "recent_sessions")  # those that change the memory still ask
 
-_CODEX_KEY = (
-    b"mcp_optional_startup_grace_ms"  # by default it starts without a server as slow as ours
-)
+# By default, Codex starts without a server that is as slow to start as ours.
+_CODEX_KEY = b"mcp_optional_startup_grace_ms"
 _CODEX_LINE = _CODEX_KEY + b" = 10000  # added by fading-memory setup\n"
 _GEMINI_RULE = """[[rule]]
 mcpName = {}
@@ -189,7 +191,7 @@ priority = 1
 
 
 def write_file(file: Path, data: bytes) -> None:
-    """All of it or nothing, and through any link to it."""
+    """Replace a file atomically, keeping its mode and any symbolic link to it."""
     file = file.resolve()
     file.parent.mkdir(parents=True, exist_ok=True)
     new = file.with_name(f"{file.name}.fading-memory")
@@ -200,7 +202,7 @@ def write_file(file: Path, data: bytes) -> None:
 
 
 def with_permissions(settings: dict[str, Any], are_given: bool) -> dict[str, Any]:
-    """Claude Code's settings. Without these it refuses a search whenever it cannot ask."""
+    """Allow or disallow our reading tools. Claude Code refuses them otherwise, if it cannot ask."""
     ours = [f"mcp__{_SERVER}__{tool}" for tool in _READING_TOOLS]
     permissions = settings.get("permissions", {})
     allowed = permissions.get("allow", []) if isinstance(permissions, dict) else None
@@ -216,13 +218,14 @@ def with_permissions(settings: dict[str, Any], are_given: bool) -> dict[str, Any
 
 
 def _with_value(settings: dict[str, Any], key: str, value: object) -> dict[str, Any]:
+    """Set a key, or remove it if the value is empty."""
     if value:
         return settings | {key: value}
     return {name: old for name, old in settings.items() if name != key}
 
 
 def _let_codex_wait(config: Path, is_wanted: bool) -> None:
-    """A key outside any table is valid on a TOML file's first line. The user's own value stays."""
+    """Add or remove our key on the first line, outside any table. The user's own value stays."""
     before = config.read_bytes() if config.exists() else b""
     after = before.replace(_CODEX_LINE, b"")
     if is_wanted and _CODEX_KEY not in after:
@@ -232,7 +235,7 @@ def _let_codex_wait(config: Path, is_wanted: bool) -> None:
 
 
 def _let_gemini_search(policy: Path, is_wanted: bool) -> None:
-    """Headless, it hides from the model each tool that it would have to ask about."""
+    """When headless, Gemini CLI hides from the model each tool that it would have to ask about."""
     if is_wanted:
         rules = (_GEMINI_RULE.format(json.dumps(_SERVER), json.dumps(t)) for t in _READING_TOOLS)
         write_file(policy, "\n".join(rules).encode())
@@ -269,7 +272,7 @@ def remove_server(agent: str, home: Path) -> str:
 
 
 def add_server(args: Namespace, home: Path) -> str:
-    """The agent's own command registers it, since each keeps its servers in another way."""
+    """Register the server through the agent's own command, and return a line for the person."""
     from memory_mcp import sdk_version
 
     why = "To let the model search the memory itself"
