@@ -9,9 +9,9 @@
     >>> sent[0] == history[0] and sent[-1] == history[-1] and len(sent) < 15
     True
 
-`fit` reads the messages (`memory_messages*`), chooses what to show of each (`memory_fit_*`), and
-writes the plan back. This file holds the public class, what it remembers between calls, and its
-account of the last one.
+`fit` parses the messages into a neutral form (`memory_messages*`), plans what to show of each
+(`memory_fit_*`), and writes the plan back in the caller's format. This file holds the public class,
+its cache of parsed messages, and its report on the last call.
 """
 
 from __future__ import annotations
@@ -52,14 +52,16 @@ __all__ = ["MemoryContext"]
 
 
 def _checked_kinds(tool_kinds: Mapping[str, str] | None) -> dict[str, Kind]:
-    if tool_kinds is not None and not isinstance(tool_kinds, Mapping):
+    if tool_kinds is None:
+        return {}
+    if not isinstance(tool_kinds, Mapping):
         raise TypeError(f"tool_kinds must be a dict, not {type(tool_kinds).__name__}")
-    for name, kind in (tool_kinds or {}).items():
+    for name, kind in tool_kinds.items():
         if not isinstance(name, str):
             raise TypeError(f"tool_kinds must have tool names as its keys, not {name!r}")
         if kind not in TOOL_KINDS:
             raise ValueError(f"tool_kinds[{name!r}] must be one of {TOOL_KINDS}, not {kind!r}")
-    return cast("dict[str, Kind]", dict(tool_kinds or {}))
+    return cast("dict[str, Kind]", dict(tool_kinds))
 
 
 def _check_history(messages: Sequence[Any]) -> None:
@@ -81,14 +83,14 @@ class MemoryContext:
     whole.
 
     `model` is the name of the model that gets the prompt. For Claude, the default `count_tokens` is
-    scaled to its tokenizer. With no name, the history tells what it can.
+    scaled to its tokenizer. With no name, the model is inferred from the history where possible.
 
     `tool_kinds` maps a tool's name to "read", "change", "latest" or "keep", where its name would
     mislead. `is_observation` says whether a user-role message is tool output or a harness's
     reminder, or returns None to leave that to the defaults.
 
-    `summarize(text, previous)` may add a summary of what has left, and `summaries` is a mapping in
-    which workers share those.
+    `summarize(text, previous)` adds a running summary of the omitted messages, and `summaries` is a
+    mapping through which workers share those summaries.
 
     From 5.1 on, Claude rejects a thinking block once anything before it has changed, so a
     compaction removes the blocks before it. For an earlier Claude they stay with their messages.
@@ -113,9 +115,8 @@ class MemoryContext:
             check_text("model", model)
         if thinking not in ("strip", "keep", None):
             raise ValueError(f"thinking must be 'strip' or 'keep', not {thinking!r}")
-        if summaries is not None and not (
-            hasattr(summaries, "__setitem__") and hasattr(summaries, "get")
-        ):
+        is_mapping = hasattr(summaries, "__setitem__") and hasattr(summaries, "get")
+        if summaries is not None and not is_mapping:
             raise TypeError(f"summaries must be a mutable mapping, not {type(summaries).__name__}")
         self.max_tokens = max_tokens
         self._model = model
@@ -132,33 +133,30 @@ class MemoryContext:
         self._reset()
 
     def _reset(self) -> None:
-        self._copies: list[Any] = []
-        self._start_over(ModelTraits(), 0)
+        self._snapshots: list[Any] = []  # copies of the caller's messages, to detect changes
+        self._reset_counts(ModelTraits(), 0)
 
-    def _start_over(self, traits: ModelTraits, superseded: int) -> None:
-        """Drop all that was worked out from the sizes of the messages."""
+    def _reset_counts(self, traits: ModelTraits, superseded: int) -> None:
+        """Drop every cache that depends on how tokens are counted."""
         self._traits = traits
-        self._superseded = superseded  # how many messages stand before Claude's compaction block
+        self._keeps_thinking = traits.keeps_thinking_with(self._thinking)
+        self._superseded = superseded  # the number of messages before Claude's compaction block
         counter: Callable[[str], int] = partial(checked_count, self._count_tokens)
         if self._count_tokens is estimate_tokens:
             counter = partial(_scaled_estimate, traits)
         self._meter = Meter(counter, self._media_tokens)
-        self._count_apart = lru_cache(2)(counter)  # the system prompt and the tools
+        self._count_preamble = lru_cache(2)(counter)  # the tools and the system prompt
         self._messages: list[Message] = []
         self._sizes: list[int] = []
         self._groups: list[Group] = []
         self._planner = Planner(self._settings(can_recall=False), self._summarizer)
         self._archive = Archive(self._meter)
-        self._last: _Fitted | None = None
+        self._last: _FitReport | None = None
 
     def _settings(self, can_recall: bool) -> Settings:
-        is_wanted = any(map(attrgetter("has_reasoning_content"), self._messages))
-        meter = replace(self._meter, adds_reasoning_content=is_wanted)
+        has_reasoning_content = any(map(attrgetter("has_reasoning_content"), self._messages))
+        meter = replace(self._meter, adds_reasoning_content=has_reasoning_content)
         return Settings(meter, self._tool_kinds, self._keeps_thinking, can_recall)
-
-    @property
-    def _keeps_thinking(self) -> bool:
-        return self._traits.keeps_thinking_with(self._thinking)
 
     @property
     def model(self) -> str | None:
@@ -179,12 +177,14 @@ class MemoryContext:
             return dict(self._last.stats) if self._last else {}
 
     def __getstate__(self) -> dict[str, Any]:
-        """The settings alone: all else is a cache."""
-        names = "max_tokens model count_tokens media_tokens pin thinking tool_kinds is_observation"
-        return {name: vars(self)[f"_{name}"] for name in (*names.split(), "summarize", "summaries")}
+        """Only the settings are pickled, since everything else is a cache."""
+        names = """max_tokens model count_tokens media_tokens pin thinking tool_kinds is_observation
+            summarize summaries""".split()
+        return {name: getattr(self, f"_{name}") for name in names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if meter := state.get("_meter"):  # as release 0.1 pickled it
+        meter = state.get("_meter")
+        if meter:  # as release 0.1 pickled it
             state = {"max_tokens": state["_max_tokens"], "pin": state["_pin"], **vars(meter)}
             state["thinking"] = "strip" if state.pop("strip_thinking") else "keep"
         MemoryContext.__init__(self, **state)
@@ -205,16 +205,17 @@ class MemoryContext:
         raises `ValueError`.
         """
         _check_history(messages)
-        wanted = self._max_tokens if max_tokens is None else max_tokens
-        budget = check_integer("max_tokens", wanted, 1)
+        if max_tokens is None:
+            max_tokens = self._max_tokens
+        budget = check_integer("max_tokens", max_tokens, 1)
         prompt = "" if system is None else system_text(system)
         with self._lock:
-            self._catch_up(messages, "" if tools is None else tools_text(tools, ()))
+            self._sync(messages, "" if tools is None else tools_text(tools, ()))
             declarations = "" if tools is None else tools_text(tools, self._messages)
-            apart = (declarations, prompt or self._messages[-1].instructions or "")
-            apart_tokens = sum(MESSAGE_TOKENS + self._count_apart(text) for text in apart if text)
-            plan = self._plan(budget, apart_tokens, f'"{RECALL_TOOL}"' in declarations)
-            self._record(plan, apart, apart_tokens, budget - apart_tokens)
+            preamble = (declarations, prompt or self._messages[-1].instructions or "")
+            overhead = sum(MESSAGE_TOKENS + self._count_preamble(text) for text in preamble if text)
+            plan = self._plan(budget, overhead, can_recall=f'"{RECALL_TOOL}"' in declarations)
+            self._report(plan, preamble, overhead, budget - overhead)
         return [write(entry, messages) for entry in plan.entries]
 
     def recall(
@@ -228,23 +229,23 @@ class MemoryContext:
     ) -> str:
         """Answer the recall tool from this history: message `ref`, or the best matches of `query`.
 
-        The arguments are a model's, so a bad one gets an answer that explains it.
+        A model writes the arguments, so a bad one gets an explanation and raises no exception.
         """
         _check_history(messages)
         with self._lock:
-            self._catch_up(messages)
+            self._sync(messages)
             self._archive.update(self._groups)
             room = self._max_tokens - size(m for m in self._messages if m.role == "system")
             tokens = max(1, min(self._max_tokens // 5, room // 2))
             if unknown and not query and ref is None:
-                return self._archive.refusal("The arguments are query, ref and offset.", tokens)
+                return self._archive.error("The arguments are query, ref and offset.", tokens)
             return self._archive.answer(query, ref, offset, tokens)
 
     def strip_thinking(self, messages: Sequence[Any]) -> list[Any]:
         """Return the history without Claude's thinking, which a change of budget makes invalid."""
         _check_history(messages)
         with self._lock:
-            self._catch_up(messages)  # which names a message that cannot be read
+            self._sync(messages)  # also raises the error for an unreadable message
             if self._keeps_thinking:
                 return list(messages)
         return [raw for raw in map(without_thinking, messages) if raw is not None]
@@ -263,157 +264,171 @@ class MemoryContext:
         with self._lock:
             return self._last.explain() if self._last else []
 
-    def _plan(self, budget: int, apart_tokens: int, can_recall: bool) -> Plan:
-        if (settings := self._settings(can_recall)) != self._planner.settings:
+    def _plan(self, budget: int, overhead: int, can_recall: bool) -> Plan:
+        """`overhead` is the tokens of what is sent apart from the messages."""
+        settings = self._settings(can_recall)
+        if settings != self._planner.settings:
             self._planner = Planner(settings, self._summarizer)
-        beside = f"system and tools take {apart_tokens} of the {budget} tokens of max_tokens"
-        if apart_tokens >= budget:
-            raise NoRoom(beside)
+        cause = f"system and tools take {overhead} of the {budget} tokens of max_tokens"
+        if overhead >= budget:
+            raise NoRoom(cause)
         try:
             self._planner.update(self._groups)
-            return self._planner.plan(budget - apart_tokens)
+            return self._planner.plan(budget - overhead)
         except BaseException as error:
             self._reset()  # the cache may be half updated
-            if isinstance(error, NoRoom) and apart_tokens:
-                raise NoRoom(f"{error}, since {beside}") from None
+            if isinstance(error, NoRoom) and overhead:
+                raise NoRoom(f"{error}, since {cause}") from None
             raise
 
-    def _record(self, plan: Plan, apart: tuple[str, str], apart_tokens: int, room: int) -> None:
-        """Compare a plan with the previous call's, which another worker may have made."""
-        system = len(list(takewhile(lambda message: message.role == "system", self._messages)))
-        opening, previous = (apart, self._copies[:system]), self._planner.previous_call()
+    def _report(self, plan: Plan, preamble: tuple[str, str], overhead: int, room: int) -> None:
+        """Record this call, compared with the previous one, which another worker may have made."""
+        first = len(list(takewhile(lambda message: message.role == "system", self._messages)))
+        opening = (preamble, self._snapshots[:first])
+        previous_length = self._planner.previous_call()
         last = self._last
-        is_new = bool(plan.compacted_at) and not (last and plan.reasons is last.plan.reasons)
-        if last and last.messages[system : system + 1] != self._messages[system : system + 1]:
-            last = None  # of another conversation
-        sent_before: Callable[[], Sequence[Entry]]
-        if last and len(last.messages) >= previous:
-            compacted, sent_before = is_new, last.plan.entries.copy
-        else:
-            compacted = plan.compacted_at > previous
-            sent_before = partial(self._planner.sent_at, previous, room)
-        if last and last.opening != opening:
-            sent_before = list  # none of it can be cached
-        apart_tokens += self._groups[-1].passing_tokens
-        self._last = _Fitted(
-            plan,
-            list(self._messages),
-            opening,
-            apart_tokens,
-            apart_tokens + sum(self._sizes),
-            compacted,
-            sent_before,
+        # The plans that extend one compaction share its `reasons`.
+        is_new_compaction = plan.compacted_at > 0 and not (
+            last and plan.reasons is last.plan.reasons
         )
-        if is_new:
-            self._last.log()
+        if last and last.messages[first : first + 1] != self._messages[first : first + 1]:
+            last = None  # it was for another conversation
+        sent_before: Callable[[], Sequence[Entry]]
+        if last and len(last.messages) >= previous_length:  # this object made the previous call
+            compacted = is_new_compaction
+            sent_before = last.plan.entries.copy
+        else:
+            compacted = plan.compacted_at > previous_length
+            sent_before = partial(self._planner.sent_at, previous_length, room)
+        if last and last.opening != opening:
+            sent_before = list  # the prompts differ from the start, so nothing is cached
+        overhead += self._groups[-1].passing_tokens
+        tokens_in = overhead + sum(self._sizes)
+        self._last = _FitReport(
+            plan, list(self._messages), opening, overhead, tokens_in, compacted, sent_before
+        )
+        if is_new_compaction:
+            self._last.log_compaction()
 
-    def _catch_up(self, messages: Sequence[Any], tools: str = "") -> None:
-        """Read what is new or changed, and regroup from the first change that matters."""
+    def _sync(self, messages: Sequence[Any], tools: str = "") -> None:
+        """Parse the new and changed messages, and regroup from the first change that matters."""
         try:
-            history, changed = self._read_changes(messages)
-            traits, superseded = traits_for(self._model, history, tools), _superseded_in(history)
-            if (traits, superseded) != (self._traits, self._superseded):
-                self._start_over(traits, superseded)
+            history, changed = self._parse_changes(messages)
+            traits = traits_for(self._model, history, tools)
+            superseded = _superseded_count(history)
+            if traits != self._traits or superseded != self._superseded:
+                self._reset_counts(traits, superseded)
                 changed = range(len(history))
-            same = self._take_in(history, changed, messages)
+            if self._pin or self._is_observation:  # their answers may differ from call to call
+                changed = range(len(history))
+            same = self._cache_messages(history, changed, messages)
             regroup(self._groups, self._messages, same, self._meter)
         except BaseException:
             self._reset()  # the cache may be half updated
             raise
 
-    def _read_changes(self, messages: Sequence[Any]) -> tuple[list[Message], Sequence[int]]:
-        """The history in the neutral form, and the indexes of those that were read anew."""
+    def _parse_changes(self, messages: Sequence[Any]) -> tuple[list[Message], Sequence[int]]:
+        """The history in the neutral form, and the indexes of the messages that were parsed."""
         history = self._messages[: len(messages)]
-        differing = compress(count(), map(ne, messages, self._copies))
+        differing = compress(count(), map(ne, messages, self._snapshots))
         changed = []
         for index in [*differing, *range(len(history), len(messages))]:
             try:
                 copy = snapshot(messages[index])
-                if index < len(history) and copy == self._copies[index]:  # an SDK's object
-                    continue
-                history[index : index + 1] = [read(copy)]
+                if index < len(history) and copy == self._snapshots[index]:
+                    continue  # an unchanged SDK object, which never equals its snapshot
+                history[index : index + 1] = [read(copy)]  # this replaces or appends
             except ValueError as error:
                 raise MessageError(index, str(error)) from None
-            self._copies[index : index + 1] = [copy]
+            self._snapshots[index : index + 1] = [copy]
             changed.append(index)
         return history, changed
 
-    def _take_in(self, history: list[Message], changed: Sequence[int], raws: Sequence[Any]) -> int:
-        """Judge and weigh what has changed. Return how many of the first messages are as before."""
+    def _cache_messages(
+        self, history: list[Message], changed: Sequence[int], originals: Sequence[Any]
+    ) -> int:
+        """Count and flag the changed messages. Return the length of the unchanged prefix."""
         same = min(len(history), len(self._messages))
-        has_hooks = self._pin or self._is_observation
-        for index in range(len(history)) if has_hooks else changed:
+        for index in changed:
             old = self._messages[index] if index < len(self._messages) else None
-            message = replace(history[index]) if history[index] is old else history[index]
+            message = history[index]
+            if message is old:  # work on a copy, to compare with it below
+                message = replace(message)
             message.is_superseded = index < self._superseded and message.role != "system"
-            is_counted = old is not None and bool(old.parts) and old.parts == message.parts
-            message.tokens = old.tokens if old and is_counted else self._meter.weigh(message)
-            self._judge(message, raws[index])
-            if old and _is_alike(message, old):  # in place, so that the plans that hold it stay
+            if old and old.parts and old.parts == message.parts:
+                message.tokens = old.tokens
+            else:
+                message.tokens = self._meter.weigh(message)
+            self._set_flags(message, originals[index])
+            if old and _plans_alike(message, old):  # update in place, so that cached plans stay
                 old.parts[:] = message.parts
                 old.instructions = message.instructions
             else:
                 same = min(same, index)
                 self._messages[index : index + 1] = [message]
                 self._sizes[index : index + 1] = [message.tokens]
-        for cache in (self._copies, self._messages, self._sizes):
+        for cache in (self._snapshots, self._messages, self._sizes):
             del cache[len(history) :]
         return same
 
-    def _judge(self, message: Message, original: Any) -> None:
-        stands = bool(message.parts) and all(part.kind == "lasting" for part in message.parts)
-        message.pinned = stands or message.is_superseded or bool(self._pin and self._pin(original))
+    def _set_flags(self, message: Message, original: Any) -> None:
+        """Set `pinned` and `observed`, with the caller's `pin` and `is_observation`."""
+        is_lasting = message.parts and all(part.kind == "lasting" for part in message.parts)
+        message.pinned = bool(
+            is_lasting or message.is_superseded or (self._pin and self._pin(original))
+        )
         if self._is_observation and message.role == "user" and not message.results:
             if message.observed and all(part.kind != "said" for part in message.parts):
-                return  # its format says so
+                return  # its format already marks it as tool output
             verdict = self._is_observation(original)
             message.observed = None if verdict is None else bool(verdict)
 
 
-def _superseded_in(history: Sequence[Message]) -> int:
-    """How many messages stand before the last of Claude's compaction blocks."""
+def _superseded_count(history: Sequence[Message]) -> int:
+    """The number of messages before the last of Claude's compaction blocks."""
     return max(compress(count(), map(attrgetter("supersedes"), history)), default=0)
 
 
-def _is_alike(new: Message, old: Message) -> bool:
-    """Whether a plan would be the same. Of a system message only the size matters."""
+def _plans_alike(new: Message, old: Message) -> bool:
+    """Whether both give the same plan. For a system message, only its size and label matter."""
     if new.role == old.role == "system" and not (new.is_aside or old.is_aside):
-        return (new.tokens, new.label) == (old.tokens, old.label)
+        return new.tokens == old.tokens and new.label == old.label
     return new == old
 
 
 @dataclass
-class _Fitted:
-    """What one call of `fit` did: its `stats`, its `explain` and its line in the log."""
+class _FitReport:
+    """The record of one call of `fit`, for `stats`, `explain` and the log."""
 
     plan: Plan
     messages: Sequence[Message]
-    opening: object  # the tools, the system prompt and the first system messages
-    apart_tokens: int
+    opening: object  # the tools, the system prompt and the leading system messages
+    overhead: int  # the tokens that are sent apart from the plan's entries
     tokens_in: int
     compacted: bool
-    sent_before: Callable[[], Sequence[Entry]]  # it may have to be planned, so only when asked for
+    sent_before: Callable[[], Sequence[Entry]]  # the previous prompt. Lazy, as it may need a plan
 
     @property
     def tokens_sent(self) -> int:
-        return self.apart_tokens + size(self.plan.entries)
+        return self.overhead + size(self.plan.entries)
 
     @cached_property
     def stats(self) -> dict[str, Any]:
-        before, entries = self.sent_before(), self.plan.entries
-        same = common_length(before, entries)
-        pairs = zip(before[same:], entries[same:])
-        same += sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        before = self.sent_before()
+        entries = self.plan.entries
+        same = common_length(before, entries)  # by identity, which is fast
+        while same < min(len(before), len(entries)) and before[same] == entries[same]:
+            same += 1
         return {
             "tokens_in": self.tokens_in,
             "tokens_sent": self.tokens_sent,
-            "tokens_cached": self.apart_tokens + size(entries[:same]) if before else 0,
+            "tokens_cached": self.overhead + size(entries[:same]) if before else 0,
             "compacted": self.compacted,
             "summary": self.plan.summary,
         }
 
-    def log(self) -> None:
-        """For a compaction that is new to this context. It may have been sent by another."""
+    def log_compaction(self) -> None:
+        """Log a compaction that is new to this object. Another worker may have sent it already."""
         FIT_LOG.log(
             logging.INFO if self.compacted else logging.DEBUG,
             "%s %d messages of %d tokens to %d of %d",
@@ -427,8 +442,9 @@ class _Fitted:
             FIT_LOG.warning("the summary was too long for its room, and was cut")
 
     def explain(self) -> list[dict[str, Any]]:
-        plan, report = self.plan, []
-        positions = {entry.source: k for k, entry in enumerate(plan.entries)}
+        plan = self.plan
+        positions = {entry.source: position for position, entry in enumerate(plan.entries)}
+        report = []
         for index, message in enumerate(self.messages):
             position = positions.get(index)
             entry = None if position is None else plan.entries[position]
@@ -448,6 +464,7 @@ class _Fitted:
 
 
 def _fate(index: int, entry: Entry | None, plan: Plan) -> tuple[str, str]:
+    """The action and the reason that `explain` gives for a message."""
     if entry is None:
         if index in plan.repeated:
             return "kept", "asked about, and repeated before the request"
@@ -459,8 +476,8 @@ def _fate(index: int, entry: Entry | None, plan: Plan) -> tuple[str, str]:
     reason = plan.reasons.get(index, "recent" if plan.compacted_at else "fits")
     if entry.cut:
         return "shortened", f"{reason}, cut to fit"
-    sent, given = (sum(p.kind == "thinking" for p in each.parts) for each in (entry, entry.message))
-    if sent < given:
+    thinking_sent = sum(part.kind == "thinking" for part in entry.parts)
+    if thinking_sent < sum(part.kind == "thinking" for part in entry.message.parts):
         return "shortened", f"{reason}, without its thinking"
     return "kept", reason
 

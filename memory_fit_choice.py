@@ -1,14 +1,14 @@
-"""Choose what a compaction shows, on one forgetting curve.
+"""Choose the pieces that a compaction shows.
 
-Each of three policies answers one question about a piece:
+Every piece gets a `fading` score, to which each of three policies contributes one input:
 
-    admission     What kind of thing is it?             its stability, from the table below
-    Ebbinghaus    How long since it was said or used?   its age, in steps
-    palimpsest    What has been written over it?        the later pieces that cover it
+    admission     stability: how long this kind of piece lasts, from the table below
+    Ebbinghaus    age: the number of steps since it was said or last used
+    palimpsest    layers: the number of later pieces that supersede ("cover") it
 
-After the few things that must be there, one sort by `fading` fills the room. A piece comes only
-with those that it needs, and a faded result does not come at all. docs/results.md says what each
-policy is worth, and `tools/tune_fit.py` tries other numbers.
+The required messages are placed first. The rest of the budget is filled greedily, least faded
+first, and each piece is taken together with its dependencies. docs/results.md measures each policy,
+and `tools/tune_fit.py` tries other constants.
 """
 
 from __future__ import annotations
@@ -17,14 +17,14 @@ import math
 import re
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
 from memory_engine import has_question, is_correction, is_question
-from memory_fit_notes import Form, in_place, repeated
+from memory_fit_notes import Form, render_history, render_repeats
 from memory_fit_pieces import CHANGES, RUN_CHARS, Piece, Step
 from memory_messages import MESSAGE_TOKENS, Entry, common_length, size
 from memory_ranking import Index, Ranking
@@ -35,7 +35,7 @@ __all__: list[str] = []  # for the library's own use
 
 class Stability(NamedTuple):
     stability: float
-    reason: str  # what `explain` says of a message that is shown for it
+    reason: str  # what `explain` reports for a message that is shown for such a piece
 
 
 STABILITY = {
@@ -60,213 +60,227 @@ STABILITY = {
     "step": Stability(14, "recent"),
     "paste": Stability(14, "part of a long message"),
 }
-FADED = 14.0  # a result or a paste that has faded further is left out, even if there is room
-NEWEST = 5  # but for those of so many of the newest steps
-LATER = 0.25  # each further piece of one text fades so much faster
-COVERED = 20.0  # and each piece that covers it
-USED = 4.0  # a record that has been used is so many times as stable
+FADED = 14.0  # a result or a paste with a higher score is omitted, even if there is room
+NEWEST = 5  # unless it is in one of this many newest steps
+LATER = 0.25  # added to a piece's rate of fading for each earlier piece of the same text
+COVERED = 20.0  # added to its rate for each later piece that supersedes it
+USED = 4.0  # multiplies the stability of a record that has been used
 
 
 def fading(kind: str, age: float, tokens: float, place: int = 0, layers: int = 0) -> float:
-    """How far a piece has faded, for the room that it takes. The least faded are shown."""
+    """A piece's score, by which the lowest are shown. `place` is its ordinal within its text."""
     stability = STABILITY[kind].stability / (1 + LATER * place) / (1 + COVERED * layers)
     return age * math.sqrt(tokens) / stability
 
 
-WHOLE, CUT = 0.7, 0.35  # of the room: a message that is larger than the first is cut to the second
-ANSWER_CHARS = 160  # a longer message can be read without the question before it
-LIKENESS = 0.3  # the share of its rare words that a later statement has, if it may revise it
-COVERAGE = 0.2  # of a question's words, that something earlier must match
-MATCHES = 40  # that count as asked about. The second is twice as old as the best, and so on
+WHOLE = 0.7  # a new tool result that takes more than this share of the room
+CUT = 0.35  # is cut to this share
+ANSWER_CHARS = 160  # a longer user message can be read without the question before it
+LIKENESS = 0.3  # the IDF-weighted share of a statement's terms that a revision of it must have
+COVERAGE = 0.2  # the IDF-weighted share of a question's terms that some passage must match
+MATCHES = 40  # the most search hits that count as asked about
 
-_LEAST_RECORD_TOKENS = 16_000  # that are always cut, since an old record may be in use
-_PATIENCE = 50  # pieces that do not fit, before the room counts as full
-_COMMON_WORD = 25  # a word that more of the later messages have points to no revision
-_QUERY_CHARS = 2000
-_CHARS_PER_TOKEN = 4  # for sorting only
+_MIN_RECORD_TOKENS = 16_000  # extracted even for a small budget, as an old record may be in use
+_MAX_MISSES = 50  # pieces that do not fit, before the budget counts as full
+_COMMON_TERM_MESSAGES = 25  # a term in more later messages is no evidence of a revision
+_CORRECTION_CHARS = 2000  # how much of a message is checked for a correction's wording
+_CHARS_PER_TOKEN = 4  # a rough rate, where the token counter would be too slow
+_DEPENDENCY_REASON = "goes with a message that stays"
 
 
 class NoRoom(ValueError):
-    """What has to stay does not fit."""
+    """The messages that must stay do not fit in the budget."""
 
 
-# ---- Age and cover -----------------------------------------------------------------------------
+# ---- Scores and dependencies -------------------------------------------------------------------
 
 
 class History:
-    """The steps before one point, and how they hang together. A step's number is `k`."""
+    """A list of steps, with the scores of their pieces and the dependencies between them.
+
+    `k` and `j` are indexes into `steps`. A turn is a user message and the steps up to the next one.
+    """
 
     def __init__(self, steps: list[Step]) -> None:
         self.steps = steps
-        self.numbers = {step: k for k, step in enumerate(steps)}
+        self.index_of = {step: k for k, step in enumerate(steps)}
         self.requests = [k for k, step in enumerate(steps) if step.group.words]
-        self.openers: list[int] = []  # for each step, the user's message that opened its turn
-        opener = -1
+        self.turn_starts: list[int] = []  # for each step. It is -1 before the first turn
+        start = -1
         for k, step in enumerate(steps):
-            if step.group.role == "user" or (opener < 0 and step.group.role == "tool"):
-                opener = k
-            self.openers.append(opener)
-        self.last = self.spoken_before(len(steps))
-        self.covers: dict[Piece, Piece] = {}  # the last piece that was written over each
+            if step.group.role == "user" or (start < 0 and step.group.role == "tool"):
+                start = k
+            self.turn_starts.append(start)
+        self.last = self._previous(len(steps))
+        self._latest_version: dict[Piece, Piece] = {}  # of each superseded piece. `faded` fills it
 
-    def spoken_before(self, k: int) -> int:
+    def _previous(self, k: int) -> int:
         """The last step before `k` that is not a system message, or -1."""
-        return next((j for j in range(k - 1, -1, -1) if self.steps[j].group.role != "system"), -1)
+        return next((j for j in reversed(range(k)) if self.steps[j].group.role != "system"), -1)
 
     def faded(self, room: int) -> dict[Piece, float]:
-        """How far each piece has faded. Newest first, so that only later uses and covers count."""
-        faded: dict[Piece, float] = {}
-        used: dict[str, int] = {}
-        written: defaultdict[Hashable, list[Piece]] = defaultdict(list)
+        """Score every piece. It goes newest first, so that only later uses and versions count."""
+        scores: dict[Piece, float] = {}
+        mention_ages: dict[str, int] = {}  # identifier -> the age of its latest mention
+        writers: defaultdict[Hashable, list[Piece]] = defaultdict(list)  # by slot, newest first
         for k, pieces in self._pieces(room):
-            age = self.last - k + 1
+            step_age = self.last - k + 1
             for piece in pieces:
-                layers = max((written.get(slot, ()) for slot in piece.slots), key=len, default=())
+                kind = piece.kind
+                layers = max((writers.get(slot, ()) for slot in piece.slots), key=len, default=())
                 if layers:
-                    self.covers[piece] = layers[0]
-                since = _since(piece, age, [used[name] for name in piece.names if name in used])
-                kind = _covered_kind(piece, layers[0]) if layers else piece.kind
+                    self._latest_version[piece] = layers[0]
+                    # Only the latest copy of a rule, or of a "go on", keeps its stability.
+                    if kind == "rule" or (kind == "user" and piece.text == layers[0].text):
+                        kind = "repeat"
                 if kind == "material" and k in self.requests[:1]:
                     kind = "task"
-                faded[piece] = fading(kind, since, _weight(piece), piece.place, len(layers))
+                age = _effective_age(piece, step_age, mention_ages)
+                scores[piece] = fading(kind, age, _rough_tokens(piece), piece.ordinal, len(layers))
             for piece in pieces:
                 for slot in piece.writes:
-                    written[slot].append(piece)
-            for name in self.steps[k].uses:
-                used.setdefault(name, age)
-        return faded
+                    writers[slot].append(piece)
+            for name in self.steps[k].mentions:
+                mention_ages.setdefault(name, step_age)
+        return scores
 
     def _pieces(self, room: float) -> Iterator[tuple[int, list[Piece]]]:
-        """Each step's, newest first. No older record is cut once newer ones would fill the room."""
-        room = max(room, _LEAST_RECORD_TOKENS)
+        """Each step's pieces, newest first. Records are extracted only until they fill `room`."""
+        room = max(room, _MIN_RECORD_TOKENS)
         for k in range(self.last, -1, -1):
-            if self.openers[k] < 0:
+            if self.turn_starts[k] < 0:
                 return
             step = self.steps[k]
-            records = [piece for each in step.listings if room > 0 for piece in each.records]
-            room -= sum(map(_weight, records))
+            records = [piece for call in step.calls for piece in call.records] if room > 0 else []
+            room -= sum(map(_rough_tokens, records))
             yield k, step.pieces + records
 
-    # What a piece needs.
-
     def needs(self, piece: Piece) -> Iterator[Piece]:
-        """What a reader must see too, so as not to misread it."""
-        k = self.numbers[piece.step]
+        """A piece's dependencies: what must be shown too, so that it is not misread."""
+        k = self.index_of[piece.step]
         yield from piece.needs
-        if piece in self.covers:
-            yield self.covers[piece]
+        if piece in self._latest_version:
+            yield self._latest_version[piece]
         if piece.kind == "record":
-            yield from self._later_lines(k)
+            yield from (call.line for j in self.later_changes(k) for call in self.steps[j].calls)
         if piece.shape in ("frame", "whole"):
-            yield from self._for_messages(k)
-        if piece.shape == "whole" or (piece.shape, piece.kind) == ("passage", "step"):
+            yield from self._message_needs(k)
+        is_output_passage = piece.shape == "passage" and piece.kind == "step"
+        if piece.shape == "whole" or is_output_passage:
             yield from (self.steps[j].whole for j in self.later_changes(k))
-            yield from piece.step.words[:1]
+            yield from piece.step.user_pieces[:1]
 
-    def _for_messages(self, k: int) -> Iterator[Piece]:
-        step, opener = self.steps[k], self.openers[k]
-        if 0 <= opener < k:
-            yield self.opening(opener)
-            yield from self._carrier(opener, k)
-        if step.group.needs is not None:
-            yield self.steps[step.group.needs].whole
-        if step.group.role == "user":
-            yield from self._question(k)
-            yield from self._ending(k)
-        if step.group.words:
-            yield from map(self.opening, self._revisers(k))
+    def _message_needs(self, k: int) -> Iterator[Piece]:
+        """The dependencies of a step that is shown as messages, and not in a note."""
+        group = self.steps[k].group
+        start = self.turn_starts[k]
+        if 0 <= start < k:
+            yield self.opening(start)
+            yield from self._note_carrier(start + 1, k)
+        if group.needs is not None:
+            yield self.steps[group.needs].whole
+        if group.role == "user":
+            yield from self._answered_question(k)
+            yield from self._turn_ending(k)
+        if group.words:
+            yield from map(self.opening, self._revisions(k))
 
     def opening(self, k: int) -> Piece:
+        """The least that shows a user message."""
         step = self.steps[k]
-        return step.words[0] if step.words else step.frame
+        return step.user_pieces[0] if step.user_pieces else step.frame
 
-    def _carrier(self, opener: int, k: int) -> Iterator[Piece]:
-        """Where a note can stand only in a result: the turn's first call, for it to follow."""
-        first, entries = self.steps[opener + 1], self.steps[k].group.entries
-        if k == opener + 1 or not (entries and entries[0].message.calls and first.group.answers):
+    def _note_carrier(self, first: int, k: int) -> Iterator[Piece]:
+        """The turn's `first` call, in formats where a note before call `k` must go in a result."""
+        carrier = self.steps[first]
+        entries = self.steps[k].group.entries
+        if k == first or not (entries and entries[0].message.calls and carrier.group.answers):
             return
-        is_short = first.frame.tokens * _CHARS_PER_TOKEN <= 2 * RUN_CHARS
-        is_undone = any(a.has_changed for a in first.actions) and any(
-            self.later_changes(opener + 1)
-        )
-        if is_short and not is_undone and entries[0].message.format.notes_go_in_results:
-            yield first.frame
-            yield from (listing.line for listing in first.listings)
+        is_short = carrier.frame.tokens * _CHARS_PER_TOKEN <= 2 * RUN_CHARS
+        is_outdated = carrier.made_change and any(self.later_changes(first))
+        if is_short and not is_outdated and entries[0].message.format.notes_go_in_results:
+            yield carrier.frame
+            yield from (call.line for call in carrier.calls)
 
-    def _question(self, k: int) -> list[Piece]:
-        """For a "yes" or a "2": what it answers, with any list that was offered."""
-        words, before = self.steps[k].group.words, self.spoken_before(k)
-        runs = self.steps[before].runs if before >= 0 and len(words) < ANSWER_CHARS else []
+    def _answered_question(self, k: int) -> list[Piece]:
+        """For a short answer such as "yes" or "2": the question, and any list of options."""
+        words = self.steps[k].group.words
+        previous = self._previous(k)
+        if previous < 0 or len(words) >= ANSWER_CHARS:
+            return []
+        runs = self.steps[previous].runs
         questions = [run for run in runs[-2:] if has_question(run.text)]
-        if _ANSWERS(words):
+        if _CONFIRMS_OR_CHOOSES(words):
             lists = [run for run in runs if run.kind != "aside" and _HAS_LIST(run.text)]
             return lists + (questions or runs)[-1:]
         return questions[-1:] if len(self.steps[k].terms) <= 2 else []
 
-    def _ending(self, k: int) -> list[Piece]:
-        """For an old request: its last change, or how the reply opens that closed it."""
-        turn = self.steps[k + 1 : bisect(self.openers, k)]
-        if bisect(self.openers, k) == len(self.steps) or not turn:
+    def _turn_ending(self, k: int) -> list[Piece]:
+        """How a past request ended: its last change or its reply's opening, whichever is less."""
+        stop = bisect(self.turn_starts, k)
+        turn = self.steps[k + 1 : stop]
+        if stop == len(self.steps) or not turn:
             return []
-        lines = [each.line for step in turn for each in step.listings if each.line.kind in CHANGES]
-        reply = turn[-1].runs if turn[-1].group.is_reply or turn[-1].group.stored else []
-        only_asks = has_question(self.steps[k].group.words) and not lines
-        is_open = only_asks or not reply or has_question(reply[-1].text)
-        endings = lines[-1:] + ([] if is_open else [turn[-1].quotes[0].opening])
-        return sorted(endings, key=_weight)[:1]
+        changes = [call.line for step in turn for call in step.calls if call.line.kind in CHANGES]
+        endings = changes[-1:]
+        last = turn[-1]
+        reply = last.runs if last.group.is_reply or last.group.stored else []
+        is_only_question = not changes and has_question(self.steps[k].group.words)
+        if reply and not is_only_question and not has_question(reply[-1].text):
+            endings.append(last.quotes[0].opening)
+        return sorted(endings, key=_rough_tokens)[:1]
 
-    def _revisers(self, k: int) -> list[int]:
-        """For a statement: a correction just after it, and the later one that is most like it."""
-        place, terms = bisect(self.requests, k), self.steps[k].terms
-        following = self.requests[place : place + 2]
-        found = [j for j in following if is_correction(self.steps[j].group.words[:_QUERY_CHARS])]
-        shared: defaultdict[int, float] = defaultdict(float)
-        for term in terms:
-            holders = self._holders[term]
-            if len(later := holders[bisect(holders, k) :]) <= _COMMON_WORD:
+    def _revisions(self, k: int) -> list[int]:
+        """User messages that may revise `k`: a correction soon after, and the most similar one."""
+        after = bisect(self.requests, k)
+        revisions = [
+            j
+            for j in self.requests[after : after + 2]
+            if is_correction(self.steps[j].group.words[:_CORRECTION_CHARS])
+        ]
+        idf = {t: rarity(len(self._postings[t]), len(self.requests)) for t in self.steps[k].terms}
+        overlap: defaultdict[int, float] = defaultdict(float)
+        for term, weight in idf.items():
+            postings = self._postings[term]
+            later = postings[bisect(postings, k) :]
+            if len(later) <= _COMMON_TERM_MESSAGES:
                 for j in later:
-                    shared[j] += self._rarity[term]
-        states = (j for j in shared if not is_question(self.steps[j].group.words))
-        best = max(states, key=lambda j: (round(shared[j], 6), j), default=None)
-        if best is not None and shared[best] >= LIKENESS * sum(
-            self._rarity[term] for term in terms
-        ):
-            found.append(best)
-        return found
+                    overlap[j] += weight
+        statements = (j for j in overlap if not is_question(self.steps[j].group.words))
+        best = max(statements, key=lambda j: (round(overlap[j], 6), j), default=None)
+        if best is not None and overlap[best] >= LIKENESS * sum(idf.values()):
+            revisions.append(best)
+        return revisions
 
     @cached_property
-    def _holders(self) -> dict[str, list[int]]:
-        holders = defaultdict(list)
+    def _postings(self) -> dict[str, list[int]]:
+        """An inverted index of the user's messages."""
+        postings = defaultdict(list)
         for k in self.requests:
             for term in self.steps[k].terms:
-                holders[term].append(k)
-        return holders
-
-    @cached_property
-    def _rarity(self) -> dict[str, float]:
-        return {term: rarity(len(held), len(self.requests)) for term, held in self._holders.items()}
+                postings[term].append(k)
+        return postings
 
     @cached_property
     def _changes(self) -> dict[str, list[tuple[int, str]]]:
-        """The steps that changed each file or record, under the last part of its path."""
+        """(step, target) for each change to a file or a record, by the target's base name."""
         changes = defaultdict(list)
         for k, step in enumerate(self.steps):
-            for name in (name for a in step.actions if a.has_changed for name in a.subjects):
-                changes[name.rpartition("/")[2]].append((k, name))
+            for target in (name for a in step.actions if a.made_change for name in a.targets):
+                changes[target.rpartition("/")[2]].append((k, target))
         return changes
 
     def later_changes(self, k: int) -> Iterator[int]:
-        """The next step that changed each thing that this one read or wrote."""
-        for name in (name for action in self.steps[k].actions for name in action.subjects):
-            changes = self._changes.get(name.rpartition("/")[2], [])
-            later = changes[bisect(changes, k, key=lambda change: change[0]) :]
-            yield from [j for j, other in later if _is_same_path(name, other)][:1]
+        """For each target that step `k` read or wrote, the next step that changed it."""
+        for target in (name for action in self.steps[k].actions for name in action.targets):
+            changes = self._changes.get(target.rpartition("/")[2], [])
+            for j, other in changes[bisect(changes, k, key=lambda change: change[0]) :]:
+                if _is_same_path(target, other):
+                    yield j
+                    break
 
-    def _later_lines(self, k: int) -> Iterator[Piece]:
-        return (each.line for j in self.later_changes(k) for each in self.steps[j].listings)
 
-
-_ANSWERS = re.compile(
+_CONFIRMS_OR_CHOOSES = re.compile(
     r"^\W*(?:yes|yeah|yep|ok|okay|sure|no|nope|do it|(?:looks|sounds) good|ja|nein|oui|non|s[ií]"
     r"|sim|да|нет|\d|[a-d](?=\W*$))\b|\b(?:go ahead|proceed|approved|(?:option|approach) \w"
     r"|the (?:first|second|third|last|former|latter))\b",
@@ -275,17 +289,14 @@ _ANSWERS = re.compile(
 _HAS_LIST = re.compile(r"^\s{0,8}(?:[-*•]|\W{0,4}(?:[Oo]ption )?\w[.):]) ", re.MULTILINE).search
 
 
-def _covered_kind(piece: Piece, cover: Piece) -> str:
-    """Of a rule only the latest stands, and a "go on" that is said again has nothing of its own."""
-    is_repeat = piece.kind == "user" and piece.text == cover.text
-    return "repeat" if is_repeat or piece.kind == "rule" else piece.kind
-
-
-def _since(piece: Piece, age: int, uses: list[int]) -> float:
-    """Its age from its last use. To name a file uses only some of a step, so that is half reset."""
+def _effective_age(piece: Piece, age: int, mention_ages: dict[str, int]) -> float:
+    """A piece's age, which a later mention of one of its identifiers resets."""
+    uses = [mention_ages[name] for name in piece.names if name in mention_ages]
     if not uses:
         return age
-    return math.sqrt(age * min(uses)) if piece.shape == "whole" else min(uses) / USED
+    if piece.shape == "whole":  # naming a file uses only part of a step, so the reset is partial
+        return math.sqrt(age * min(uses))
+    return min(uses) / USED
 
 
 def _is_same_path(one: str, other: str) -> bool:
@@ -293,8 +304,8 @@ def _is_same_path(one: str, other: str) -> bool:
     return f"/{one}".endswith(f"/{other}") or f"/{other}".endswith(f"/{one}")
 
 
-def _weight(piece: Piece) -> float:
-    """Its tokens, without asking the counter."""
+def _rough_tokens(piece: Piece) -> float:
+    """A piece's size for ranking, without a call to the token counter."""
     if piece.shape == "whole":
         return piece.step.tokens
     chars = len(piece.text)
@@ -303,98 +314,108 @@ def _weight(piece: Piece) -> float:
     return MESSAGE_TOKENS + chars / _CHARS_PER_TOKEN
 
 
-# ---- What a request asks about -----------------------------------------------------------------
+# ---- Retrieval for the user's question ---------------------------------------------------------
 
-_SEEKS = re.compile(
+_ASKS_FOR_FACT = re.compile(  # a question without a question mark
     r"(?:^|[.!] )\W*(?:what|why|when|where|which|who|how)\b|\b(?:remind|tell) me\b"
     r"|什么|哪|吗|多少|告诉我",
     re.IGNORECASE,
 ).search
 
 
-class Finder:
-    """Searches a history, with an index that follows it from one call to the next."""
+class Retriever:
+    """Finds the pieces that a question asks about. Its index is updated incrementally."""
 
     def __init__(self) -> None:
         self._index = Index()
         self._steps: list[Step] = []
         self._pieces: list[Piece] = []  # one for each passage of the index
 
-    def _follow(self, steps: list[Step]) -> None:
+    def _update_index(self, steps: list[Step]) -> None:
         same = common_length(self._steps, steps)
-        stale = sum(len(step.searched) for step in self._steps[same:])
+        stale = sum(len(step.searchable) for step in self._steps[same:])
         del self._pieces[len(self._pieces) - stale :]
         self._index.truncate(len(self._pieces))
         self._steps = steps
-        for passage, piece in (found for step in steps[same:] for found in step.searched):
-            self._index.append(passage)
-            self._pieces.append(piece)
+        for step in steps[same:]:
+            for passage, piece in step.searchable:
+                self._index.append(passage)
+                self._pieces.append(piece)
 
-    def asked_by(self, request: Step, earlier: list[Step]) -> list[Piece]:
-        """The best first. Nothing for a follow-up or a weak match: a false alarm costs tokens."""
-        said = request.words[-1].text if request.words else ""  # after anything that is pasted
-        if not (has_question(said) or _SEEKS(said)):
+    def search(self, request: Step, earlier: list[Step]) -> list[Piece]:
+        """Best first. Empty for a follow-up or a weak match, since a false hit costs tokens."""
+        query = request.user_pieces[-1].text if request.user_pieces else ""  # after any paste
+        if not (has_question(query) or _ASKS_FOR_FACT(query)):
             return []
-        self._follow(earlier)
-        ranking = Ranking(said, self._index)
+        self._update_index(earlier)
+        ranking = Ranking(query, self._index)
         best = ranking.candidates[:MATCHES]
         is_follow_up = any(self._pieces[match.place].step in earlier[-2:] for match in best[:3])
         if is_follow_up or not any(ranking.coverage(match.passage) >= COVERAGE for match in best):
             return []
-        asked: dict[Piece, Piece] = {}
+        found: dict[Piece, Piece] = {}
         for hit in ranking.hits():
-            if (piece := self._pieces[hit.place]) not in asked:
-                line = hit.passage.text[slice(*hit.span)]  # all that is shown of a tool's output
-                asked[piece] = piece if piece.text else replace(piece, text=line, span=hit.span)
-        return list(asked.values())[:MATCHES]
+            piece = self._pieces[hit.place]
+            if piece not in found:
+                # A piece of tool output has no text yet, and shows only the line that matched.
+                line = hit.passage.text[slice(*hit.span)]
+                found[piece] = piece if piece.text else replace(piece, text=line, span=hit.span)
+        return list(found.values())[:MATCHES]
 
 
-# ---- Filling the room --------------------------------------------------------------------------
+# ---- Filling the budget ------------------------------------------------------------------------
 
 
 class Draft:
-    """The pieces that have been chosen so far, and what they cost."""
+    """A selection of pieces in progress, and its size."""
 
     def __init__(self, history: History) -> None:
-        self.history, self.settings = history, history.steps[0].settings
+        self.history = history
+        self.settings = history.steps[0].settings
+        # These three are keyed by step index.
         self.required: dict[int, list[Entry]] = {}  # the steps that must stay, as they are shown
-        self.chosen: defaultdict[int, dict[Piece, None]] = defaultdict(dict)  # by step
+        self.chosen: defaultdict[int, dict[Piece, None]] = defaultdict(dict)  # ordered sets
         self.reasons: dict[int, str] = {}
-        self.marks_gaps, self.summary = True, ""
-        self.forms: list[Form] = []  # these two are as last measured
+        self.has_notes = True  # false if the budget has no room even for those
+        self.summary = ""
+        # `measure` sets these two.
+        self.forms: list[Form] = []
         self.entries: list[Entry] = []
-        self._used = 0  # an estimate, between measurements
-        self._taken: list[tuple[list[Piece], int]] = []  # in order, with their tokens
-        self._gap_tokens = self.settings.meter.count("[#100-200 omitted:\n]")
+        self._used = 0  # tokens: exact after `measure`, and then a running estimate
+        self._undo_log: list[tuple[list[Piece], int]] = []  # each `_take`'s pieces and tokens
+        self._note_tokens = self.settings.meter.count("[#100-200 omitted:\n]")
 
     def _is_shown(self, k: int) -> bool:
+        """Whether a step is shown as messages."""
         return k in self.required or any(piece.shape != "line" for piece in self.chosen.get(k, ()))
 
     def _has(self, piece: Piece) -> bool:
-        k = self.history.numbers[piece.step]
+        k = self.history.index_of[piece.step]
         if k in self.required and piece.shape != "whole":
             return True
         chosen = self.chosen.get(k)
-        return bool(chosen) and (piece in self.chosen[k] or piece.step.whole in self.chosen[k])
+        return bool(chosen and (piece in chosen or piece.step.whole in chosen))
 
-    def lacks(self, piece: Piece) -> bool:
-        """Whether a piece is of this history, and out of sight."""
-        k = self.history.numbers.get(piece.step)
+    def omits(self, piece: Piece) -> bool:
+        """Whether a piece belongs to this draft's history and is not visible in it."""
+        k = self.history.index_of.get(piece.step)
         return not (k is None or self._has(piece) or self.forms[k].entries == piece.step.entries)
 
     def _form(self, k: int) -> Form:
-        step, chosen = self.history.steps[k], self.chosen.get(k)
-        if k in self.required and not chosen:
-            return Form(step.group, self.required[k])
-        return step.form(chosen, self._is_shown(self.history.openers[k])) if chosen else step.absent
+        step = self.history.steps[k]
+        chosen = self.chosen.get(k)
+        if chosen:
+            return step.form(chosen, self._is_shown(self.history.turn_starts[k]))
+        return Form(step.group, self.required[k]) if k in self.required else step.omitted
 
-    def _written(self) -> list[Entry]:
+    def _render(self) -> list[Entry]:
         self.forms = [self._form(k) for k in range(len(self.history.steps))]
-        forms = self.forms if self.marks_gaps else [form for form in self.forms if form.entries]
-        return in_place(forms, self.settings, self.summary)
+        forms = self.forms if self.has_notes else [form for form in self.forms if form.entries]
+        return render_history(forms, self.settings, self.summary)
 
     def measure(self) -> int:
-        self.entries = self._written()
+        """Render the draft, and return its exact size."""
+        self.entries = self._render()
         self._used = size(self.entries)
         return self._used
 
@@ -402,149 +423,163 @@ class Draft:
         return self.history.needs(piece)
 
     def _cost(self, piece: Piece) -> float:
-        """A whole step replaces its other pieces. A message may open a gap, or close one."""
-        k = self.history.numbers[piece.step]
+        """An estimate of the tokens that adding a piece would add."""
+        k = self.history.index_of[piece.step]
         tokens = piece.tokens
-        if piece.shape == "whole":
+        if piece.shape == "whole":  # it replaces whatever else is shown of its step
             tokens -= size(self.required.get(k, ())) + sum(p.tokens for p in self.chosen.get(k, ()))
         if piece.shape in ("whole", "frame") and not self._is_shown(k):
-            beside = (j for j in (k - 1, k + 1) if 0 <= j <= self.history.last)
-            tokens += self._gap_tokens * (1 - sum(map(self._is_shown, beside)))
+            # A message amid a gap splits its note in two, and one that fills a gap saves the note.
+            shown_beside = sum(
+                self._is_shown(j) for j in (k - 1, k + 1) if 0 <= j <= self.history.last
+            )
+            tokens += self._note_tokens * (1 - shown_beside)
         return tokens
 
-    def take(self, first: Piece, limit: float, reason: str) -> bool:
-        """Add a piece with all that it needs, or nothing."""
-        pieces, tokens, waiting = list[Piece](), 0.0, [first]
-        while waiting and self._used + tokens <= limit:
-            if not self._has(piece := waiting.pop()):
+    def _take(self, first: Piece, limit: float, reason: str) -> bool:
+        """Add a piece with all of its dependencies. If they do not fit, add none."""
+        pieces: list[Piece] = []
+        tokens = 0.0
+        pending = [first]
+        while pending and self._used + tokens <= limit:
+            piece = pending.pop()
+            if not self._has(piece):
                 tokens += self._cost(piece)
                 pieces.append(piece)
-                self.chosen[self.history.numbers[piece.step]][piece] = None
-                waiting += self._needs(piece)
-        if pieces and self._used + tokens > limit:
+                self.chosen[self.history.index_of[piece.step]][piece] = None
+                pending += self._needs(piece)
+        if not pieces:
+            return True
+        if self._used + tokens > limit:
             self._remove(pieces)
             return False
         for piece in pieces:
-            why = reason if piece.step is first.step else "goes with a message that stays"
-            k = self.history.numbers[piece.step]
+            k = self.history.index_of[piece.step]
             replaces_line = piece.shape == "whole" and piece.step.actions and k not in self.required
             if replaces_line or k not in self.reasons:
-                self.reasons[k] = why
-        if pieces:
-            self._used += int(tokens)
-            self._taken.append((pieces, int(tokens)))
+                self.reasons[k] = reason if piece.step is first.step else _DEPENDENCY_REASON
+        self._used += int(tokens)
+        self._undo_log.append((pieces, int(tokens)))
         return True
 
     def _remove(self, pieces: list[Piece]) -> None:
         for piece in pieces:
-            del self.chosen[self.history.numbers[piece.step]][piece]
+            del self.chosen[self.history.index_of[piece.step]][piece]
 
     def fill(self, ranked: Sequence[tuple[Piece, str]], limit: float) -> None:
-        """Take what fits, in order. Estimates err, so it measures, and then goes on or back."""
+        """Greedily add each (piece, reason) that fits in `limit` tokens.
+
+        Costs are estimates, so a pass ends by measuring and undoing any excess. A second pass uses
+        the room that the first one left.
+        """
         for _ in range(2):
             misses = 0
             for piece, reason in ranked:
-                is_large = piece.shape == "whole" and piece.step.tokens > limit
-                misses += not (is_large or self.take(piece, limit, reason))
-                if misses > _PATIENCE:
+                if piece.shape == "whole" and piece.step.tokens > limit:
+                    continue
+                if not self._take(piece, limit, reason):
+                    misses += 1
+                if misses > _MAX_MISSES:
                     break
-            while self.measure() > limit and self._taken:
-                while self._used > limit and self._taken:
-                    pieces, tokens = self._taken.pop()
+            while self.measure() > limit and self._undo_log:
+                while self._used > limit and self._undo_log:
+                    pieces, tokens = self._undo_log.pop()
                     self._remove(pieces)
                     self._used -= tokens
 
 
 def compact(history: History, max_tokens: int, limit: int, asked: list[Piece]) -> Draft:
-    """Choose what to show in `limit` tokens. Only what has to stay may take up to `max_tokens`."""
-    draft = _essentials(history, max_tokens)
-    if not draft.marks_gaps:  # with no room for a note, anything more could be misread
+    """Choose what to show in `limit` tokens. Only required steps may take up to `max_tokens`.
+
+    `asked` is the pieces that the newest request asks about, best first.
+    """
+    draft = _required_draft(history, max_tokens)
+    if not draft.has_notes:  # with the gaps unmarked, anything more could be misread
         return draft
-    ranks = {p: (faded, STABILITY[p.kind].reason) for p, faded in history.faded(limit).items()}
-    for place, piece in enumerate(asked, 1):
-        age = place * (history.last - history.openers[history.last] + 1)
+    ranks = {p: (score, STABILITY[p.kind].reason) for p, score in history.faded(limit).items()}
+    request_age = history.last - history.turn_starts[history.last] + 1
+    for hit_number, piece in enumerate(asked, 1):
         kind = "report" if piece.kind in ("step", "read", "record", "aside") else "asked"
-        rank = (fading(kind, age, _weight(piece)), STABILITY["asked"].reason)
+        score = fading(kind, hit_number * request_age, _rough_tokens(piece))
+        rank = (score, STABILITY["asked"].reason)
         ranks[piece] = min(rank, ranks.get(piece, rank))
-    for k in history.requests[:1]:  # every later step is about it, and a note must follow something
-        ranks[history.opening(k)] = (0.0, "original task")
-    for k in (k for k in draft.required if history.steps[k].group.role != "system"):
-        for piece in history.needs(history.steps[k].frame):
-            ranks[piece] = (0.0, "goes with a message that stays")
-    lasting = (piece for piece in ranks if not _has_faded(history, piece, ranks[piece][0]))
-    draft.fill(
-        [(piece, ranks[piece][1]) for piece in sorted(lasting, key=ranks.__getitem__)], limit
-    )
+    if history.requests:  # every later step is about the first, and a note must follow a message
+        ranks[history.opening(history.requests[0])] = (0.0, STABILITY["task"].reason)
+    for k in draft.required:
+        if history.steps[k].group.role != "system":
+            for piece in history.needs(history.steps[k].frame):
+                ranks[piece] = (0.0, _DEPENDENCY_REASON)
+    live = [piece for piece in ranks if not _has_expired(history, piece, ranks[piece][0])]
+    live.sort(key=ranks.__getitem__)
+    draft.fill([(piece, ranks[piece][1]) for piece in live], limit)
     return draft
 
 
-def _has_faded(history: History, piece: Piece, faded: float) -> bool:
-    """An old result would cost on every call, and hardly be used."""
+def _has_expired(history: History, piece: Piece, score: float) -> bool:
+    """An old result or paste would cost tokens on every call, and rarely be used."""
     is_output = piece.kind in ("step", "paste")
-    return is_output and faded > FADED and history.last - history.numbers[piece.step] >= NEWEST
+    return is_output and score > FADED and history.last - history.index_of[piece.step] >= NEWEST
 
 
-class Repetition(Draft):
-    """Earlier turns that a request asks about, to stand out of their place."""
+class RepeatDraft(Draft):
+    """A selection of earlier turns, to be repeated just before the question that asks for them."""
 
     def _needs(self, piece: Piece) -> Iterable[Piece]:
-        opener = self.history.openers[self.history.numbers[piece.step]]
-        return [*self.history.needs(piece), self.history.opening(opener)]
+        start = self.history.turn_starts[self.history.index_of[piece.step]]
+        return [*self.history.needs(piece), self.history.opening(start)]
 
     def _cost(self, piece: Piece) -> float:
-        """A change would seem to be made twice, and an old read to be the latest."""
-        k, step = self.history.numbers[piece.step], piece.step
-        is_bound = step.group.running or step.group.needs is not None
-        is_stale = any(a.has_changed for a in step.actions) or any(self.history.later_changes(k))
-        if self.history.openers[k] < 0 or (piece.shape != "line" and (is_bound or is_stale)):
+        step = piece.step
+        k = self.history.index_of[step]
+        spans_other_steps = step.group.running or step.group.needs is not None
+        # As messages, a change would seem to be made twice, and a stale read to be current.
+        would_mislead = step.made_change or any(self.history.later_changes(k))
+        if piece.shape != "line" and (spans_other_steps or would_mislead):
             return math.inf
-        return super()._cost(piece)
+        return super()._cost(piece) if self.history.turn_starts[k] >= 0 else math.inf
 
-    def _written(self) -> list[Entry]:
-        history, turns = self.history, []
-        changed = (k for k, step in enumerate(history.steps) for a in step.actions if a.has_changed)
-        last_change = max(changed, default=-1)
-        numbers = sorted(k for k, pieces in self.chosen.items() if pieces)
-        self.forms = [self._form(k) for k in numbers]
-        for opener, turn in groupby(zip(numbers, self.forms), lambda kf: history.openers[kf[0]]):
-            turns.append(([form for _, form in turn], last_change > opener))
-        return repeated(turns, self.settings.meter)
+    def _render(self) -> list[Entry]:
+        steps = self.history.steps
+        last_change = max((k for k, step in enumerate(steps) if step.made_change), default=-1)
+        indexes = sorted(k for k, pieces in self.chosen.items() if pieces)
+        self.forms = []
+        turns = []
+        for start, turn in groupby(indexes, self.history.turn_starts.__getitem__):
+            forms = [self._form(k) for k in turn]
+            self.forms += forms
+            turns.append((forms, last_change > start))
+        return render_repeats(turns, self.settings.meter)
 
 
-# ---- What has to stay --------------------------------------------------------------------------
+# ---- The steps that must stay ------------------------------------------------------------------
 
 
 def arrival_tokens(step: Step, room: int) -> int:
-    """The most that a step may take when it is the newest. Only a tool's is capped."""
+    """The most tokens that a step may take while it is the newest. Only tool steps are capped."""
     group = step.group
     if step.tokens <= WHOLE * room or group.role == "user" or group.is_fixed or group.is_reply:
         return step.tokens
-    short_parts = step.cutter.capped(min(2 * RUN_CHARS // _CHARS_PER_TOKEN, room // 10))
-    return min(step.tokens, max(int(CUT * room) + step.cutter.capped(0), short_parts, 100))
+    share = int(CUT * room) + step.cutter.capped_size(0)
+    floor = step.cutter.capped_size(min(2 * RUN_CHARS // _CHARS_PER_TOKEN, room // 10))
+    return min(step.tokens, max(share, floor, 100))
 
 
-def _essentials(history: History, max_tokens: int) -> Draft:
-    """A draft with the system and pinned messages, the newest request and the newest message."""
-    steps, fixed = history.steps, _fixed(history, max_tokens)
-    required = {k: why for k, why in _required(history).items() if k not in fixed}
-    taken = sum(size(steps[k].entries) for k in fixed)
-    room = max(1, max_tokens - taken - sum(steps[k].fixed_tokens for k in required))
+def _required_draft(history: History, max_tokens: int) -> Draft:
+    """A draft of only the fixed and the required steps, with the latter cut until it fits."""
+    steps = history.steps
+    fixed = _fixed_steps(history, max_tokens)
+    required = {k: reason for k, reason in _required_steps(history).items() if k not in fixed}
+    fixed_tokens = sum(size(steps[k].entries) for k in fixed)
+    fixed_tokens += sum(steps[k].fixed_tokens for k in required)
+    room = max(1, max_tokens - fixed_tokens)
     draft = Draft(history)
-    draft.reasons, draft.required = fixed | required, {k: steps[k].entries for k in fixed}
-    for draft.marks_gaps in (True, False):
-        sizes, least = {k: _first_offer(history, k, room) for k in required}, 1
-        while True:
-            for k, tokens in sizes.items():
-                draft.required[k] = steps[k].within(tokens + steps[k].fixed_tokens)
-            if (excess := draft.measure() - max_tokens) <= 0:
-                return draft
-            if not any(sizes.values()):
-                break
-            largest = max(sizes, key=sizes.__getitem__)
-            if least == 1 and len(required) < history.last and sizes[largest] - excess > room / 2:
-                excess = max(excess, sizes[largest] - int(WHOLE * room))  # it is cut anyway
-            sizes[largest] -= min(sizes[largest], max(min(excess, sizes[largest] * 3 // 4), least))
-            least *= 2
+    draft.reasons = fixed | required
+    draft.required = {k: steps[k].entries for k in fixed}
+    if _shrink_to_fit(draft, required, room, max_tokens):
+        return draft
+    draft.has_notes = False
+    if _shrink_to_fit(draft, required, room, max_tokens):
+        return draft
     parts = (part for entry in draft.entries for part in entry.parts if part.kind != "media")
     encrypted = sum(part.hidden_tokens for part in parts)
     cause = f" (about {encrypted} are encrypted, and cannot be cut)" if encrypted else ""
@@ -554,39 +589,69 @@ def _essentials(history: History, max_tokens: int) -> Draft:
     )
 
 
-def _fixed(history: History, max_tokens: int) -> dict[int, str]:
-    """The steps that are never cut, each with the reason."""
-    fixed = [k for k, step in enumerate(history.steps) if step.group.is_fixed]
-    system = [k for k in fixed if history.steps[k].group.role == "system"]
-    for what, chosen in (("system messages", system), ("system and pinned messages", fixed)):
-        if (need := sum(size(history.steps[k].entries) for k in chosen)) > max_tokens:
-            raise NoRoom(f"the {what} need {need} tokens, and max_tokens is {max_tokens}")
-    return dict.fromkeys(fixed, "pinned") | dict.fromkeys(system, "system message")
+def _shrink_to_fit(draft: Draft, required: Collection[int], room: int, max_tokens: int) -> bool:
+    """Put these steps in the draft, and cut the largest until it fits. False if it never does."""
+    steps = draft.history.steps
+    sizes = {k: _initial_size(draft.history, k, room) for k in required}
+    backoff = 1
+    while True:
+        for k, tokens in sizes.items():
+            draft.required[k] = steps[k].within(tokens + steps[k].fixed_tokens)
+        excess = draft.measure() - max_tokens
+        if excess <= 0:
+            return True
+        if not any(sizes.values()):
+            return False
+        largest = max(sizes, key=sizes.__getitem__)
+        tokens = sizes[largest]
+        has_other_steps = len(required) < draft.history.last
+        if backoff == 1 and has_other_steps and tokens - excess > room / 2:
+            # It must be cut anyway, so cut it enough to leave room for the other steps.
+            excess = max(excess, tokens - int(WHOLE * room))
+        reduction = max(min(excess, tokens * 3 // 4), backoff)
+        sizes[largest] = max(0, tokens - reduction)
+        backoff *= 2
 
 
-def _required(history: History) -> dict[int, str]:
-    """The steps that stay, though they may be cut."""
-    groups, opener = [step.group for step in history.steps], history.openers[history.last]
-    required = {k: "the provider needs it back" for k, group in enumerate(groups) if group.stays}
-    required[history.last] = "newest message"
-    required |= dict.fromkeys([opener, *history.requests[-1:]], "newest request")
-    if history.steps[0].settings.keeps_thinking:
-        turn = (k for k in range(opener + 1, history.last) if groups[k].has_reasoning)
-        required.setdefault(next(turn, -1), "opens the tool turn with its thinking")
-    required.pop(-1, None)
-    staying = [k for k, group in enumerate(groups) if k in required or group.is_fixed]
-    for k in (k for k in staying if groups[k].role != "system"):
-        for other in (history.openers[k], groups[k].needs):
-            if other is not None and other >= 0:
-                required.setdefault(other, "goes with a message that stays")
-                staying += [other] * (other not in staying)
-    return required
-
-
-def _first_offer(history: History, k: int, room: int) -> int:
+def _initial_size(history: History, k: int, room: int) -> int:
+    """The tokens that a required step gets, unless the draft then does not fit."""
     step = history.steps[k]
     if k == history.last:
         return arrival_tokens(step, room)
-    if k == history.openers[history.last]:
+    if k == history.turn_starts[history.last]:
         return min(step.tokens, int(CUT * room))
-    return min(step.tokens, step.cutter.capped(0) + RUN_CHARS // _CHARS_PER_TOKEN)
+    return min(step.tokens, step.cutter.capped_size(0) + RUN_CHARS // _CHARS_PER_TOKEN)
+
+
+def _fixed_steps(history: History, max_tokens: int) -> dict[int, str]:
+    """The system and pinned steps, which are never cut, each with its reason."""
+    fixed = [k for k, step in enumerate(history.steps) if step.group.is_fixed]
+    system = [k for k in fixed if history.steps[k].group.role == "system"]
+    for what, indexes in (("system messages", system), ("system and pinned messages", fixed)):
+        tokens = sum(size(history.steps[k].entries) for k in indexes)
+        if tokens > max_tokens:
+            raise NoRoom(f"the {what} need {tokens} tokens, and max_tokens is {max_tokens}")
+    return dict.fromkeys(fixed, "pinned") | dict.fromkeys(system, "system message")
+
+
+def _required_steps(history: History) -> dict[int, str]:
+    """The steps that must stay but may be cut, each with its reason."""
+    groups = [step.group for step in history.steps]
+    start = history.turn_starts[history.last]
+    required = {k: "the provider needs it back" for k, group in enumerate(groups) if group.stays}
+    required[history.last] = "newest message"
+    required |= dict.fromkeys([start, *history.requests[-1:]], "newest request")
+    if history.steps[0].settings.keeps_thinking:
+        thinking = (k for k in range(start + 1, history.last) if groups[k].has_reasoning)
+        required.setdefault(next(thinking, -1), "opens the tool turn with its thinking")
+    required.pop(-1, None)  # which stands for "no such step" above
+    queue = [k for k, group in enumerate(groups) if k in required or group.is_fixed]
+    for k in queue:  # it grows, so that dependencies are followed transitively
+        if groups[k].role == "system":
+            continue
+        for dependency in (history.turn_starts[k], groups[k].needs):
+            if dependency is not None and dependency >= 0:
+                required.setdefault(dependency, _DEPENDENCY_REASON)
+                if dependency not in queue:
+                    queue.append(dependency)
+    return required

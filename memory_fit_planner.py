@@ -1,7 +1,8 @@
-"""When to compact, and what to send between compactions.
+"""Decide when to compact, and what to send between compactions.
 
-Between compactions the view only grows, so prompt caches hit. The points of compaction follow from
-the sizes of the messages, so a cold call plans only the last one.
+Between compactions the prompt only grows at its end, so the provider's prompt cache hits. The
+schedule of compactions follows from the messages' sizes alone, so a call with a cold cache computes
+only the last compaction, and returns what a warm one would.
 """
 
 from __future__ import annotations
@@ -18,8 +19,16 @@ from itertools import accumulate, islice
 from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
-from memory_fit_choice import Draft, Finder, History, NoRoom, Repetition, arrival_tokens, compact
-from memory_fit_notes import SUMMARY, Form, Settings, water_level
+from memory_fit_choice import (
+    Draft,
+    History,
+    NoRoom,
+    RepeatDraft,
+    Retriever,
+    arrival_tokens,
+    compact,
+)
+from memory_fit_notes import SUMMARY, Settings, water_level
 from memory_fit_pieces import Piece, Step
 from memory_messages import Entry, common_length, dump, size
 from memory_messages_groups import Group
@@ -28,353 +37,380 @@ from memory_text import clip
 
 __all__: list[str] = []  # for the library's own use
 
-HEADROOM = 0.6  # of a large room, beside the newest step, that a compaction leaves free
-CACHED_ROOM = 14000  # a room of about this size or less leaves less: short prompts gain little
-REPEATED_SHARE = 0.25  # of the room, for what a question asks about. Of no more than CACHED_ROOM
-SUMMARY_SHARE, _MOST_SUMMARY, _LEAST_SUMMARY = 0.12, 2000, 10
+# The "room" is the budget less the tokens that no compaction can free, such as the system prompt.
+HEADROOM = 0.6  # the share of a large room, apart from the newest step, that a compaction frees
+CACHED_ROOM = 14000  # the share tapers off below about this room, where caching saves little
+REPEATED_SHARE = 0.25  # of the room, up to CACHED_ROOM, for turns that are repeated for a question
+SUMMARY_SHARE = 0.12  # of the room, for the summary
+_MAX_SUMMARY_TOKENS = 2000
+_MIN_SUMMARY = 10  # tokens or characters, below which a summary is not worth showing
 
-_MOST_KEPT = 4  # compactions, and searches
+_CACHE_SIZE = 4  # compactions, and searches
 FIT_LOG = logging.getLogger("memory_context")
 
 SummaryStatus = Literal["none", "new", "reused", "cut", "failed"]
 
 
 class Plan(NamedTuple):
-    """What to send, and what became of the history's messages."""
+    """What to send, and what became of each message. Messages are given by their indexes."""
 
     entries: list[Entry]
-    reasons: Mapping[int, str]  # by index, for the messages that a compaction chose to show
-    ghosted: frozenset[int] = frozenset()  # indexes of those that a line stands for
-    compacted_at: int = 0  # the length of the history at its last compaction
-    summary: SummaryStatus = "none"  # what came of summarising then
-    repeated: frozenset[int] = frozenset()  # indexes of those that are repeated for a question
+    reasons: Mapping[int, str]  # why the last compaction chose to show a message
+    ghosted: frozenset[int] = frozenset()  # messages that have a row in a note
+    compacted_at: int = 0  # the length of the history at the last compaction
+    summary: SummaryStatus = "none"  # the result of summarising at that compaction
+    repeated: frozenset[int] = frozenset()  # messages that are repeated for a question
 
 
 @dataclass(eq=False)
-class _Point:
-    """The history up to one group. It is made anew whenever that group or an earlier one changes.
+class _Prefix:
+    """The history up to and including one step.
 
-    So whatever is worked out from the history can be cached under a point, and never goes stale.
+    A change to any of its steps makes a new object, so its identity is a safe cache key.
     """
 
-    step: Step
-    stop: int  # how many groups it covers
-    request: int  # the newest of them that is the user's, or -1
-    fixed_tokens: int  # a total
-    anthropic_steps: int  # how many show that the model is Claude
+    step: Step  # the last one
+    length: int  # in steps
+    request: int  # the index of the newest user step, or -1
+    fixed_tokens: int  # summed over its steps
+    is_anthropic: bool  # whether any of its messages shows that the model is Claude
 
 
-def _next_point(step: Step, before: _Point | None) -> _Point:
-    before = before or _Point(step, 0, -1, 0, 0)
-    group = step.group
-    return _Point(
+def _extended(prefix: _Prefix | None, step: Step) -> _Prefix:
+    prefix = prefix or _Prefix(step, 0, -1, 0, False)
+    return _Prefix(
         step,
-        before.stop + 1,
-        before.stop if group.role == "user" else before.request,
-        before.fixed_tokens + step.fixed_tokens,
-        before.anthropic_steps + any(entry.message.is_anthropic for entry in group.given),
+        prefix.length + 1,
+        prefix.length if step.group.role == "user" else prefix.request,
+        prefix.fixed_tokens + step.fixed_tokens,
+        prefix.is_anthropic or any(entry.message.is_anthropic for entry in step.group.given),
     )
 
 
 class _Due(NamedTuple):
-    """A compaction that is called for."""
+    """A compaction that is due: of which prefix, under which budget, and down to which size."""
 
-    point: _Point
+    prefix: _Prefix
     max_tokens: int
-    limit: int  # how large it may be
+    limit: int
 
 
-def _due_at(point: _Point, max_tokens: int) -> _Due:
-    room, step = max(1, max_tokens - point.fixed_tokens), point.step
-    beside = max(0, room - (0 if step.group.is_fixed else arrival_tokens(step, room)))
+def _due_at(prefix: _Prefix, max_tokens: int) -> _Due:
+    room = max(1, max_tokens - prefix.fixed_tokens)
+    newest = 0 if prefix.step.group.is_fixed else arrival_tokens(prefix.step, room)
     share = HEADROOM * math.tanh(room / CACHED_ROOM)
-    return _Due(point, max_tokens, max_tokens - int(beside * share))
+    headroom = int(max(0, room - newest) * share)
+    return _Due(prefix, max_tokens, max_tokens - headroom)
 
 
-def _standing_for(forms: Sequence[Form]) -> frozenset[int]:
-    """The indexes of the messages that a line stands for."""
-    listed = [form for form in forms if form.rows]
-    return frozenset([*(f.group.start for f in listed), *(r.ref for f in listed for r in f.rows)])
+class _Repeats(NamedTuple):
+    """Earlier turns that are inserted before a request, for as long as it is the newest."""
+
+    entries: list[Entry]
+    indexes: frozenset[int] = frozenset()
 
 
 @dataclass(eq=False)
 class _Compaction:
     due: _Due
     draft: Draft
-    tokens: int  # with those that are held back for a summary
+    tokens: int  # including those reserved for a summary
     summarize: Summarizer | None
-    repeats: WeakKeyDictionary[_Point, _Repeated] = field(default_factory=WeakKeyDictionary)
+    repeats: WeakKeyDictionary[_Prefix, _Repeats] = field(default_factory=WeakKeyDictionary)
 
     @cached_property
     def plan(self) -> Plan:
-        """Only a compaction that is sent gets a summary, so a cold call asks for at most one."""
-        draft, steps = self.draft, self.draft.history.steps
+        """Lazy, so that only a compaction that is sent asks for a summary."""
+        draft = self.draft
+        steps = draft.history.steps
         status = self._add_summary(self.summarize) if self.summarize else "none"
         reasons = {
             index: reason
             for k, reason in draft.reasons.items()
             for index in range(steps[k].group.start, steps[k].group.stop)
         }
-        ghosted = _standing_for(draft.forms)
-        return Plan(draft.entries, reasons, ghosted, steps[-1].group.stop, status)
+        ghosted = {form.group.start for form in draft.forms if form.rows}
+        ghosted |= {row.ref for form in draft.forms for row in form.rows}
+        return Plan(draft.entries, reasons, frozenset(ghosted), steps[-1].group.stop, status)
 
     def _add_summary(self, summarize: Summarizer) -> SummaryStatus:
+        """Summarise up to the last omitted step, and clip the summary until the draft fits."""
         draft = self.draft
-        label = draft.settings.meter.count(f"#1000 {SUMMARY}\n]")
-        tokens = self.tokens - size(draft.entries) - label
-        left = max((k + 1 for k, form in enumerate(draft.forms) if not form.entries), default=0)
-        if not (left and draft.marks_gaps) or tokens < _LEAST_SUMMARY:
+        label_tokens = draft.settings.meter.count(f"#1000 {SUMMARY}\n]")
+        tokens = self.tokens - size(draft.entries) - label_tokens
+        stop = max((k + 1 for k, form in enumerate(draft.forms) if not form.entries), default=0)
+        if not (stop and draft.has_notes) or tokens < _MIN_SUMMARY:
             return "none"
-        text, status = summarize(draft.history.steps, left, tokens)
-        chars, draft.summary = len(text), text
-        while (excess := draft.measure() - self.tokens) > 0 and draft.summary:
-            chars = max(0, min(chars - 1, chars * tokens // (tokens + excess)))
-            draft.summary = clip(text, chars) if chars > _LEAST_SUMMARY else ""
-            status = "failed" if status == "failed" else "cut"
-        return status
+        text, status = summarize(draft.history.steps, stop, tokens)
+        draft.summary = text
+        chars = len(text)
+        while True:
+            excess = draft.measure() - self.tokens
+            if excess <= 0 or not draft.summary:
+                return status
+            chars = min(chars - 1, chars * tokens // (tokens + excess))
+            draft.summary = clip(text, chars) if chars > _MIN_SUMMARY else ""
+            if status != "failed":
+                status = "cut"
 
 
-class _Repeated(NamedTuple):
-    """Earlier exchanges that stand just before a request, for as long as it is the newest."""
-
-    entries: list[Entry]
-    indexes: frozenset[int] = frozenset()
+# The planner caches these as functions. A cache of its own methods would be a reference cycle.
 
 
-_Asked = Callable[[_Point], list[Piece]]  # by a request
+def _steps(prefixes: list[_Prefix], stop: int) -> list[Step]:
+    return [prefix.step for prefix in prefixes[:stop]]
 
 
-def _steps(points: list[_Point], stop: int) -> list[Step]:
-    return [point.step for point in points[:stop]]
-
-
-def _asked_at(points: list[_Point], finder: Finder, request: _Point) -> list[Piece]:
-    return finder.asked_by(request.step, _steps(points, request.stop - 1))
+def _asked_about(prefixes: list[_Prefix], retriever: Retriever, request: _Prefix) -> list[Piece]:
+    return retriever.search(request.step, _steps(prefixes, request.length - 1))
 
 
 def _compact(
-    points: list[_Point], asked: _Asked, summarize: Summarizer | None, due: _Due
+    prefixes: list[_Prefix],
+    asked_about: Callable[[_Prefix], list[Piece]],
+    summarize: Summarizer | None,
+    due: _Due,
 ) -> _Compaction:
-    history = History(_steps(points, due.point.stop))
-    room = due.max_tokens - due.point.fixed_tokens
-    reserved = min(int(SUMMARY_SHARE * room), _MOST_SUMMARY) if summarize else 0
-    most = due.max_tokens - sum(step.group.passing_tokens for step in history.steps[history.last :])
-    request = points[max(0, due.point.request)]
-    draft = compact(history, most, min(due.limit, most) - reserved, asked(request))
-    drafted = size(draft.entries)
-    return _Compaction(due, draft, max(drafted, min(most, drafted + reserved)), summarize)
+    history = History(_steps(prefixes, due.prefix.length))
+    room = due.max_tokens - due.prefix.fixed_tokens
+    reserved = min(int(SUMMARY_SHARE * room), _MAX_SUMMARY_TOKENS) if summarize else 0
+    reminders = sum(step.group.passing_tokens for step in history.steps[history.last :])
+    budget = due.max_tokens - reminders
+    asked = asked_about(prefixes[max(0, due.prefix.request)])
+    draft = compact(history, budget, min(due.limit, budget) - reserved, asked)
+    tokens = size(draft.entries)
+    return _Compaction(due, draft, max(tokens, min(budget, tokens + reserved)), summarize)
 
 
 class Planner:
-    """Plans the view of a history. Whatever it keeps between calls is a cache."""
+    """Plans the prompt for a history. All of its state between calls is a cache."""
 
-    def __init__(self, settings: Settings, summarize: Summarizer | None = None) -> None:
+    def __init__(self, settings: Settings, summarize: Summarizer | None) -> None:
         self.settings = settings
         self._groups: list[Group] = []
-        self._points: list[_Point] = []
-        self._passed: _Due | None = None  # a past compaction, to go on from
-        self._asked = lru_cache(_MOST_KEPT)(partial(_asked_at, self._points, Finder()))
-        self._compaction: Callable[[_Due], _Compaction] = lru_cache(_MOST_KEPT)(
-            partial(_compact, self._points, self._asked, summarize)
+        self._prefixes: list[_Prefix] = []  # one for each group
+        self._checkpoint: _Due | None = None  # a past compaction, from which the schedule resumes
+        self._asked_about = lru_cache(_CACHE_SIZE)(
+            partial(_asked_about, self._prefixes, Retriever())
+        )
+        self._compaction: Callable[[_Due], _Compaction] = lru_cache(_CACHE_SIZE)(
+            partial(_compact, self._prefixes, self._asked_about, summarize)
         )
 
     def update(self, groups: Sequence[Group]) -> None:
-        """Take the history's groups, and keep what was worked out for those that are the same."""
-        same, self._groups = common_length(self._groups, groups), list(groups)
-        while same < min(len(groups), len(self._points)):
-            if self._points[same].step.group != groups[same]:
-                break
+        """Set the history's groups, and reuse the steps of those that have not changed."""
+        prefixes = self._prefixes
+        same = common_length(self._groups, groups)  # by identity, which is fast
+        self._groups = list(groups)
+        while same < min(len(groups), len(prefixes)) and prefixes[same].step.group == groups[same]:
             same += 1
-        known = {point.step.group.start: point.step for point in self._points[same:]}
-        del self._points[same:]
+        old_steps = {prefix.step.group.start: prefix.step for prefix in prefixes[same:]}
+        del prefixes[same:]
         for group in groups[same:]:
-            step = known.get(group.start)
+            step = old_steps.get(group.start)
             if step is None or step.group != group:
                 step = Step(group, self.settings)
-            self._points.append(_next_point(step, self._points[-1] if self._points else None))
+            prefixes.append(_extended(prefixes[-1] if prefixes else None, step))
 
     def plan(self, max_tokens: int) -> Plan:
-        """The last compaction, then all that has come since."""
-        newest = self._points[-1]
-        if (due := self._last_due(max_tokens)) is None:
-            return Plan([entry for point in self._points for entry in point.step.fresh], {})
+        """The last compaction, followed by all the steps since."""
+        due = self._last_due(max_tokens)
+        if due is None:
+            return Plan([entry for prefix in self._prefixes for entry in prefix.step.fresh], {})
         try:
-            return self._followed(self._compaction(due))
-        except NoRoom:  # what had to stay at an earlier point may not have to now
-            return self._compaction(_due_at(newest, max_tokens)).plan
+            return self._with_later_steps(self._compaction(due))
+        except NoRoom:  # what had to stay at that compaction may not have to now
+            return self._compaction(_due_at(self._prefixes[-1], max_tokens)).plan
 
     def previous_call(self) -> int:
-        """The length of the history at the model call before this one, or 0."""
-        earlier = islice(reversed(self._points), 1, None)
+        """The length of the history at the previous model call, or 0."""
+        earlier = islice(reversed(self._prefixes), 1, None)
         return next((p.step.group.stop for p in earlier if self._precedes_call(p)), 0)
 
     def sent_at(self, length: int, max_tokens: int) -> list[Entry]:
-        """What an earlier call would have sent. It asks for no summary, and changes no plan."""
+        """What a call with the first `length` messages would have sent, without any summary."""
         if not length:
             return []
         earlier = copy(self)
-        earlier._points = [p for p in self._points if p.step.group.stop <= length]  # noqa: SLF001
-        earlier._compaction = self._unsummarized  # noqa: SLF001
+        earlier._prefixes = [p for p in self._prefixes if p.step.group.stop <= length]  # noqa: SLF001
+        earlier._compaction = lambda due: replace(self._compaction(due), summarize=None)  # noqa: SLF001
         try:
             return earlier.plan(max_tokens).entries
         except NoRoom:
             return []
 
-    def _unsummarized(self, due: _Due) -> _Compaction:
-        return replace(self._compaction(due), summarize=None)
-
-    def _precedes_call(self, point: _Point) -> bool:
-        """Whether a model call follows it."""
-        if point.stop == len(self._points):
+    def _precedes_call(self, prefix: _Prefix) -> bool:
+        """Whether the model was, or is about to be, called with this prefix."""
+        if prefix.length == len(self._prefixes):
             return True
-        group, following = point.step.group, self._points[point.stop].step.group
+        group = prefix.step.group
+        following = self._prefixes[prefix.length].step.group
         return following.role == "model" and not (group.is_reply or group.stored)
 
+    def _is_past_call(self, prefix: _Prefix) -> bool:
+        """Whether it is a proper prefix of this history, with which the model was called."""
+        if prefix.length >= len(self._prefixes):
+            return False
+        return self._prefixes[prefix.length - 1] is prefix and self._precedes_call(prefix)
+
     def _last_due(self, max_tokens: int) -> _Due | None:
-        """The last compaction, by the sizes of the groups. No search and no plan decides."""
-        due = self._passed
-        if due and not (due.max_tokens == max_tokens and self._is_past(due.point)):
+        """Replay the schedule of compactions from the steps' sizes, and return the last one."""
+        due = self._checkpoint
+        if due and not (due.max_tokens == max_tokens and self._is_past_call(due.prefix)):
             due = None
-        stop, used = (due.point.stop, due.limit) if due else (0, 0)
+        start = due.prefix.length if due else 0
+        used = due.limit if due else 0
         is_forced = False
-        for point in self._points[stop:]:
-            step, group = point.step, point.step.group
-            used += group.passing_tokens
-            used += arrival_tokens(step, max_tokens - point.fixed_tokens) if due else step.tokens
-            if due and self._calls_for_compaction(point, due):
+        for prefix in self._prefixes[start:]:
+            step = prefix.step
+            used += step.group.passing_tokens
+            used += arrival_tokens(step, max_tokens - prefix.fixed_tokens) if due else step.tokens
+            if due and self._forces_compaction(prefix, due):
                 is_forced = True
-            if (used > max_tokens or is_forced) and self._precedes_call(point):
-                due = _due_at(point, max_tokens)
-                used, is_forced = due.limit, False
-                self._passed = due if self._is_past(point) else self._passed
+            if (used > max_tokens or is_forced) and self._precedes_call(prefix):
+                due = _due_at(prefix, max_tokens)
+                used = due.limit
+                is_forced = False
+                if self._is_past_call(prefix):
+                    self._checkpoint = due
         return due
 
-    def _calls_for_compaction(self, point: _Point, due: _Due) -> bool:
-        """Whether a step cannot simply be appended."""
-        before = self._points[point.stop - 2]
-        needs = point.step.group.needs
-        lacks_its_call = needs is not None and needs < due.point.stop
-        tokens = arrival_tokens(before.step, due.max_tokens - before.fixed_tokens)
-        follows_cut_call = tokens < before.step.tokens and before.step.cutter.cuts_arguments(tokens)
-        # The prompt that led to it may have been counted for another model, and so was another.
-        reveals_claude = point.anthropic_steps > 0 and before.anthropic_steps == 0
-        return lacks_its_call or follows_cut_call or (reveals_claude and point.step.has_thinking)
+    def _forces_compaction(self, prefix: _Prefix, due: _Due) -> bool:
+        """Whether its last step cannot simply be appended to the compaction `due`."""
+        previous = self._prefixes[prefix.length - 2]
+        call = prefix.step.group.needs
+        if call is not None and call < due.prefix.length:  # that compaction may omit its call
+            return True
+        tokens = arrival_tokens(previous.step, due.max_tokens - previous.fixed_tokens)
+        if tokens < previous.step.tokens and previous.step.cutter.cuts_arguments(tokens):
+            return True  # only the newest call may lack an argument
+        # The first sign of Claude changes the token counts, and so the prompt before this step.
+        # Its thinking is valid only after the prompt that was really sent.
+        return prefix.is_anthropic and not previous.is_anthropic and prefix.step.has_thinking
 
-    def _is_past(self, point: _Point) -> bool:
-        """Whether this history goes through a point, and on to a message of the model's."""
-        is_here = point.stop < len(self._points) and self._points[point.stop - 1] is point
-        return is_here and self._precedes_call(point)
-
-    def _followed(self, base: _Compaction) -> Plan:
-        """Append the later groups. Compact again if repeats, or what cannot be cut, overflow."""
-        max_tokens, request = base.due.max_tokens, self._points[-1].request
-        appended, again, tokens = list[Entry](), _Repeated([]), base.tokens
-        opener: _Point | None = None
-        for point in self._points[base.due.point.stop :]:
-            step = point.step
-            arrival = arrival_tokens(step, max_tokens - point.fixed_tokens)
-            entries = step.within(arrival, fresh=True)
+    def _with_later_steps(self, base: _Compaction) -> Plan:
+        """Append the later steps. Compact again if repeats or uncuttable parts overflow."""
+        max_tokens = base.due.max_tokens
+        newest_request = self._prefixes[-1].request
+        appended: list[Entry] = []
+        repeats = _Repeats([])
+        tokens = base.tokens
+        request: _Prefix | None = None  # the latest since `base`
+        for prefix in self._prefixes[base.due.prefix.length :]:
+            step = prefix.step
+            allowed = arrival_tokens(step, max_tokens - prefix.fixed_tokens)
+            entries = step.within(allowed, fresh=True)
             tokens += size(entries) + step.group.passing_tokens
             if step.group.role == "user":
-                opener = point
-            if opener and point.stop - 1 == request:
-                again = self._repeated(base, opener)
-                appended += again.entries
-            elif opener and step.has_thinking and point.request < request:
-                # If turns were repeated for an earlier request, thinking is invalid without them.
-                had_repeats = self._repeated(base, opener).entries
-                entries = step.within(arrival) if had_repeats else entries
+                request = prefix
+            if request and prefix.length - 1 == newest_request:
+                repeats = self._repeats(base, request)
+                appended += repeats.entries
+            elif request and step.has_thinking and prefix.request < newest_request:
+                # The repeats for an earlier request are gone, which invalidates later thinking.
+                had_repeats = self._repeats(base, request).entries
+                entries = step.within(allowed) if had_repeats else entries
             appended += entries
-            if tokens + size(again.entries) > max_tokens and self._precedes_call(point):
-                base = self._compaction(_due_at(point, max_tokens))
-                appended, again, tokens, opener = [], _Repeated([]), base.tokens, None
-        return base.plan._replace(entries=base.plan.entries + appended, repeated=again.indexes)
+            if tokens + size(repeats.entries) > max_tokens and self._precedes_call(prefix):
+                base = self._compaction(_due_at(prefix, max_tokens))
+                appended = []
+                repeats = _Repeats([])
+                tokens = base.tokens
+                request = None
+        return base.plan._replace(entries=base.plan.entries + appended, repeated=repeats.indexes)
 
-    def _repeated(self, base: _Compaction, request: _Point) -> _Repeated:
+    def _repeats(self, base: _Compaction, request: _Prefix) -> _Repeats:
         if request not in base.repeats:
-            base.repeats[request] = self._find_repeated(base, request)
+            base.repeats[request] = self._find_repeats(base, request)
         return base.repeats[request]
 
-    def _find_repeated(self, base: _Compaction, request: _Point) -> _Repeated:
-        """Nothing, unless the best match is out of sight."""
-        asked = self._asked(request)
-        missing = [piece for piece in asked if base.draft.lacks(piece)]
-        if not (missing and missing[0] is asked[0]):
-            return _Repeated([])
-        again = Repetition(History(_steps(self._points, request.stop - 1)))
+    def _find_repeats(self, base: _Compaction, request: _Prefix) -> _Repeats:
+        """The omitted turns that a request asks about. Empty if its best match is visible."""
+        asked = self._asked_about(request)
+        if not (asked and base.draft.omits(asked[0])):
+            return _Repeats([])
+        draft = RepeatDraft(History(_steps(self._prefixes, request.length - 1)))
         room = min(CACHED_ROOM, base.due.max_tokens - request.fixed_tokens)
-        again.fill([(piece, "") for piece in missing], REPEATED_SHARE * room)
-        return _Repeated(again.entries, frozenset(form.group.start for form in again.forms))
+        draft.fill([(p, "") for p in asked if base.draft.omits(p)], REPEATED_SHARE * room)
+        return _Repeats(draft.entries, frozenset(form.group.start for form in draft.forms))
 
 
-# ---- A model's running summary of what has left, if the caller wants one -------------------------
+# ---- The optional running summary of omitted messages ------------------------------------------
 
-_MOST_LOOKUPS = 2000  # for an earlier summary
-_LEAST_SUMMARIZED_TOKENS = 4000
+_MAX_LOOKUPS = 2000  # when searching for an earlier summary
+_MAX_LOCAL_SUMMARIES = 8
+_MIN_TRANSCRIPT_TOKENS = 4000
 
 
 class Summarizer:
-    """Keeps a running summary of what has left, under a hash of the messages that it covers."""
+    """Calls the caller's `summarize`, and stores each summary under a hash of what it covers."""
 
     def __init__(
         self, summarize: Callable[[str, str], str], shared: MutableMapping[str, str] | None
     ) -> None:
-        self._summarize, self._is_shared = summarize, shared is not None
+        self._summarize = summarize
+        self._is_shared = shared is not None
         self._summaries = {} if shared is None else shared
 
-    def __call__(self, steps: Sequence[Step], left: int, tokens: int) -> tuple[str, SummaryStatus]:
-        keys, summary = [*accumulate(steps, _chained, initial="")], ""
+    def __call__(self, steps: Sequence[Step], stop: int, tokens: int) -> tuple[str, SummaryStatus]:
+        """A summary of at least `steps[:stop]`, for a room of `tokens`."""
+        keys = list(accumulate(steps, _chained_hash, initial=""))  # keys[n] is for steps[:n]
+        summary = ""
         try:
-            covered, summary = self._newest(keys, left, steps)
-            if covered >= left:
-                return _tidy(summary), "reused"
-            text = _transcript(steps[covered:left], max(_LEAST_SUMMARIZED_TOKENS, 8 * tokens))
+            covered, summary = self._lookup(keys, stop, steps)
+            if covered >= stop:
+                return _cleaned(summary), "reused"
+            text = _transcript(steps[covered:stop], max(_MIN_TRANSCRIPT_TOKENS, 8 * tokens))
             answer = self._summarize(text, summary)
             if not isinstance(answer, str) or not answer.strip():
                 raise ValueError(f"summarize returned {answer!r:.40}, not a summary")
             summary = answer
-            if not self._is_shared and len(self._summaries) > 8:
+            if not self._is_shared and len(self._summaries) > _MAX_LOCAL_SUMMARIES:
                 del self._summaries[next(iter(self._summaries))]
-            self._summaries[keys[left]] = summary
+            self._summaries[keys[stop]] = summary
         except Exception:
             FIT_LOG.warning("a summary could not be made or stored", exc_info=True)
-            return _tidy(summary), "failed"
-        return _tidy(summary), "new"
+            return _cleaned(summary), "failed"
+        return _cleaned(summary), "new"
 
-    def _newest(self, keys: list[str], left: int, steps: Sequence[Step]) -> tuple[int, str]:
-        """The summary of just what has left, or else the latest, and how many groups it covers."""
-        for covered in (left, *range(len(keys) - 1, max(0, len(keys) - _MOST_LOOKUPS), -1)):
-            if (summary := self._summaries.get(keys[covered])) is not None:
+    def _lookup(self, keys: list[str], stop: int, steps: Sequence[Step]) -> tuple[int, str]:
+        """(steps covered, summary): for exactly `stop`, or the latest, or from a stored note."""
+        newest_first = range(len(steps), max(0, len(keys) - _MAX_LOOKUPS), -1)
+        for covered in (stop, *newest_first):
+            summary = self._summaries.get(keys[covered])
+            if summary is not None:
                 return covered, summary
-        stored = (re.search(rf"{SUMMARY}((?:\n .*)+)", d.group.stored) for d in reversed(steps))
-        return 0, next((_tidy(found[1]) for found in stored if found), "")
+        for step in reversed(steps):
+            stored = re.search(rf"{SUMMARY}((?:\n .*)+)", step.group.stored)
+            if stored:
+                return 0, _cleaned(stored[1])
+        return 0, ""
 
 
-def _chained(key: str, step: Step) -> str:
-    """A system prompt is left out, since it may hold the time."""
+def _chained_hash(previous: str, step: Step) -> str:
+    """A system prompt's text is not hashed, since it may contain the current time."""
     entries = step.group.given if step.group.role != "system" else []
     content = dump([[e.message.label, *(part.text for part in e.parts)] for e in entries])
-    return hashlib.sha256(f"{key}{content}".encode("utf-8", "surrogatepass")).hexdigest()
+    return hashlib.sha256(f"{previous}{content}".encode("utf-8", "surrogatepass")).hexdigest()
 
 
-def _tidy(summary: str) -> str:
+def _cleaned(summary: str) -> str:
     return "\n".join(line.strip() for line in masked(summary).splitlines() if line.strip())
 
 
 def _transcript(steps: Sequence[Step], tokens: int) -> str:
-    """Messages as text for a model, the longest of them cut so that they take about `tokens`."""
-    spoken = [step for step in steps if step.group.role != "system"]
-    most = max(100, water_level([step.tokens for step in spoken], tokens))
-    spent = accumulate(min(most, step.tokens) for step in reversed(spoken[1:]))
-    newest = spoken[len(spoken) - sum(total <= tokens for total in spent) :]
-    skipped = len(spoken) - len(newest) - 1  # after the first, which is usually the task
-    lines = [_as_text(step, most) for step in spoken[:1] + newest]
-    if skipped > 0:
+    """Steps as text of about `tokens`: the first, which is usually the task, and the newest."""
+    steps = [step for step in steps if step.group.role != "system"]
+    cap = max(100, water_level([step.tokens for step in steps], tokens))
+    totals = accumulate(min(cap, step.tokens) for step in reversed(steps[1:]))
+    skipped = sum(total > tokens for total in totals)
+    lines = [_step_text(step, cap) for step in steps[:1] + steps[1 + skipped :]]
+    if skipped:
         lines.insert(1, f"[{skipped} steps omitted]")
     return "\n".join(lines)
 
 
-def _as_text(step: Step, tokens: int) -> str:
+def _step_text(step: Step, tokens: int) -> str:
     lines = [step.group.stored.partition(SUMMARY)[0]] if step.group.stored else []
     for entry in step.within(tokens):
         parts = (p for p in entry.parts if p.kind in ("said", "result", "fixed", "arguments"))
