@@ -33,9 +33,9 @@ from typing import Any
 
 from memory_engine import (
     DamagedState,
+    EngineAccess,
     MemoryEngine,
     MemoryItem,
-    Records,
     check_integer,
     check_number,
     check_text,
@@ -59,7 +59,7 @@ _SCHEMA = (
     # On a hash, since PostgreSQL cannot index a long id.
     "CREATE INDEX fading_memory_archive_ids ON fading_memory_archive (session, id_hash)",
 )
-# The JSON list in the `fields` of an item. That of an archived one has metadata, turn and reason.
+# An item's `fields` column is a JSON list of these. In the archive it is [metadata, turn, reason].
 _ITEM_FIELDS = tuple(
     """registered_turn last_turn born written touch pinned metadata recalls stability score
     recalled_turn deadline priority faded""".split()
@@ -67,11 +67,13 @@ _ITEM_FIELDS = tuple(
 _STORE_LOG = logging.getLogger("memory_store")
 _SETUP_LOCK = zlib.crc32(b"fading_memory")
 _MAX_SESSION_ID = 256
-_LARGEST = 2**63 - 1  # of a BIGINT
+_MAX_BIGINT = 2**63 - 1
+
+_Location = tuple[str, str]  # a store's id, and a session's key in it
 
 
 class StoreError(Exception):
-    """The database could not be used. Nothing was changed, and a later save makes up for it."""
+    """The database could not be used. Nothing was changed, and a later save writes it all."""
 
 
 class ConflictError(StoreError):
@@ -88,7 +90,7 @@ class ArchivedItem:
 
 
 def escape(text: str) -> str:
-    """No database takes NUL or a lone surrogate as text, so write them, and the mark, as ␛XXXX."""
+    """Write NUL and lone surrogates, which databases reject in text, and ␛ itself as ␛XXXX."""
     return re.sub("[\0\ud800-\udfff␛]", lambda match: f"␛{ord(match[0]):04x}", text)
 
 
@@ -106,37 +108,40 @@ def _id_columns(mem_id: str) -> tuple[int, str]:
 
 
 class _Journal:
-    """What an engine owes the session that it was last loaded from or saved to."""
+    """An engine's unsaved changes since its last load or save. It is pickled with the engine."""
 
-    is_used = False  # whether the engine has been written to since
+    is_used = False  # whether the engine has been written to since then
 
     def __init__(
-        self, home: tuple[str, str], revision: str | None, earlier: _Journal | None
+        self, home: _Location, revision: str | None, earlier: _Journal | None, archived: int = 0
     ) -> None:
-        self.home = home  # the store and the session
-        # For each session, the revisions that are this engine's own. A failed save adds one,
-        # because a commit can go through and its answer still be lost.
-        self.revisions: dict[tuple[str, str], set[str | None]] = (
-            dict(earlier.revisions) if earlier else {}
-        )
+        self.home = home  # the session of that load or save
+        self.archived = archived  # archive rows ever written, and so the position of the next
+        self.rewrite = revision is None  # whether the next save must write every item
+        self.items: dict[int, MemoryItem | None] = {}  # changed rows by position; None if deleted
+        self.departures: list[ArchivedItem] = []  # rows to append to the archive
+        # For optimistic locking: the revisions of each session that this engine may overwrite.
+        # A failed save adds one, because a commit can succeed and its reply still be lost.
+        self.revisions: dict[_Location, set[str | None]] = {}
+        # Ids to erase from each session's archive. Saving to another session does not clear them.
+        self.forgotten: dict[_Location, set[str]] = {}
+        # Sessions that `load` did not find while the engine held another one. `save` refuses them.
+        self.barred: set[_Location] = set()
+        if earlier:
+            self.revisions = dict(earlier.revisions)
+            self.forgotten = earlier.forgotten
+            self.barred = earlier.barred - {home}
         self.revisions[home] = {revision}
-        self.archived = 0  # archive rows ever written, and so the position of the next
-        self.rewrite = False
-        self.items: dict[int, MemoryItem | None] = {}  # by position; None for one that has gone
-        self.departures: list[ArchivedItem] = []
-        # Ids to erase from each session's archive, so that saving a copy does not cancel that.
-        self.forgotten: dict[tuple[str, str], set[str]] = earlier.forgotten if earlier else {}
         self.forgotten[home] = set()
-        # The sessions that `load` did not find, whatever was loaded or saved since.
-        self.barred: set[tuple[str, str]] = earlier.barred - {home} if earlier else set()
 
-    def holds_another(self, home: tuple[str, str]) -> bool:
-        """Whether the engine's contents belong to some session, and cannot start this one."""
+    def holds_another(self, home: _Location) -> bool:
+        """Return whether the engine's contents belong to some other or deleted session."""
         was_stored = any(revision for known in self.revisions.values() for revision in known)
         return was_stored or (self.is_used and home != self.home)
 
     def changed(self, position: int, item: MemoryItem) -> None:
-        self.items[position], self.is_used = item, True
+        self.items[position] = item
+        self.is_used = True
 
     def left(self, position: int, item: MemoryItem, turn: int, reason: str) -> None:
         if reason != "corrected":
@@ -147,8 +152,8 @@ class _Journal:
         if position is not None:
             self.items[position] = None
         self.departures = [old for old in self.departures if old.mem_id != mem_id]
-        for owed in self.forgotten.values():
-            owed.add(mem_id)
+        for ids in self.forgotten.values():
+            ids.add(mem_id)
 
     def replaced(self) -> None:
         self.rewrite = self.is_used = True
@@ -158,19 +163,22 @@ class _Journal:
 
 
 class Database:
-    """Runs statements in transactions, and turns the driver's errors into ours."""
+    """Runs statements in transactions, and turns the driver's errors into `StoreError`."""
 
-    row_lock = ""
-    clustered = " WITHOUT ROWID"  # for a table that is only read by its primary key
-    failures: Any = Exception
+    row_lock = ""  # the suffix of a SELECT that locks its rows
+    clustered = " WITHOUT ROWID"  # the suffix for a table that is only read by its primary key
+    failures: Any = Exception  # the driver's base exception
 
     def __init__(self, name: str, connection: Any) -> None:
-        self.name, self.connection = name, connection
-        self._lock, self._process, self._is_closed = threading.RLock(), os.getpid(), False
+        self.name = name
+        self.connection = connection
+        self._lock = threading.RLock()
+        self._process = os.getpid()
+        self._is_closed = False
 
     def run(self, sql: str, values: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
         with closing(self._cursor()) as cursor:
-            cursor.execute(self._spelled(sql), values)
+            cursor.execute(self._in_dialect(sql), values)
             rows = cursor.fetchall() if sql.startswith(("SELECT", "PRAGMA")) else []
         if rows and type(rows[0]) is not tuple:  # from one of psycopg2's dict cursors
             return [tuple(row.values() if isinstance(row, Mapping) else row) for row in rows]
@@ -179,10 +187,10 @@ class Database:
     def run_many(self, sql: str, rows: list[Any]) -> None:
         if rows:
             with closing(self._cursor()) as cursor:
-                cursor.executemany(self._spelled(sql), rows)
+                cursor.executemany(self._in_dialect(sql), rows)
 
     def check_process(self) -> None:
-        """Do this before taking a lock: a fork copies those that other threads held."""
+        """Refuse use after a fork. Call it before locking: a fork copies locks that are held."""
         if os.getpid() != self._process:
             raise StoreError(
                 "this store was opened in another process; after a fork, open a new one"
@@ -194,7 +202,7 @@ class Database:
         with self._lock, self.errors():
             if self._is_closed:
                 raise StoreError("the store is closed")
-            self._check_free()
+            self._check_idle()
             try:
                 self._begin(write)
                 yield
@@ -222,11 +230,11 @@ class Database:
     def _cursor(self) -> Any:
         return self.connection.cursor()
 
-    def _spelled(self, sql: str) -> str:
+    def _in_dialect(self, sql: str) -> str:
         return sql
 
-    def _check_free(self) -> None:
-        """Refuse a connection that its owner is using."""
+    def _check_idle(self) -> None:
+        """Refuse a connection on which its owner has a transaction open."""
 
     def _begin(self, write: bool) -> None:
         self.run("BEGIN IMMEDIATE" if write else "BEGIN")
@@ -235,10 +243,10 @@ class Database:
         self.run(how.upper())
 
     def _release(self) -> None:
-        """Let go of what the store itself opened."""
+        """Close what the store itself opened."""
 
     def tables(self) -> list[str]:
-        """The tables that are ours, or that stand in the way of ours."""
+        """Return our tables, and any others that show the database belongs to something else."""
         return [name for (name,) in self.run("SELECT name FROM sqlite_master")]
 
     def has_table(self, name: str) -> bool:
@@ -249,13 +257,13 @@ class Database:
             self.run(statement)
 
     def lock_setup(self) -> None:
-        """Have workers that start together take turns."""
+        """Take a lock, so that workers that start together create the tables only once."""
 
     def scrub(self, has_erased: bool) -> None:
-        """After a commit, clear away any copy of erased text that is in our reach."""
+        """After a commit, remove copies of erased text from the write-ahead log, if possible."""
 
     def rebuild(self) -> None:
-        """The same, and also any copy that moving a row left behind. It costs a whole rewrite."""
+        """Scrub, and also remove stale copies of moved rows. It rewrites the whole database."""
 
 
 _IS_CONNECTION_STRING = re.compile(
@@ -278,7 +286,8 @@ class _SQLite(Database):
         if os.path.isfile(path) and os.path.getsize(path) == 1:
             raise StoreError(f"{path} is not a fading-memory database")
         super().__init__(path, None)
-        self._owes_scrub, self._wait = False, round(timeout * 1000)
+        self._needs_scrub = False
+        self._timeout_ms = round(timeout * 1000)
         with self.errors():
             self.connection = sqlite3.connect(
                 path, timeout=timeout, isolation_level=None, check_same_thread=False
@@ -286,13 +295,14 @@ class _SQLite(Database):
             self.run("PRAGMA secure_delete = ON")  # or erased text stays in free pages
 
     def scrub(self, has_erased: bool) -> None:
-        """In WAL mode the old pages stay in the -wal file, until it is emptied."""
+        """In WAL mode, old pages stay in the -wal file until a checkpoint truncates it."""
         with self._lock:
-            self._owes_scrub |= has_erased
-            if self._owes_scrub:
+            self._needs_scrub |= has_erased
+            if self._needs_scrub:
+                wait_ms = self._timeout_ms if has_erased else 0  # a retry must not block
                 with suppress(sqlite3.Error):  # the erasure itself has been committed
-                    self._owes_scrub = not self._empty_wal(self._wait if has_erased else 0)
-            if self._owes_scrub and has_erased:
+                    self._needs_scrub = not self._truncate_wal(wait_ms)
+            if self._needs_scrub and has_erased:
                 _STORE_LOG.warning("%s-wal is in use, and keeps erased text for now", self.name)
 
     def rebuild(self) -> None:
@@ -303,12 +313,12 @@ class _SQLite(Database):
                 _STORE_LOG.warning("%s may keep erased text until a VACUUM: %s", self.name, error)
             self.scrub(has_erased=True)
 
-    def _empty_wal(self, wait: int) -> bool:
-        self.run(f"PRAGMA busy_timeout = {wait}")
+    def _truncate_wal(self, wait_ms: int) -> bool:
+        self.run(f"PRAGMA busy_timeout = {wait_ms}")
         try:
             ((is_busy, _, _),) = self.run("PRAGMA wal_checkpoint(TRUNCATE)")
         finally:
-            self.run(f"PRAGMA busy_timeout = {self._wait}")
+            self.run(f"PRAGMA busy_timeout = {self._timeout_ms}")
         return not is_busy
 
     def _release(self) -> None:
@@ -316,18 +326,19 @@ class _SQLite(Database):
         self.connection.close()
 
 
-_ONE_SCHEMA = "fading-memory: for this schema alone"  # release 0.1 set no such comment
+_ONE_SCHEMA = "fading-memory: for this schema alone"  # a table comment; tables from 0.1 lack it
 
 
 def _first_schema(search_path: str) -> str:
-    """As PostgreSQL spells it: in lower case unless it is quoted, and in at most 63 characters."""
+    """Return the path's first schema: in lower case unless quoted, and cut to 63 characters."""
     quoted = re.match(r'\s*"((?:[^"]|"")*)"', search_path)
     name = quoted[1].replace('""', '"') if quoted else search_path.split(",")[0].strip().lower()
     return name[:63]
 
 
 class _PostgreSQL(Database):
-    row_lock, clustered = " FOR UPDATE", ""
+    row_lock = " FOR UPDATE"
+    clustered = ""
 
     def __init__(self, connection: Any, timeout: float) -> None:
         is_async = inspect.iscoroutinefunction(getattr(connection, "close", None))
@@ -341,9 +352,9 @@ class _PostgreSQL(Database):
             raise TypeError(f"database must be a path or a PostgreSQL connection, not {kind}")
         super().__init__("PostgreSQL", connection)
         self.failures = getattr(connection, "Error", Exception)
-        self._wait = str(max(1, round(timeout * 1000)))
+        self._timeout_ms = str(max(1, round(timeout * 1000)))
         self._is_psycopg3 = hasattr(connection, "row_factory")
-        self._opened_in: str | None = None  # the current schema at the time
+        self._opened_in: str | None = None  # the current schema when the store was opened
         self._schemas: list[str] = []  # on the connection's own search path
 
     def _cursor(self) -> Any:
@@ -354,40 +365,42 @@ class _PostgreSQL(Database):
             return sys.modules["psycopg"].Cursor(self.connection, row_factory=lambda _: tuple)
         return cursor
 
-    def _spelled(self, sql: str) -> str:
+    def _in_dialect(self, sql: str) -> str:
         return sql.replace("?", "%s")
 
     def _autocommits(self) -> bool:
         return getattr(self.connection, "autocommit", False) is True
 
     def _synced(self) -> Any:
-        """In psycopg's pipeline mode, a context that waits for every answer at both of its ends."""
+        """Return a context that, in psycopg's pipeline mode, syncs on entry and on exit."""
         is_piped = self._is_psycopg3 and self.connection.pgconn.pipeline_status
         return self.connection.pipeline() if is_piped else nullcontext()
 
-    def _check_free(self) -> None:
+    def _check_idle(self) -> None:
         with self._synced():
-            # psycopg's states 2 and 3: the caller has work under way, and it is not ours to end.
-            if getattr(getattr(self.connection, "info", None), "transaction_status", 0) in (2, 3):
+            info = getattr(self.connection, "info", None)
+            if getattr(info, "transaction_status", 0) in (2, 3):  # psycopg's INTRANS and INERROR
                 raise StoreError(
                     "the connection is inside a transaction; commit or roll back first"
                 )
 
     def _begin(self, write: bool) -> None:
-        opening = "BEGIN" if self._autocommits() else "SET TRANSACTION"
-        self.run(f"{opening} ISOLATION LEVEL {'READ COMMITTED' if write else 'REPEATABLE READ'}")
-        # For this transaction the path is one schema, so that no name reaches another's table.
+        statement = "BEGIN" if self._autocommits() else "SET TRANSACTION"
+        isolation = "READ COMMITTED" if write else "REPEATABLE READ"
+        self.run(f"{statement} ISOLATION LEVEL {isolation}")
+        # Narrow the search path to the current schema, so that no name resolves to another's table.
         ((path, schemas, table, _, _),) = self.run(
             "SELECT current_setting('search_path') AS a, current_schemas(false)::text[] AS b, "
             "to_regclass(quote_ident(current_schema()) || '.fading_memory') AS c, "
             "set_config('search_path', COALESCE(quote_ident(current_schema()), ''), true) AS d, "
             "set_config('lock_timeout', ?, true) AS e",
-            (self._wait,),
+            (self._timeout_ms,),
         )
         if isinstance(path, bytes):  # psycopg decodes nothing in SQL_ASCII, which setup refuses
             return
         self._schemas = schemas
-        schema, first = next(iter(schemas), None), _first_schema(path)
+        schema = schemas[0] if schemas else None
+        first = _first_schema(path)
         if first not in ("$user", schema):
             raise StoreError(
                 f"the schema {first!r} is missing or closed to this role, so the tables would be "
@@ -399,7 +412,8 @@ class _PostgreSQL(Database):
 
     def _end(self, how: str) -> None:
         if how == "rollback":
-            with suppress(self.failures), self._synced():  # a failed pipeline skips what follows
+            # A failed pipeline skips every statement, including a rollback, until it is synced.
+            with suppress(self.failures), self._synced():
                 pass
         with self._synced():
             if self._autocommits():
@@ -408,7 +422,7 @@ class _PostgreSQL(Database):
                 getattr(self.connection, how)()
 
     def tables(self) -> list[str]:
-        """Those in the current schema. Release 0.1 took any on the path, and may have left data."""
+        """Return those in the current schema. Raise if 0.1 left tables elsewhere on the path."""
         found = self.run(
             "SELECT nspname, relname, obj_description(c.oid, 'pg_class') AS comment "
             "FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace "
@@ -452,7 +466,7 @@ class _PostgreSQL(Database):
 class MemoryStore:
     """Sessions of engines in SQLite or PostgreSQL. Threads may share a store.
 
-    `archive_limit` is the most departed items kept for a session: None for all, 0 for none.
+    `archive_limit` is the most archived items kept per session: None for all, 0 for none.
     `timeout` is how many seconds to wait for another worker's lock. A connection that you pass
     stays yours to close, and must not be inside a transaction when the store uses it.
     """
@@ -460,9 +474,9 @@ class MemoryStore:
     def __init__(
         self, database: Any, *, archive_limit: int | None = None, timeout: float = 30.0
     ) -> None:
-        self._limit = (
-            None if archive_limit is None else check_integer("archive_limit", archive_limit, 0)
-        )
+        if archive_limit is not None:
+            archive_limit = check_integer("archive_limit", archive_limit, 0)
+        self._limit = archive_limit
         timeout = check_number("timeout", timeout, "(0, 1e6]")
         self._db: Database
         if isinstance(database, (str, os.PathLike)):
@@ -491,60 +505,62 @@ class MemoryStore:
         """
         session = _session_key(session_id)
         self._db.check_process()
-        with Records(engine) as records:
+        with EngineAccess(engine) as access:
             with self._db.transaction(write=False):
                 head = self._head(session)
                 rows = self._rows("items", session)
-            home, earlier = (self._id, session), _journal_of(records)
+            home = (self._id, session)
+            earlier = _journal_of(access)
             if head is None:
                 if earlier and earlier.holds_another(home):
                     earlier.barred.add(home)
-                elif not (earlier and earlier.home == home):
-                    records.journal = _new_journal(home, earlier)
+                elif not earlier or earlier.home != home:
+                    access.journal = _Journal(home, None, earlier)
                 return False
+            revision, header_json, archived = head
             with self._decoding(session_id, ValueError, TypeError):
-                header, rows = dict(json.loads(unescape(head[1]))), _flat_rows(rows)
+                header = dict(json.loads(unescape(header_json)))
+                rows = _flat_rows(rows)
             with self._decoding(session_id, DamagedState):
-                records.restore(header, ("mem_id", "content", *_ITEM_FIELDS), rows)
-            records.journal = journal = _Journal(home, head[0], earlier)
-            journal.archived = head[2]
+                access.restore(header, ("mem_id", "content", *_ITEM_FIELDS), rows)
+            access.journal = _Journal(home, revision, earlier, archived)
             return True
 
     def save(self, session_id: str, engine: MemoryEngine) -> None:
-        """Write what has changed, in one transaction, unless another worker got there first."""
+        """Write the changes in one transaction. Raise `ConflictError` if another worker saved."""
         session = _session_key(session_id)
-        home, revision = (self._id, session), os.urandom(16).hex()
+        home = (self._id, session)
+        revision = os.urandom(16).hex()
         self._db.check_process()
-        with Records(engine) as records:
-            header = _as_json(records.header())
-            records.journal = journal = _journal_of(records) or _new_journal(home, None)
+        with EngineAccess(engine) as access:
+            header = _as_json(access.header())
+            access.journal = journal = _journal_of(access) or _Journal(home, None, None)
             if home in journal.barred:  # or one user's memory would become the next one's
                 raise ValueError(
                     f"load found no session {session_id!r}, and this engine still holds another "
                     "or a deleted one; start a new session with a new engine"
                 )
-            ours = journal.revisions.setdefault(home, {None})
+            expected = journal.revisions.setdefault(home, {None})
             with self._db.transaction(write=True):
                 stored, _, archived = self._head(session, lock=True) or (None, "", 0)
-                if stored not in ours or (stored is None and not self._claim(session)):
+                if stored not in expected or (stored is None and not self._claim(session)):
                     raise ConflictError(
                         f"session {session_id!r} was saved or deleted by another engine; "
                         "load it, redo the change and save again"
                     )
-                moved = journal.home != home
-                self._write_items(session, records, None if moved or journal.rewrite else journal)
-                archived = self._write_archive(
-                    session, journal, archived if moved else journal.archived
-                )
+                is_same_session = journal.home == home
+                is_incremental = is_same_session and not journal.rewrite
+                self._write_items(session, access, journal if is_incremental else None)
+                start = journal.archived if is_same_session else archived
+                archived = self._write_archive(session, journal, start)
                 self._db.run(
                     "UPDATE fading_memory_sessions SET revision = ?, engine = ?, archived = ? "
                     "WHERE session = ?",
                     (revision, header, archived, session),
                 )
-                ours.add(revision)
+                expected.add(revision)
             has_erased = bool(journal.forgotten.get(home))
-            records.journal = fresh = _Journal(home, revision, journal)
-            fresh.archived = archived
+            access.journal = _Journal(home, revision, journal, archived)
         self._db.scrub(has_erased)
 
     def archived(self, session_id: str) -> list[ArchivedItem]:
@@ -558,42 +574,40 @@ class MemoryStore:
         self, session_id: str, limit: int = 1000, *, before: int | None = None
     ) -> tuple[list[ArchivedItem], int | None]:
         """Return some archived items, newest first, and the `before` of the next page or None."""
-        session, limit = _session_key(session_id), check_integer("limit", limit, 1)
-        before = _LARGEST if before is None else min(check_integer("before", before, 0), _LARGEST)
+        session = _session_key(session_id)
+        limit = check_integer("limit", limit, 1)
+        before = _MAX_BIGINT if before is None else check_integer("before", before, 0)
         with self._db.transaction(write=False):
             rows = self._db.run(
                 "SELECT mem_id, content, fields, position FROM fading_memory_archive "
                 "WHERE session = ? AND position < ? ORDER BY position DESC LIMIT ?",
-                (session, before, min(limit + 1, _LARGEST)),
+                (session, min(before, _MAX_BIGINT), min(limit + 1, _MAX_BIGINT)),
             )
         items = self._archived_items(session_id, rows[:limit])
-        return items, rows[limit - 1][3] if len(rows) > limit else None
+        next_before = rows[limit - 1][3] if len(rows) > limit else None
+        return items, next_before
 
     def _archived_items(self, session_id: str, rows: list[Any]) -> list[ArchivedItem]:
         with self._decoding(session_id, ValueError, TypeError):
-            return [
-                ArchivedItem(mem_id, content, metadata, turn, reason)
-                for mem_id, content, metadata, turn, reason in _flat_rows(rows)
-            ]
+            return [ArchivedItem(*row) for row in _flat_rows(rows)]
 
     def sessions(self) -> list[str]:
         with self._db.transaction(write=False):
-            return sorted(
-                unescape(row[0])
-                for row in self._db.run("SELECT session FROM fading_memory_sessions")
-            )
+            rows = self._db.run("SELECT session FROM fading_memory_sessions")
+        return sorted(unescape(session) for (session,) in rows)
 
     def delete(self, session_id: str) -> bool:
         """Erase a session and its archive. Return whether there was one."""
         session = _session_key(session_id)
         with self._db.transaction(write=True):
             found = self._head(session, lock=True) is not None
-            for table in ("sessions", "items", "archive") if found else ():
-                self._db.run(f"DELETE FROM fading_memory_{table} WHERE session = ?", (session,))
+            if found:
+                for table in ("sessions", "items", "archive"):
+                    self._db.run(f"DELETE FROM fading_memory_{table} WHERE session = ?", (session,))
         self._db.scrub(found)
         return found
 
-    # Writing. Each step can be repeated, in case a save that seemed to fail did go through.
+    # Writing. Each step is idempotent, in case a save that seemed to fail was in fact committed.
 
     def _claim(self, session: str) -> bool:
         """Create the session's row. Of two workers that both saw none, only one succeeds."""
@@ -605,9 +619,10 @@ class MemoryStore:
         head = self._head(session)
         return head is not None and head[0] == token
 
-    def _write_items(self, session: str, records: Records, journal: _Journal | None) -> None:
-        """Write the journal's changes, or with none, every item."""
-        items, names = None, ("born", "mem_id", "content", *_ITEM_FIELDS)
+    def _write_items(self, session: str, access: EngineAccess, journal: _Journal | None) -> None:
+        """Write the journal's changes, or every item if there is no journal."""
+        names = ("born", "mem_id", "content", *_ITEM_FIELDS)
+        items = None
         if journal is None:
             self._db.run("DELETE FROM fading_memory_items WHERE session = ?", (session,))
         else:
@@ -622,72 +637,62 @@ class MemoryStore:
             "DO UPDATE SET content = excluded.content, fields = excluded.fields",
             [
                 (session, position, escape(mem_id), escape(content), _as_json(rest))
-                for position, mem_id, content, *rest in records.rows(names, items)
+                for position, mem_id, content, *rest in access.rows(names, items)
             ],
         )
 
     def _write_archive(self, session: str, journal: _Journal, start: int) -> int:
-        """Append the departures at position `start`, and return the next position."""
-        remove = "DELETE FROM fading_memory_archive WHERE session = ? AND "
-        if len(journal.revisions[self._id, session]) > 1:
-            self._db.run(remove + "position >= ?", (session, start))
-        self._db.run_many(
-            remove + "id_hash = ? AND mem_id = ?",
-            [
-                (session, *_id_columns(mem_id))
-                for mem_id in journal.forgotten.get((self._id, session), ())
-            ],
-        )
-        if self._limit == 0:  # turned off, which is no reason to erase what is already there
+        """Erase forgotten ids, append new rows at `start`, and return the next position."""
+        home = (self._id, session)
+        delete = "DELETE FROM fading_memory_archive WHERE session = ? AND "
+        if len(journal.revisions[home]) > 1:  # a failed save may have written these rows already
+            self._db.run(delete + "position >= ?", (session, start))
+        forgotten = [(session, *_id_columns(mem_id)) for mem_id in journal.forgotten.get(home, ())]
+        self._db.run_many(delete + "id_hash = ? AND mem_id = ?", forgotten)
+        if self._limit == 0:  # archiving is off, but existing rows stay
             return start
-        self._db.run_many(
-            "INSERT INTO fading_memory_archive VALUES (?, ?, ?, ?, ?, ?)",
-            [
-                (
-                    session,
-                    at,
-                    *_id_columns(old.mem_id),
-                    escape(old.content),
-                    _as_json([old.metadata, old.turn, old.reason]),
-                )
-                for at, old in enumerate(journal.departures, start)
-            ],
-        )
-        end = start + len(journal.departures)
+        rows = []
+        for position, old in enumerate(journal.departures, start):
+            fields = _as_json([old.metadata, old.turn, old.reason])
+            rows.append((session, position, *_id_columns(old.mem_id), escape(old.content), fields))
+        self._db.run_many("INSERT INTO fading_memory_archive VALUES (?, ?, ?, ?, ?, ?)", rows)
+        end = start + len(rows)
         if self._limit is not None:
-            self._db.run(remove + "position < ?", (session, end - self._limit))
+            self._db.run(delete + "position < ?", (session, end - self._limit))
         return end
 
     # The database.
 
     def _open(self) -> str:
-        """Check that the database is ours, or make it so if it is empty. Return its id."""
+        """Check the schema, or create it in an empty database. Return the store's id."""
         with self._db.transaction(write=False):
-            marks = self._marks()
-        if marks is None:
+            rows = self._version_rows()
+        if rows is None:
             with self._db.transaction(write=True):
                 self._db.lock_setup()
-                if (marks := self._marks()) is None:
-                    marks = [(_SCHEMA_VERSION, os.urandom(16).hex())]
+                rows = self._version_rows()  # another worker may have created it meanwhile
+                if rows is None:
+                    rows = [(_SCHEMA_VERSION, os.urandom(16).hex())]
                     self._db.create()
-                    self._db.run("INSERT INTO fading_memory VALUES (?, ?)", marks[0])
-        if len(marks) != 1:
+                    self._db.run("INSERT INTO fading_memory VALUES (?, ?)", rows[0])
+        if len(rows) != 1:
             raise StoreError(f"{self._db.name} is not a fading-memory database")
-        if marks[0][0] != _SCHEMA_VERSION:
+        if rows[0][0] != _SCHEMA_VERSION:
             raise StoreError(
-                f"{self._db.name} has schema version {marks[0][0]!r}, and this release reads "
+                f"{self._db.name} has schema version {rows[0][0]!r}, and this release reads "
                 f"version {_SCHEMA_VERSION}; upgrade fading-memory"
             )
-        return str(marks[0][1])
+        return str(rows[0][1])
 
-    def _marks(self) -> list[Any] | None:
-        """The rows of our version table, or None if nothing stands in the way of creating it."""
+    def _version_rows(self) -> list[Any] | None:
+        """Return the version table's rows: [] in a foreign database, and None in an empty one."""
         tables = self._db.tables()
         if "fading_memory" in tables:
             return self._db.run("SELECT * FROM fading_memory")
         return [] if tables else None
 
     def _head(self, session: str, lock: bool = False) -> tuple[str, str, int] | None:
+        """Return the session's revision, the engine's header as JSON, and the archive's end."""
         query = "SELECT revision, engine, archived FROM fading_memory_sessions WHERE session = ?"
         rows: list[Any] = self._db.run(query + self._db.row_lock if lock else query, (session,))
         return rows[0] if rows else None
@@ -706,12 +711,12 @@ class MemoryStore:
 
 
 def database_of(store: MemoryStore) -> Database:
-    """For `UserMemory`, whose tables stand beside the store's."""
+    """Return the store's database, in which `UserMemory` keeps its own tables."""
     return store._db  # noqa: SLF001
 
 
 def _flat_rows(rows: list[Any]) -> list[list[Any]]:
-    """Rows of id, content and JSON fields, made flat. One parse of them all is much the fastest."""
+    """Decode (id, content, JSON fields) into flat rows, with one JSON parse for speed."""
     fields = json.loads(unescape("[" + ",".join(row[2] for row in rows) + "]"))
     pairs = zip(rows, fields, strict=True)
     return [[unescape(mem_id), unescape(content), *rest] for (mem_id, content, *_), rest in pairs]
@@ -724,12 +729,5 @@ def _session_key(session_id: str) -> str:
     return escape(session_id)
 
 
-def _journal_of(records: Records) -> _Journal | None:
-    return records.journal if isinstance(records.journal, _Journal) else None
-
-
-def _new_journal(home: tuple[str, str], earlier: _Journal | None) -> _Journal:
-    """For a session that is not stored yet, so that its first save writes every item."""
-    journal = _Journal(home, None, earlier)
-    journal.rewrite = True
-    return journal
+def _journal_of(access: EngineAccess) -> _Journal | None:
+    return access.journal if isinstance(access.journal, _Journal) else None
