@@ -9,7 +9,7 @@
     ['trip']
 
 Ranking is BM25 over stemmed words. Add memories in conversation order: an answer often shares no
-word with a later query about it, so each good match lends part of its score to its neighbours.
+word with a later query about it, so each good match adds part of its score to its neighbours'.
 To infer recalls for an engine, call `engine.recall(mem_id, turn)` for each of `used_by(reply)`.
 """
 
@@ -20,8 +20,8 @@ import math
 import re
 import threading
 import unicodedata
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, islice
@@ -30,15 +30,20 @@ from typing import Any
 
 __all__ = ["SearchIndex"]
 
-_K1, _B = 1.2, 0.5  # BM25's saturation and length normalisation
-_LENT_FORWARD, _LENT_BACK = (0.5, 0.25), (0.3, 0.2)  # to the turns one and two away
+_K1 = 1.2  # BM25's term frequency saturation
+_B = 0.5  # BM25's length normalisation
+# The share of a match's score that is added to the memories one and two positions away.
+_NEIGHBOUR_SHARES = {"after": (0.5, 0.25), "before": (0.3, 0.2)}
 SPEAKER_BOOST = 2.0  # for the turns of a speaker whom the query names
-_MAX_POSTINGS = 500  # holders of one word that are read, newest first; it bounds a query's cost
+_MAX_POSTINGS = 500  # postings read per term, newest first; it bounds a query's cost
+_MAX_CACHED_CHARS = 80  # longer chunks would make the cache large, and seldom recur
 
-_PAIRED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"  # indexed as character pairs
+# ---- Tokenising. A chunk is a word, an identifier, or a run of a script without spaces ----------
+
+_PAIRED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"  # indexed as character bigrams
 _LETTER = rf"(?:[^\W{_PAIRED}]|[\u0900-\u0dff])"
-_CHUNK = rf"[{_PAIRED}]+|{_LETTER}+(?:[-./@]{_LETTER}+)*"  # slow to compile, so that waits
-_ASCII_CHUNK = re.compile(r"\w+(?:[-./@]\w+)*", re.ASCII)  # the same, and much faster
+_CHUNK = rf"[{_PAIRED}]+|{_LETTER}+(?:[-./@]{_LETTER}+)*"  # slow to compile, so done on first use
+_ASCII_CHUNK = re.compile(r"\w+(?:[-./@]\w+)*", re.ASCII)  # `_CHUNK` for ASCII, and much faster
 _PART = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+")
 _IDENTIFIER = re.compile(r"[_./@]|\d\D|\D\d|\d{4}").search
 _STOP = frozenset(
@@ -60,7 +65,7 @@ _SUFFIX = re.compile(r"(?<=...)(?:ation|ating|ated|ate|ion|ment|ness|ful|ing|ed|
 
 
 def _stem(word: str) -> str:
-    """Bring the forms of an English word together. The result need not be a word."""
+    """Return an English word's stem, which need not be a word itself."""
     word = _IRREGULAR.get(word, word)
     if len(word) > 3 and word[-1] == "s" and word[-2] not in "su":
         word = word[:-1]
@@ -70,56 +75,74 @@ def _stem(word: str) -> str:
     return word[:-1] + "i" if len(word) > 2 and word[-1] == "y" else word
 
 
-def _split(chunk: str) -> Iterator[str]:
-    if not chunk.isascii() and re.match(f"[{_PAIRED}]", chunk):
-        yield from (chunk[i : i + 2] for i in range(len(chunk) - 1))
-        yield from chunk
-        return
-    if not chunk.isascii():  # so that "cafe" finds "café"
+def _chunk_terms(chunk: str) -> tuple[str, ...]:
+    if not chunk.isascii():
+        if re.match(f"[{_PAIRED}]", chunk):
+            bigrams = (chunk[i : i + 2] for i in range(len(chunk) - 1))
+            return (*bigrams, *chunk)
+        # Strip accents, so that "cafe" finds "café".
         chunk = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", chunk))
     parts = _PART.findall(chunk) if chunk.isascii() else re.split("[-./@_]", chunk)
-    if len(parts) > 1:  # an identifier is found whole, and by its parts
-        yield f"_{chunk.casefold()}" if chunk.isalpha() else chunk.casefold()  # never a stem
+    terms = []
+    if len(parts) > 1:  # an identifier is indexed whole, as well as by its parts
+        prefix = "_" if chunk.isalpha() else ""  # so that it cannot collide with a stem
+        terms.append(prefix + chunk.casefold())
     for part in map(str.casefold, parts):
         if part and part not in _STOP:
-            yield _stem(part) if part.isalpha() else part
+            terms.append(_stem(part) if part.isalpha() else part)
+    return tuple(terms)
 
 
-@lru_cache(maxsize=1 << 14)
-def _split_short(chunk: str) -> tuple[str, ...]:
-    return tuple(_split(chunk))
-
-
-def _split_any(chunk: str) -> tuple[str, ...]:
-    return _split_short(chunk) if len(chunk) < 80 else tuple(_split(chunk))
+_cached_chunk_terms = lru_cache(maxsize=1 << 14)(_chunk_terms)
 
 
 def terms_of(text: str) -> Counter[str]:
+    """Return the text's term frequencies."""
     if text.isascii():
         chunks = _ASCII_CHUNK.findall(text)
     else:
         chunks = re.findall(_CHUNK, unicodedata.normalize("NFKC", text))
-    split = _split_short if max(map(len, chunks), default=0) < 80 else _split_any
-    return Counter(chain.from_iterable(map(split, chunks)))
+    terms = [
+        _cached_chunk_terms(chunk) if len(chunk) < _MAX_CACHED_CHARS else _chunk_terms(chunk)
+        for chunk in chunks
+    ]
+    return Counter(chain.from_iterable(terms))
+
+
+# ---- BM25, for every module that ranks by a query -----------------------------------------------
 
 
 def bm25(count: int, relative_length: float) -> float:
-    """What a term that stands so often in a text counts for, from 0 to 1."""
+    """Return BM25's term frequency factor, from 0 to 1. The length is relative to the mean."""
     return count / (count + _K1 * (1 - _B + _B * relative_length))
 
 
 def rarity(holders: int, among: int) -> float:
-    """BM25's weight for a term that so many texts hold."""
+    """Return BM25's inverse document frequency for a term in `holders` of `among` documents."""
     return math.log(1 + (among - holders + 0.5) / (holders + 0.5))
 
 
+def add_bm25_scores(
+    scores: defaultdict[Any, float],
+    idf: float,
+    postings: Iterable[tuple[Any, int, int]],
+    mean_length: float,
+) -> None:
+    """Add one term's scores. A posting is (document, term frequency, document length)."""
+    for document, count, length in postings:
+        scores[document] += idf * bm25(count, length / mean_length)
+
+
+# ---- The index ----------------------------------------------------------------------------------
+
+
 def _without_ghosts(text: str) -> str:
-    """Remove what this library writes about faded memories: `[ghost: ...]` and `~...~`."""
+    """Remove the palimpsest's renderings of faded memories: `[ghost: ...]` and `~...~`."""
     text = re.sub(r"\[ghost:(?:[^\[\]]|\[[^\[\]]*\])*\]?", " ", text)
     return re.sub(r"(?<!\S)~[^~\n]*[^~\s]~(?!\S)", " ", text)
 
 
-def _text(name: str, value: Any) -> str:
+def _checked_text(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a string, not {type(value).__name__}")
     return value
@@ -127,9 +150,11 @@ def _text(name: str, value: Any) -> str:
 
 @dataclass
 class _Entry:
+    """An indexed memory. Entries form a doubly linked list, in the order of addition."""
+
     terms: tuple[str, ...]
     length: int
-    speaker: frozenset[str]
+    speaker: frozenset[str]  # the terms of the speaker's name
     order: int
     before: str | None = None
     after: str | None = None
@@ -157,8 +182,8 @@ class SearchIndex:
 
     def add(self, mem_id: str, text: str, speaker: str | None = None) -> None:
         """Index a memory as the newest one, replacing any that has this id."""
-        terms = terms_of(_text("text", text))
-        name = frozenset(() if speaker is None else terms_of(_text("speaker", speaker)))
+        terms = terms_of(_checked_text("text", text))
+        name = frozenset(() if speaker is None else terms_of(_checked_text("speaker", speaker)))
         with self._lock:
             self.remove(mem_id)
             self._added += 1
@@ -174,9 +199,9 @@ class SearchIndex:
                 self._postings.setdefault(term, {})[mem_id] = count
 
     def remove(self, mem_id: str) -> bool:
-        """Drop a memory. Return whether it was there."""
+        """Remove a memory. Return whether it was indexed."""
         with self._lock:
-            entry = self._entries.pop(_text("mem_id", mem_id), None)
+            entry = self._entries.pop(_checked_text("mem_id", mem_id), None)
             if entry is None:
                 return False
             if entry.before is not None:
@@ -200,21 +225,27 @@ class SearchIndex:
             raise TypeError(f"limit must be an integer, not {limit!r}")
         if limit < 0:
             raise ValueError(f"limit must be at least 0, not {limit}")
-        terms = terms_of(_text("query", query))
+        terms = terms_of(_checked_text("query", query))
         with self._lock:
-            named = self._speakers.keys() & terms.keys()
-            # A name in the text is mostly someone being addressed, so it is the last resort.
-            own = self._bm25([term for term in terms if term not in named]) or self._by_name(named)
-            scores = dict(own)
-            for mem_id, score in heapq.nlargest(max(limit, 100), own.items(), itemgetter(1)):
-                for other, share in self._neighbours(mem_id):
-                    scores[other] = scores.get(other, 0.0) + share * score
-            ranked, best = [], heapq.nlargest(limit, scores.values())
-            least = min(best, default=0.0) / (SPEAKER_BOOST if named else 1.0)
-            for mem_id, score in [pair for pair in scores.items() if pair[1] >= least]:
-                entry = self._entries[mem_id]
-                boost = 1.0 if named.isdisjoint(entry.speaker) else SPEAKER_BOOST
-                ranked.append((score * boost, entry.order, mem_id))
+            names = self._speakers.keys() & terms.keys()
+            matches = self._bm25([term for term in terms if term not in names])
+            # A speaker's name in a text is mostly someone being addressed, so it is a fallback.
+            if names and not matches:
+                matches = self._match_names(names)
+            scores = matches.copy()
+            for mem_id, score in heapq.nlargest(max(limit, 100), matches.items(), itemgetter(1)):
+                for neighbour, share in self._neighbours(mem_id):
+                    scores[neighbour] = scores.get(neighbour, 0.0) + share * score
+            # Below the cutoff, not even the boost can lift a memory into the results.
+            cutoff = min(heapq.nlargest(limit, scores.values()), default=0.0)
+            if names:
+                cutoff /= SPEAKER_BOOST
+            ranked = []
+            for mem_id, score in scores.items():
+                if score >= cutoff:
+                    entry = self._entries[mem_id]
+                    boost = 1.0 if names.isdisjoint(entry.speaker) else SPEAKER_BOOST
+                    ranked.append((score * boost, entry.order, mem_id))
             return [(mem_id, score) for score, _, mem_id in heapq.nlargest(limit, ranked)]
 
     def used_by(self, text: str) -> list[str]:
@@ -223,44 +254,45 @@ class SearchIndex:
         One rare identifier is enough. Plain words count when there are two or more and they make
         up a fair share of the memory. Pass the model's reply, never the prompt.
         """
-        terms = terms_of(_without_ghosts(_text("text", text)))
+        terms = terms_of(_without_ghosts(_checked_text("text", text)))
         with self._lock:
-            rare = min(20, 2 + len(self._entries) // 50)
-            evidence: dict[str, list[str]] = {}
+            max_frequency = min(20, 2 + len(self._entries) // 50)
+            shared_terms = defaultdict(list)
             for term in terms:
-                if len(term) > 1 and len(holders := self._postings.get(term, ())) <= rare:
-                    for mem_id in holders:
-                        evidence.setdefault(mem_id, []).append(term)
-            used = [
-                (len(shared), self._entries[mem_id].order, mem_id)
-                for mem_id, shared in evidence.items()
-                if any(len(term) > 3 and _IDENTIFIER(term) for term in shared)
-                or len(shared) >= min(6, max(2, len(self._entries[mem_id].terms) / 6))
-            ]
+                postings = self._postings.get(term, ())
+                if len(term) > 1 and len(postings) <= max_frequency:
+                    for mem_id in postings:
+                        shared_terms[mem_id].append(term)
+            used = []
+            for mem_id, shared in shared_terms.items():
+                entry = self._entries[mem_id]
+                has_identifier = any(len(term) > 3 and _IDENTIFIER(term) for term in shared)
+                if has_identifier or len(shared) >= min(6, max(2, len(entry.terms) / 6)):
+                    used.append((len(shared), entry.order, mem_id))
             return [mem_id for *_, mem_id in sorted(used, reverse=True)]
 
     def _bm25(self, terms: list[str]) -> dict[str, float]:
-        scores: dict[str, float] = {}
-        entries, so_far = self._entries, scores.get
-        for term in filter(self._postings.__contains__, terms):
-            weight = rarity(len(self._postings[term]), len(entries)) * (_K1 + 1)
-            usual = self._length / len(entries)
-            for mem_id, count in islice(reversed(self._postings[term].items()), _MAX_POSTINGS):
-                score = weight * bm25(count, entries[mem_id].length / usual)
-                scores[mem_id] = so_far(mem_id, 0.0) + score
+        scores = defaultdict[str, float](float)
+        entries = self._entries
+        for term in terms:
+            if term in self._postings:
+                idf = rarity(len(self._postings[term]), len(entries)) * (_K1 + 1)
+                newest = islice(reversed(self._postings[term].items()), _MAX_POSTINGS)
+                postings = [(mem_id, count, entries[mem_id].length) for mem_id, count in newest]
+                add_bm25_scores(scores, idf, postings, self._length / len(entries))
         return scores
 
-    def _by_name(self, named: set[str]) -> dict[str, float]:
-        if not named:
-            return {}
+    def _match_names(self, names: set[str]) -> dict[str, float]:
+        """Score the memories that mention these speakers, and give their own a small score."""
         newest = islice(reversed(self._entries.items()), _MAX_POSTINGS)
-        spoken = {mem_id: 0.1 for mem_id, entry in newest if named & entry.speaker}
-        return spoken | self._bm25(sorted(named))
+        spoken = {mem_id: 0.1 for mem_id, entry in newest if names & entry.speaker}
+        return {**spoken, **self._bm25(sorted(names))}
 
     def _neighbours(self, mem_id: str) -> Iterator[tuple[str, float]]:
-        for side, shares in (("after", _LENT_FORWARD), ("before", _LENT_BACK)):
-            at = mem_id
+        for link, shares in _NEIGHBOUR_SHARES.items():
+            neighbour = mem_id
             for share in shares:
-                if (at := getattr(self._entries[at], side)) is None:
+                neighbour = getattr(self._entries[neighbour], link)
+                if neighbour is None:
                     break
-                yield at, share
+                yield neighbour, share
