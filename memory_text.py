@@ -1,4 +1,4 @@
-"""What a text is made of: its sentences and paragraphs, and what of it a person wrote."""
+"""Split text into paragraphs and excerpts, and tell a person's words from a harness's."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ __all__: list[str] = []  # for the library's own use
 
 Span = tuple[int, int]
 
-SCAN_LIMIT = 60_000  # characters of one text that are read for its words and values
+SCAN_LIMIT = 60_000  # only this many characters of a text are analysed
 LONG_LINE = 300
-LONG_PARAGRAPH, _SHORT_PARAGRAPH = 800, 25
+LONG_PARAGRAPH = 800
+_SHORT_PARAGRAPH = 25
 
 _BLOCK = re.compile(  # fenced code, or the lines up to a blank one
     r"^[ \t]*```.*?(?:\n[ \t]*```[^\n]*|\Z)|\S.*?(?=\n[ \t\r]*(?:\n|```)|\Z)",
@@ -31,14 +32,15 @@ def is_code(text: str, span: Span) -> bool:
 
 
 def paragraphs(text: str, end: int = SCAN_LIMIT) -> list[Span]:
-    """Passages that can be read alone. A heading or a lead-in stays with what it introduces."""
-    found: list[Span] = []
+    """Return the paragraphs' spans. A heading or a lead-in is joined to what it introduces."""
+    spans: list[Span] = []
     for block in _BLOCK.finditer(text, 0, end):
-        first, *rest = _pieces(text, stripped_span(text, *block.span()))
-        if found and _introduces(text, found[-1], first):
-            first = (found.pop()[0], first[1])
-        found += [first, *rest]
-    return found
+        first, *rest = _split_block(text, stripped_span(text, *block.span()))
+        if spans and _introduces(text, spans[-1], first):
+            lead_start, _ = spans.pop()
+            first = (lead_start, first[1])
+        spans += [first, *rest]
+    return spans
 
 
 def _introduces(text: str, lead: Span, following: Span) -> bool:
@@ -46,42 +48,41 @@ def _introduces(text: str, lead: Span, following: Span) -> bool:
         return False
     if is_code(text, following) and following[1] - following[0] > LONG_LINE:
         return False
-    if lead[1] - lead[0] < _SHORT_PARAGRAPH:  # "Done!"
-        return True
-    return leads_in(text[slice(*lead)])
+    is_short = lead[1] - lead[0] < _SHORT_PARAGRAPH  # such as "Done!"
+    return is_short or leads_in(text[slice(*lead)])
 
 
 def leads_in(text: str) -> bool:
-    """Whether it ends with a colon or a heading, and so says nothing without what follows."""
+    """Return whether the text ends with a colon or a heading, and so needs what follows it."""
     last_line = text.rpartition("\n")[2]
     return last_line.rstrip("*").endswith((":", "：")) or bool(_IS_HEADING(last_line))
 
 
-NOVELTY = 0.3  # the least that prose compresses to, after the text before it. A log goes lower
-SYMBOLS = 0.25  # the largest share of digits and signs in prose
+_MIN_COMPRESSED_SHARE = 0.3  # of its size that prose keeps when compressed; a log keeps less
+_MAX_SYMBOL_SHARE = 0.25  # of digits and punctuation in prose
 _LETTERS = (string.ascii_letters + string.whitespace).encode() + bytes(range(128, 256))
 
 
 def are_prose(text: str, spans: Sequence[Span]) -> Iterator[bool]:
-    """For each passage, whether it is mostly words, and says more than the passages before it."""
+    """Yield, for each span, whether it is mostly words and does not repeat the earlier spans."""
     compressor = zlib.compressobj()
     for span in spans:
         data = text[slice(*span)].encode(errors="replace")
-        packed = compressor.compress(data) + compressor.flush(zlib.Z_SYNC_FLUSH)
-        is_new = len(packed) >= NOVELTY * len(data)
-        is_words = len(data.translate(None, _LETTERS)) <= SYMBOLS * len(data)
+        compressed = compressor.compress(data) + compressor.flush(zlib.Z_SYNC_FLUSH)
+        is_new = len(compressed) >= _MIN_COMPRESSED_SHARE * len(data)
+        is_words = len(data.translate(None, _LETTERS)) <= _MAX_SYMBOL_SHARE * len(data)
         yield is_new and is_words and not is_code(text, span)
 
 
-def _pieces(text: str, block: Span) -> list[Span]:
-    """A long block in runs of whole lines, or of whole sentences where one line is too long."""
+def _split_block(text: str, block: Span) -> list[Span]:
+    """Split a long block at line ends, or at sentence ends where one line is too long."""
     start, end = block
     pieces = []
     while end - start > LONG_PARAGRAPH and not is_code(text, block):
         stop = text.rfind("\n", start, start + LONG_PARAGRAPH)
         if stop < 0:
-            whole = sentences(text, start, start + LONG_PARAGRAPH)[:-1]
-            stop = whole[-1][1] if whole else end
+            complete = sentences(text, start, start + LONG_PARAGRAPH)[:-1]
+            stop = complete[-1][1] if complete else end
         if stop == end:
             break
         pieces.append(stripped_span(text, start, stop))
@@ -90,20 +91,23 @@ def _pieces(text: str, block: Span) -> list[Span]:
 
 
 def stretches(text: str, span: Span, chars: int) -> Iterator[Span]:
-    """A span in pieces of at most so many characters, which end at the best breaks there are."""
+    """Split a span into spans of at most `chars` characters, at the best breaks available."""
     start, end = span
     while start < end:
-        stop = (
-            end if end - start <= chars else max(start + 1, end_before(text, start, start + chars))
-        )
+        stop = end
+        if end - start > chars:
+            stop = max(start + 1, end_before(text, start, start + chars))
         yield start, stop
         start = stop
 
 
 def line_at(text: str, start: int, end: int) -> Span:
-    """The line that holds a match, or if that is long, the sentence or the words around it."""
-    low, high = max(0, start - LONG_LINE // 2), min(len(text), end + LONG_LINE // 2)
-    first = text.rfind("\n", low, start) + 1 or (low and min(start, start_after(text, low, start)))
+    """Return the line that contains a match, or in a long line, the words around the match."""
+    low = max(0, start - LONG_LINE // 2)
+    high = min(len(text), end + LONG_LINE // 2)
+    first = text.rfind("\n", low, start) + 1
+    if first == 0 and low > 0:
+        first = min(start, start_after(text, low, start))
     last = text.find("\n", end - 1, high)
     if last < 0:
         last = high if high == len(text) else max(end, end_before(text, end, high))
@@ -111,38 +115,49 @@ def line_at(text: str, start: int, end: int) -> Span:
 
 
 _BREAKS = ("\n", "}, ", "},", ". ", "。", "? ", "! ", ", ", " ")  # best first
+_SHORT_EXCERPT = 200  # a shorter one with no break loses its partial word
+
+
+def _min_excerpt(mark: str, chars: int) -> int:
+    """Return how many of `chars` a cut at this break must keep. A line end is worth more loss."""
+    return chars // 4 if mark == "\n" else chars // 2
 
 
 def end_before(text: str, low: int, high: int) -> int:
-    """Where to stop a passage that starts at `low` and may run to `high`."""
+    """Return the best end for an excerpt that starts at `low` and may run to `high`."""
     for mark in _BREAKS:
-        at = text.rfind(mark, low + (high - low) // (2 if mark != "\n" else 4), high)
-        if at >= 0 and not (mark == " " and text[at - 1].isdigit()):
+        at = text.rfind(mark, low + _min_excerpt(mark, high - low), high)
+        if at >= 0 and not (mark == " " and text[at - 1].isdigit()):  # keep a number with its unit
             return at + len(mark.rstrip())
-    return low + len(re.sub(r"[!-~]+$", "", text[low:high])) if high - low < 200 else high
+    if high - low >= _SHORT_EXCERPT:
+        return high
+    return low + len(re.sub(r"[!-~]+$", "", text[low:high]))
 
 
 def start_after(text: str, low: int, high: int) -> int:
+    """Return the best start for an excerpt that ends at `high` and may begin at `low`."""
     for mark in _BREAKS:
-        at = text.find(mark, low, high - (high - low) // (2 if mark != "\n" else 4))
+        at = text.find(mark, low, high - _min_excerpt(mark, high - low))
         if at >= 0 and not (mark == " " and text[at - 1 : at].isdigit()):
             return at + len(mark)
-    return high - len(re.sub(r"^[!-~]+", "", text[low:high])) if high - low < 200 else low
+    if high - low >= _SHORT_EXCERPT:
+        return low
+    return high - len(re.sub(r"^[!-~]+", "", text[low:high]))
 
 
 def clip(text: str, chars: int) -> str:
-    """The first words of a line. Half a value would read as a whole, wrong one."""
+    """Truncate a line at a word boundary, since half a value would read as a different value."""
     if len(text) <= chars:
         return text
     kept = re.sub(r"(?:\s+\S*\d)*\s+\S*$|[!-~]+$", "", text[: chars + 1])
     return f"{kept} …"
 
 
-# ---- Text that has the user's role, and that no person wrote ------------------------------------
+# ---- Text in the user's role that no person wrote -----------------------------------------------
 
-# It is of two kinds. Output is a tool's, and fades as a result does. Context is what a harness sets
-# beside a request: a command's expansion, instructions, an editor's state. `fit` keeps that with
-# the request, and `own_words` leaves it out for whoever must know who spoke.
+# There are two kinds. Tool output (`is_output`) fades like any tool result. Context is what a
+# harness adds to a request: a command's expansion, instructions, an editor's state. `fit` keeps
+# context with the request, and `own_words` removes it.
 
 _HARNESS_TAG = re.compile(
     r"\s*<((?:[a-z]+[_-])*(?:reminder|caveat|notice|notification|warning|error|environment|system|tool"
@@ -162,7 +177,7 @@ is_command = re.compile(  # what Claude Code sends in place of a message
     r"\s*(?:<command-(?:name|message)>|\[Request interrupted by user|Base directory for this skill:"
     r"|This session is being continued from a previous conversation)"
 ).match
-_TAG = (  # those that harnesses are known to write. Any other is the person's own
+_TAG = (  # the tags that harnesses are known to write; any other tag counts as the person's
     r"(?:system|ide|bash|local-command|command|user|task|teammate|hook|session|environment|codex"
     r"|turn|subagent|additional|tool|function|permissions|collaboration|state|workspace"
     r"|recommended)"
@@ -173,7 +188,7 @@ _OPENING_TAG = re.compile(
     rf"<(?!user[_-](?:profile|info|data|bio))({_TAG})(?: [^<>]{{0,200}})?>"
 ).match
 _CLOSING_TAG = re.compile(rf"</({_TAG})>\s*\Z").search
-_HOLDS_REQUEST = re.compile(r"user[_-](?:query|message|request|input|prompt)").fullmatch
+_IS_REQUEST_TAG = re.compile(r"user[_-](?:query|message|request|input|prompt)").fullmatch
 _ENVELOPE = re.compile(  # a chat gateway's fields, or all that an editor puts before the request
     r"\s*[^\n]{0,80}(?:metadata|context)\)?:\n```json\n.*?\n```"
     r"|\s*# .*?\n## My request(?: for \w+)?:",
@@ -182,26 +197,51 @@ _ENVELOPE = re.compile(  # a chat gateway's fields, or all that an editor puts b
 
 
 def own_words(text: str) -> str:
-    """A text in the user's role, without what a harness has marked as its own."""
+    """Return a user message without the blocks that a harness put before and after it."""
     if is_command(text):
         return ""
-    start, end = 0, len(text)
-    while found := _ENVELOPE(text, start) or _OPENING_TAG(text, start):
-        start = found.end()
-        if found.lastindex:
-            closing = text.find(f"</{found[1]}>", start)
-            if closing < 0:
-                return text[found.start() :].strip()
-            if _HOLDS_REQUEST(found[1]):
-                return text[start:closing].strip()
-            if "notification" in found[1] and is_output(text):
-                return ""
-            start = closing + len(f"</{found[1]}>")
-    while found := _CLOSING_TAG(text, max(start, end - 100), end):
-        if (opening := text.rfind(f"\n<{found[1]}>", start, end)) < 0:
+    start = 0
+    while block := _ENVELOPE(text, start) or _OPENING_TAG(text, start):
+        start = block.end()
+        if not block.lastindex:  # an envelope, which has no closing tag
+            continue
+        tag = block[1]
+        closing = text.find(f"</{tag}>", start)
+        if closing < 0:
+            return text[block.start() :].strip()
+        if _IS_REQUEST_TAG(tag):
+            return text[start:closing].strip()
+        if "notification" in tag and is_output(text):
+            return ""
+        start = closing + len(f"</{tag}>")
+    end = len(text)
+    while block := _CLOSING_TAG(text, max(start, end - 100), end):
+        opening = text.rfind(f"\n<{block[1]}>", start, end)
+        if opening < 0:
             break
         end = opening
     return text[start:end].strip()
+
+
+def is_output(text: str) -> bool:
+    """Return whether the text starts like tool output, or has only a harness's tagged blocks."""
+    if _OUTPUT_OPENING(text) or _SHELL_PROMPT(text[-60:]):
+        return True
+    at = 0
+    last_tag = ""
+    while block := _HARNESS_TAG(text, at):
+        last_tag = block[1]
+        closing = text.find(f"</{last_tag}>", block.end())
+        if closing < 0:
+            return False
+        at = closing + len(f"</{last_tag}>")
+    rest = text[at:].strip()
+    if "notification" in last_tag:  # no person prompted it, so a line after it is the harness's
+        return "\n" not in rest
+    return at > 0 and not rest
+
+
+# ---- Private text, pasted text and rules --------------------------------------------------------
 
 
 _PRIVATE = re.compile(r"<private>(.*?)(?:</private>|\Z)", re.DOTALL | re.IGNORECASE)
@@ -223,27 +263,11 @@ def without_private(text: str) -> str:
 
 
 def pastes_apart(text: str) -> Iterator[tuple[str, bool]]:
-    """Its parts, each with whether a log's tags mark it as pasted."""
-    return ((part, k % 2 == 1) for k, part in enumerate(_PASTE.split(text)) if part.strip())
+    """Yield (part, is pasted) for each part of the text, going by its `pasted_content` tags."""
+    return ((part, i % 2 == 1) for i, part in enumerate(_PASTE.split(text)) if part.strip())
 
 
 def opens_as_rule(sentence: str) -> bool:
-    """Whether its first words say that it is meant to last."""
+    """Return whether a sentence starts like a standing rule, as with "Always" or "From now on"."""
     is_short = len(sentence) <= LONG_LINE // 2
     return bool(_OPENS_AS_RULE(sentence)) or (is_short and is_foreign_rule(sentence))
-
-
-def is_output(text: str) -> bool:
-    """Whether it opens as tool output does, or is nothing but a harness's tagged blocks."""
-    if _OUTPUT_OPENING(text) or _SHELL_PROMPT(text[-60:]):
-        return True
-    at, is_notification = 0, False
-    while tag := _HARNESS_TAG(text, at):
-        closing = f"</{tag[1]}>"
-        if (end := text.find(closing, tag.end())) < 0:
-            return False
-        at, is_notification = end + len(closing), "notification" in tag[1]
-    rest = text[at:].strip()
-    if is_notification:  # it comes unasked, so a line after it is the harness's advice
-        return "\n" not in rest
-    return at > 0 and not rest
