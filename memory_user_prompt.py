@@ -336,7 +336,8 @@ def text_around(
     tables: UserTables, mem_id: str, max_tokens: int, count: Callable[[str], int], now: datetime
 ) -> str:
     """A memory, and as much of its conversation as fits on either side of it, with no gap."""
-    if (middle := tables.by_id(mem_id)) is None:
+    middle = tables.by_id(mem_id)
+    if middle is None:
         return ""
     said = [r for r in tables.of_thread(middle.thread) if r.layer != "replaced"]
     before = reversed([record for record in said if record.address < middle.address])
