@@ -579,10 +579,10 @@ def bill_chart(table: Table) -> Chart:
     series = []
     for name in ("fit", "masking"):
         pairs = [(row["bill"], row["told"]) for row in rows if row["trimmer"] == name]
-        points = [(x, y) for x, y in pairs if isinstance(x, float) and isinstance(y, float)]
+        points = [(100 * x, y) for x, y in pairs if isinstance(x, float) and isinstance(y, float)]
         series.append(Series(name, points, dots=points))
     budgets = dict.fromkeys(f"{row['budget']:,}" for row in rows)
-    x_label = f"bill, against sending everything (budgets of {'; '.join(budgets)})"
+    x_label = f"bill, % of sending everything. Dots are budgets of {'; '.join(budgets)}"
     return Chart(
         "What the model still knows, against the bill",
         x_label,
