@@ -22,15 +22,15 @@ from data_loader import Conversation, conversations_in, load_histories
 from fading_memory import MemoryContext, UserMemory, recommended_engine
 from memory_cli import replay_arguments
 from memory_logs import LOCOMO
-from memory_replay_report import check_page, opened, show, usual_room
+from memory_replay_report import check_html_path, fixed_budget, open_log, show
 from memory_report import (
     Block,
     Cell,
     Table,
     as_html,
     as_text,
-    clip,
     make_parser,
+    one_line,
     progress,
     run,
     write,
@@ -103,7 +103,7 @@ def fit_table() -> Table:
         calls = [f"calls {call['function']['name']}" for call in message.get("tool_calls", ())]
         role = message["role"]
         for line in filter(None, [*(message["content"] or "").splitlines(), *calls]):
-            rows.append([role, clip(line, 86)])
+            rows.append([role, one_line(line, 86)])
             role = ""
     sizes = f"{context.stats['tokens_in']:,} tokens into {EXAMPLE_BUDGET}"
     note = (
@@ -160,11 +160,11 @@ def conversation_blocks(talk: Conversation, budget: int) -> list[Block]:
         items = engine.items()
         for item in items[:: len(items) // 3 + 1]:
             needed = "yes" if item.mem_id in session.facts else "no"
-            samples.append([name, item.registered_turn, needed, clip(item.content, 70)])
+            samples.append([name, item.registered_turn, needed, one_line(item.content, 70)])
         if name == "recommended":
             timeline = item_timeline(trace, "What the recommended engine holds")
     sizes = f"{len(talk.turns)} turns, {trace.offered_tokens:,} tokens"
-    title = f"{clip(talk.name, 40)}: {sizes}, kept in {budget:,}"
+    title = f"{one_line(talk.name, 40)}: {sizes}, kept in {budget:,}"
     note = (
         f"Evidence is what {len(talk.questions)} later questions need. No policy sees them, and "
         "nothing is recalled. Admission was fitted on LoCoMo; docs/results.md has held-out figures."
@@ -188,12 +188,12 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="for the generated session")
     parser.set_defaults(json=False)
     args = parser.parse_args()
-    check_page(args)
-    log = opened(args.log) if args.log else None
+    check_html_path(args)
+    log = open_log(args.log) if args.log else None
     if log and (args.conversation or 1) > len(log.chats):
         parser.error(f"--conversation is {args.conversation}, and the file has {len(log.chats)}")
     if log and log.layout != LOCOMO:
-        show(log.layout, log.histories(), args, usual_room)
+        show(log.layout, log.histories(), args, fixed_budget)
     elif args.call or args.json:
         parser.error("--call and --json need an agent's log")
     elif log:

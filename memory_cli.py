@@ -14,7 +14,7 @@ from functools import partial
 from itertools import pairwise
 from typing import NoReturn
 
-from memory_report import complain, fraction, positive, run
+from memory_report import fraction, positive, print_error, run
 
 __all__: list[str] = []  # the command is the interface
 
@@ -35,7 +35,7 @@ Command = Callable[[Namespace], int | None]
 
 class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        complain(f"{message}; see {self.prog} --help")
+        print_error(f"{message}; see {self.prog} --help")
         self.exit(_BAD_INPUT)
 
 
@@ -44,17 +44,17 @@ class _Parser(ArgumentParser):
 
 def _replay(args: Namespace) -> None:
     from memory_replay import example
-    from memory_replay_report import check_page, opened, show, telling_room
+    from memory_replay_report import check_html_path, default_budget, open_log, show
 
-    check_page(args)
+    check_html_path(args)
     if args.log is None:
         layout = "the example, an invented coding session"
         histories = [example()]
     else:
-        log = opened(args.log)
+        log = open_log(args.log)
         layout = log.layout
         histories = log.histories()
-    show(layout, histories, args, telling_room)
+    show(layout, histories, args, default_budget)
     if args.log is None and not args.json:
         print(f"\n{_YOUR_OWN}")
 

@@ -38,10 +38,10 @@ from memory_messages import (
     MessageError,
     ModelTraits,
     common_length,
-    declared,
     plain,
     size,
     system_text,
+    tool_declaration,
     tools_text,
     traits_for,
 )
@@ -253,7 +253,7 @@ class MemoryContext:
     def recall_tool(self, format: str, *, strict: bool = False) -> dict[str, Any]:
         """Return the recall tool's declaration, for a provider's list of tools."""
         schema = {"type": "object", "properties": plain(RECALL_ARGUMENTS), "required": []}
-        return declared(format, RECALL_TOOL, RECALL_DESCRIPTION, schema, strict)
+        return tool_declaration(format, RECALL_TOOL, RECALL_DESCRIPTION, schema, strict)
 
     def explain(self) -> list[dict[str, Any]]:
         """Say of each message in the last `fit` whether it was kept, shortened, ghosted or dropped.
@@ -302,7 +302,7 @@ class MemoryContext:
             sent_before = partial(self._planner.sent_at, previous_length, room)
         if last and last.opening != opening:
             sent_before = list  # the prompts differ from the start, so nothing is cached
-        overhead += self._groups[-1].passing_tokens
+        overhead += self._groups[-1].reminder_tokens
         tokens_in = overhead + sum(self._sizes)
         self._last = _FitReport(
             plan, list(self._messages), opening, overhead, tokens_in, compacted, sent_before

@@ -505,7 +505,8 @@ class MemoryEngine:
             if getattr(type(self), hook) is not getattr(policy, hook):
                 return
         sample = MemoryItem("", "", 0, 0)
-        self.admit(sample)
+        if not self.admit(sample):
+            return
         lifetime = self.lifetime(sample)
         if lifetime is not None:
             self._uniform = (sample.stability, lifetime + 1)
@@ -2250,7 +2251,7 @@ def is_correction(text: str, plainly: bool = False) -> bool:
     return not plainly and bool(_LIKELY_CORRECTION.search(lower))
 
 
-def tells_of_change(text: str, plainly: bool = False) -> bool:
+def reports_change(text: str, plainly: bool = False) -> bool:
     """Return whether the text reports a change. With `plainly`, only sure cues count."""
     lower = text.lower()
     if _PLAIN_CHANGE.search(lower):
@@ -2260,7 +2261,7 @@ def tells_of_change(text: str, plainly: bool = False) -> bool:
 
 def has_revision_cue(text: str) -> bool:
     """Return whether the text's wording suggests that it revises an earlier statement."""
-    return is_correction(text) or tells_of_change(text)
+    return is_correction(text) or reports_change(text)
 
 
 # ==== 4. The cue tables ===========================================================================

@@ -19,7 +19,7 @@ from functools import cached_property, lru_cache
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
-from memory_messages import Number, Part, Result, arguments_parts, parsed
+from memory_messages import Number, Part, Result, arguments_parts, parse_json
 from memory_messages_groups import Group
 from memory_secrets import is_secret_field, is_secret_name, one_line
 from memory_text import SCAN_LIMIT, Span, clip, line_at
@@ -56,7 +56,7 @@ _WHOLE_TEXT_KEYS = frozenset(("content", "contents", "file_text"))
 
 
 @dataclass(eq=False)
-class Action:
+class ToolCall:
     """A tool call, with its result if it has one. The derived properties are computed lazily."""
 
     ref: int  # the message index of the result, or of the call if there is no result
@@ -187,17 +187,17 @@ class Action:
         return f"{self.signature} -> {status}{detail}" if status else self.signature
 
 
-def actions_in(group: Group, tool_kinds: Mapping[str, Kind]) -> Iterator[Action]:
+def tool_calls_in(group: Group, tool_kinds: Mapping[str, Kind]) -> Iterator[ToolCall]:
     """The tool calls of a group, including a shell command that the model wrote in its text."""
     for position, entry in enumerate(group.entries):
         index = group.start + position
         command = command_in(group, position)
         if command:
             output = group.entries[position + 1].message.text("result")
-            yield Action(index + 1, "shell", {"command": command}, None, output, Result(None))
+            yield ToolCall(index + 1, "shell", {"command": command}, None, output, Result(None))
         for link, call in enumerate(entry.message.calls):
             arguments = _call_arguments(arguments_parts(entry, link))
-            action = Action(index, call.name, arguments, tool_kinds.get(call.name))
+            action = ToolCall(index, call.name, arguments, tool_kinds.get(call.name))
             if (index, link) in group.answers:
                 action.ref, number = group.answers[index, link]
                 answer = group.entries[action.ref - group.start]
@@ -214,7 +214,7 @@ def actions_in(group: Group, tool_kinds: Mapping[str, Kind]) -> Iterator[Action]
 def _call_arguments(parts: Sequence[Part]) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
     for part in parts:
-        data = parsed(part.text, math.inf)  # long arguments are long strings, which parse fast
+        data = parse_json(part.text, math.inf)  # long arguments are long strings, which parse fast
         if isinstance(data, dict):
             arguments |= data
         elif part.text:
@@ -223,7 +223,7 @@ def _call_arguments(parts: Sequence[Part]) -> dict[str, Any]:
     return arguments
 
 
-def _edit_arguments(action: Action) -> Iterator[str]:
+def _edit_arguments(action: ToolCall) -> Iterator[str]:
     """What a line shows of a change to files: the operation, the files and any destination."""
     strings = action.strings
     for key in _OPERATIONS:
@@ -235,7 +235,7 @@ def _edit_arguments(action: Action) -> Iterator[str]:
             yield f"{key}={strings[key]}"
 
 
-def _shown_arguments(action: Action) -> Iterator[str]:
+def _shown_arguments(action: ToolCall) -> Iterator[str]:
     """What a line shows of any other call. Paths and ids come first."""
     arguments = dict(islice(action.arguments.items(), 20))
     keys = sorted(arguments, key=lambda key: not (_FILE_KEY(key) or _ID_KEY(key)))
@@ -309,7 +309,7 @@ def _is_named_as_read(name: str) -> bool:
     return is_read and _CHANGE_VERBS.isdisjoint(words)
 
 
-def _kind_of_tool(action: Action) -> Kind:
+def _kind_of_tool(action: ToolCall) -> Kind:
     """Classify by the tool's name and arguments. When in doubt, it is a change."""
     strings = action.strings
     operation = next((strings[key] for key in _OPERATIONS if key in strings), None)
@@ -325,7 +325,7 @@ def _kind_of_tool(action: Action) -> Kind:
     return "change" if _CHORES.isdisjoint(_name_words(action.tool)) else "chore"
 
 
-def _agent_tool_kind(action: Action) -> Kind | None:
+def _agent_tool_kind(action: ToolCall) -> Kind | None:
     """The kind of an agent's own tools: thoughts, plans, skills, subagents and questions."""
     words = set(_name_words(action.tool))
     if action.tool in _SPEECH:
@@ -521,7 +521,7 @@ _CLOSING_LINES = 6
 _BRACKETS = str.maketrans('[]"', "()'")
 
 
-def _command_outcome(action: Action, failed: bool | None) -> Outcome:
+def _command_outcome(action: ToolCall, failed: bool | None) -> Outcome:
     """`failed` is the result's error flag, or None if it has none."""
     text = action.output
     exited = _EXIT_CODE.search(text, 0, _EDGE_CHARS)
@@ -541,7 +541,7 @@ def _command_outcome(action: Action, failed: bool | None) -> Outcome:
     return Outcome(status, _tally(lines) or _quoted(lines, _closing_line(lines)))
 
 
-def _tool_outcome(action: Action, failed: bool | None) -> Outcome:
+def _tool_outcome(action: ToolCall, failed: bool | None) -> Outcome:
     is_read = action.kind in ("read", "instructions", "keep", "latest")
     if action.data is not None:
         return _json_outcome(action, failed, is_read)
@@ -568,7 +568,7 @@ def _read_outcome(text: str) -> Outcome:
     return Outcome("returned", _quoted(lines, _opening_line(lines)))
 
 
-def _json_outcome(action: Action, failed: bool | None, is_read: bool) -> Outcome:
+def _json_outcome(action: ToolCall, failed: bool | None, is_read: bool) -> Outcome:
     fields = _normalized_fields(action.data)
     is_record = is_read and len(fields) > 4  # its "status" is the record's, not the call's
     if failed is None and not is_record:
@@ -618,7 +618,7 @@ def _normalized_fields(data: Any) -> dict[str, Any]:
     return {str(key).lower().replace("_", ""): value for key, value in data.items()}
 
 
-def _new_id(action: Action) -> str:
+def _new_id(action: ToolCall) -> str:
     """The id of what a change created: the result's first field, if the call did not pass it."""
     if not (action.data and isinstance(action.data, dict)):
         return ""
@@ -630,7 +630,7 @@ def _new_id(action: Action) -> str:
 
 def _unwrapped(text: str) -> tuple[str, Any]:
     """A result's text and parsed data. It also reads Python dicts and MCP's text blocks."""
-    data = parsed(text)
+    data = parse_json(text)
     if data is None and text.startswith("{'") and len(text) < 5000:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             data = literal_eval(text)
@@ -638,7 +638,7 @@ def _unwrapped(text: str) -> tuple[str, Any]:
     if isinstance(blocks, list):
         match blocks:
             case [{"type": "text", "text": str(inner)}, *_]:
-                return inner, parsed(inner)
+                return inner, parse_json(inner)
     return text, data
 
 
@@ -741,7 +741,7 @@ def _is_value(text: str) -> bool:
     return is_word or (bool(_IS_SHORT(text)) and not _IS_SENTENCE(text))
 
 
-def records_in(action: Action) -> Iterator[tuple[str, str]]:
+def records_in(action: ToolCall) -> Iterator[tuple[str, str]]:
     """(path, text) for each record in JSON, in "Plan: Basic" or "plan=basic", or in one value."""
     text = action.output.strip()
     if action.command or action.files or action.kind not in ("read", "change"):

@@ -95,7 +95,7 @@ class NoRoom(ValueError):
 # ---- Scores and dependencies -------------------------------------------------------------------
 
 
-class History:
+class StepGraph:
     """A list of steps, with the scores of their pieces and the dependencies between them.
 
     `k` and `j` are indexes into `steps`. A turn is a user message and the steps up to the next one.
@@ -369,7 +369,7 @@ class Retriever:
 class Draft:
     """A selection of pieces in progress, and its size."""
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: StepGraph) -> None:
         self.history = history
         self.settings = history.steps[0].settings
         # These three are keyed by step index.
@@ -488,7 +488,7 @@ class Draft:
                     self._used -= tokens
 
 
-def compact(history: History, max_tokens: int, limit: int, asked: list[Piece]) -> Draft:
+def compact(history: StepGraph, max_tokens: int, limit: int, asked: list[Piece]) -> Draft:
     """Choose what to show in `limit` tokens. Only required steps may take up to `max_tokens`.
 
     `asked` is the pieces that the newest request asks about, best first.
@@ -515,7 +515,7 @@ def compact(history: History, max_tokens: int, limit: int, asked: list[Piece]) -
     return draft
 
 
-def _has_expired(history: History, piece: Piece, score: float) -> bool:
+def _has_expired(history: StepGraph, piece: Piece, score: float) -> bool:
     """An old result or paste would cost tokens on every call, and rarely be used."""
     is_output = piece.kind in ("step", "paste")
     return is_output and score > FADED and history.last - history.index_of[piece.step] >= NEWEST
@@ -564,7 +564,7 @@ def arrival_tokens(step: Step, room: int) -> int:
     return min(step.tokens, max(share, floor, 100))
 
 
-def _required_draft(history: History, max_tokens: int) -> Draft:
+def _required_draft(history: StepGraph, max_tokens: int) -> Draft:
     """A draft of only the fixed and the required steps, with the latter cut until it fits."""
     steps = history.steps
     fixed = _fixed_steps(history, max_tokens)
@@ -613,7 +613,7 @@ def _shrink_to_fit(draft: Draft, required: Collection[int], room: int, max_token
         backoff *= 2
 
 
-def _initial_size(history: History, k: int, room: int) -> int:
+def _initial_size(history: StepGraph, k: int, room: int) -> int:
     """The tokens that a required step gets, unless the draft then does not fit."""
     step = history.steps[k]
     if k == history.last:
@@ -623,7 +623,7 @@ def _initial_size(history: History, k: int, room: int) -> int:
     return min(step.tokens, step.cutter.capped_size(0) + RUN_CHARS // _CHARS_PER_TOKEN)
 
 
-def _fixed_steps(history: History, max_tokens: int) -> dict[int, str]:
+def _fixed_steps(history: StepGraph, max_tokens: int) -> dict[int, str]:
     """The system and pinned steps, which are never cut, each with its reason."""
     fixed = [k for k, step in enumerate(history.steps) if step.group.is_fixed]
     system = [k for k in fixed if history.steps[k].group.role == "system"]
@@ -634,7 +634,7 @@ def _fixed_steps(history: History, max_tokens: int) -> dict[int, str]:
     return dict.fromkeys(fixed, "pinned") | dict.fromkeys(system, "system message")
 
 
-def _required_steps(history: History) -> dict[int, str]:
+def _required_steps(history: StepGraph) -> dict[int, str]:
     """The steps that must stay but may be cut, each with its reason."""
     groups = [step.group for step in history.steps]
     start = history.turn_starts[history.last]

@@ -15,15 +15,15 @@ from typing import Any, NamedTuple
 
 from memory_fit_calls import FENCE, Kind, command_in, json_failed
 from memory_fit_recall import RECALL_TOOL, shorter_page
-from memory_messages import MESSAGE_TOKENS, Entry, Number, Part, Path, dump, parsed, size
+from memory_messages import MESSAGE_TOKENS, Entry, Number, Part, Path, dump, parse_json, size
 from memory_messages_groups import (
     FOLDER,
     Group,
     Meter,
     NoteWriter,
     between_turns,
-    repaired,
-    reseated,
+    place_system_messages,
+    with_missing_results,
 )
 from memory_secrets import one_line
 from memory_text import Span, clip, end_before, start_after
@@ -158,7 +158,7 @@ def _excerpt(text: str, chars: int, ref: int, focus: Focus) -> str:
         return text
     if chars < MARK_CHARS:
         return _with_marks(text, [], ref)
-    data = parsed(text)
+    data = parse_json(text)
     if data is None:
         return _excerpt_text(text, chars, ref, focus(text))
     pruner = _Pruner(ref, focus)
@@ -205,7 +205,7 @@ def _shorter_arguments(part: Part, chars: int) -> tuple[str, Any, list[str]]:
 
     Returns the new text, the new raw value, and the names of the dropped arguments.
     """
-    data = parsed(part.text, math.inf)
+    data = parse_json(part.text, math.inf)
     if not isinstance(data, dict):
         return part.stand_in, part.stand_in, ["input"]
     lengths = {key: len(_to_json({key: value})) for key, value in data.items()}
@@ -238,7 +238,7 @@ class Cutter:
         """
         if not (fresh or self._settings.keeps_thinking):
             entries = list(filter(None, map(self._without_thinking, entries)))
-        return repaired(self._group, entries, self._meter)
+        return with_missing_results(self._group, entries, self._meter)
 
     def _without_thinking(self, entry: Entry) -> Entry | None:
         removals = {part.path: ("", None) for part in entry.parts if part.kind == "thinking"}
@@ -520,7 +520,9 @@ def render_history(forms: Sequence[Form], settings: Settings, summary: str) -> l
         writer.add(form.entries)
     groups = [form.group for form in forms]
     has_later_system = any(group.role == "system" for group in groups[1:])
-    return reseated(writer.entries, between_turns(groups) if has_later_system else set())
+    return place_system_messages(
+        writer.entries, between_turns(groups) if has_later_system else set()
+    )
 
 
 def render_repeats(turns: Iterable[tuple[Sequence[Form], bool]], meter: Meter) -> list[Entry]:

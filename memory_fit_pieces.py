@@ -16,12 +16,12 @@ from typing import Literal
 from memory_engine import has_question, is_rule, sentences
 from memory_fit_calls import (
     FENCE,
-    Action,
-    actions_in,
+    ToolCall,
     command_in,
     failure_lines,
     identifiers_in,
     records_in,
+    tool_calls_in,
     without_digits,
 )
 from memory_fit_notes import (
@@ -37,11 +37,11 @@ from memory_fit_notes import (
 )
 from memory_fit_recall import RECALL_TOOL
 from memory_messages import Entry, Part, size
-from memory_messages_groups import Group, repaired, split_thinking
+from memory_messages_groups import Group, split_thinking, with_missing_results
 from memory_ranking import Passage, Speaker, passages
 from memory_search import terms_of
 from memory_secrets import masked, one_line
-from memory_text import LONG_LINE, SCAN_LIMIT, Span, are_prose, is_code, leads_in, paragraphs
+from memory_text import LONG_LINE, SCAN_LIMIT, Span, are_prose, is_code, is_lead_in, paragraphs
 
 __all__: list[str] = []  # for the library's own use
 
@@ -104,7 +104,7 @@ class Quote:
         """The first sentence, which is enough to show that a request was answered."""
         run = self.runs[0]
         prefixes = (run.text[:end] for _, end in sentences(run.text) if end >= MARK_CHARS // 2)
-        text = next((prefix for prefix in prefixes if not leads_in(prefix)), run.text)
+        text = next((prefix for prefix in prefixes if not is_lead_in(prefix)), run.text)
         saves_little = len(run.text) - len(text) <= RUN_CHARS // 3
         return run if saves_little else Piece(run.step, run.kind, "line", text)
 
@@ -123,7 +123,7 @@ class ListedCall:
 
     ref: int
     line: Piece
-    action: Action | None = None  # None if it comes from a stored note
+    action: ToolCall | None = None  # None if it comes from a stored note
 
     @cached_property
     def records(self) -> list[Piece]:
@@ -167,7 +167,9 @@ class Step:
         self.group = group
         self.settings = settings
         self.cutter = Cutter(group, settings)
-        self.fresh = repaired(group, group.given, settings.meter)  # its entries as first sent
+        self.fresh = with_missing_results(
+            group, group.given, settings.meter
+        )  # its entries as first sent
         self.tokens = size(self.fresh)
         self.fixed_tokens = 0  # what no compaction can free
         if group.is_fixed:
@@ -181,9 +183,9 @@ class Step:
         return ((i, part) for i, entry in enumerate(self.group.entries) for part in entry.parts)
 
     @cached_property
-    def actions(self) -> list[Action]:
+    def actions(self) -> list[ToolCall]:
         may_call = self.group.role == "model" and (self.group.answers or not self.group.is_reply)
-        return list(actions_in(self.group, self.settings.tool_kinds)) if may_call else []
+        return list(tool_calls_in(self.group, self.settings.tool_kinds)) if may_call else []
 
     @property
     def made_change(self) -> bool:
@@ -367,9 +369,9 @@ class Step:
                     rules.append(self._passage("user", paste.part_id, text, span))
         if len(rules) > _MAX_RULES_IN_PASTE:
             return []
-        return [rule for rule in rules if not leads_in(rule.text)]
+        return [rule for rule in rules if not is_lead_in(rule.text)]
 
-    def _result_texts(self, action: Action) -> Iterator[tuple[PartId, str]]:
+    def _result_texts(self, action: ToolCall) -> Iterator[tuple[PartId, str]]:
         position = action.ref - self.group.start
         for part in self.group.entries[position].parts:
             if part.kind == "result" and part.path and part.text and part.text in action.output:
@@ -425,8 +427,8 @@ class Step:
     def _quote(self, ref: int, text: str, speaker: str, first_ordinal: int = 0) -> Quote:
         prose_kind = "reply"
         if self.actions:  # a short remark, or one sentence with a colon, only announces the call
-            is_lead_in = leads_in(text.rstrip()) and len(sentences(text)) == 1
-            prose_kind = "aside" if is_lead_in or len(text) < ASIDE_CHARS else "remark"
+            only_announces = is_lead_in(text.rstrip()) and len(sentences(text)) == 1
+            prose_kind = "aside" if only_announces or len(text) < ASIDE_CHARS else "remark"
         runs = []
         for ordinal, (start, end) in enumerate(_paragraph_runs(text, RUN_CHARS), first_ordinal):
             run = text[start:end]
@@ -442,7 +444,7 @@ class Step:
             return [self._stored_call(n, line) for n, line in lines if not _STORED_QUOTE(line)]
         return [self._call(a) for a in self.actions if a.kind != "speech" and a.tool != RECALL_TOOL]
 
-    def _call(self, action: Action) -> ListedCall:
+    def _call(self, action: ToolCall) -> ListedCall:
         line = Piece(self, _kind_of_line(action), "line", action.line)
         # A success supersedes earlier successes and failures, and a failure only failures.
         failure_key = ("failed", action.key)
@@ -486,7 +488,7 @@ class Step:
         return found
 
 
-def _kind_of_line(action: Action) -> str:
+def _kind_of_line(action: ToolCall) -> str:
     """A failed read ranks as a command, since it records a dead end."""
     if action.outcome.status == "started":
         return "command"
@@ -511,7 +513,7 @@ def _paragraph_runs(text: str, chars: int) -> list[Span]:
         is_separate = is_code(text, span) or follows_code or is_closing_question
         if runs and end - runs[-1][0] <= chars and not is_separate:
             start = runs.pop()[0]
-        elif runs and leads_in(text[slice(*runs[-1])]):
+        elif runs and is_lead_in(text[slice(*runs[-1])]):
             start = _detach_lead_in(text, runs)
         runs.append((start, end))
         follows_code = is_code(text, span)
@@ -522,7 +524,7 @@ def _detach_lead_in(text: str, runs: list[Span]) -> int:
     """Remove the lead-in that ends the last run, and return the offset at which it starts."""
     spans = sentences(text, *runs.pop())
     start = spans.pop()[0]
-    while spans and leads_in(text[slice(*spans[-1])]):
+    while spans and is_lead_in(text[slice(*spans[-1])]):
         start = spans.pop()[0]
     if spans:
         runs.append((spans[0][0], spans[-1][1]))

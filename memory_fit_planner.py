@@ -21,10 +21,10 @@ from weakref import WeakKeyDictionary
 
 from memory_fit_choice import (
     Draft,
-    History,
     NoRoom,
     RepeatDraft,
     Retriever,
+    StepGraph,
     arrival_tokens,
     compact,
 )
@@ -171,10 +171,10 @@ def _compact(
     summarize: Summarizer | None,
     due: _Due,
 ) -> _Compaction:
-    history = History(_steps(prefixes, due.prefix.length))
+    history = StepGraph(_steps(prefixes, due.prefix.length))
     room = due.max_tokens - due.prefix.fixed_tokens
     reserved = min(int(SUMMARY_SHARE * room), _MAX_SUMMARY_TOKENS) if summarize else 0
-    reminders = sum(step.group.passing_tokens for step in history.steps[history.last :])
+    reminders = sum(step.group.reminder_tokens for step in history.steps[history.last :])
     budget = due.max_tokens - reminders
     asked = asked_about(prefixes[max(0, due.prefix.request)])
     draft = compact(history, budget, min(due.limit, budget) - reserved, asked)
@@ -263,7 +263,7 @@ class Planner:
         is_forced = False
         for prefix in self._prefixes[start:]:
             step = prefix.step
-            used += step.group.passing_tokens
+            used += step.group.reminder_tokens
             used += arrival_tokens(step, max_tokens - prefix.fixed_tokens) if due else step.tokens
             if due and self._forces_compaction(prefix, due):
                 is_forced = True
@@ -300,7 +300,7 @@ class Planner:
             step = prefix.step
             allowed = arrival_tokens(step, max_tokens - prefix.fixed_tokens)
             entries = step.within(allowed, fresh=True)
-            tokens += size(entries) + step.group.passing_tokens
+            tokens += size(entries) + step.group.reminder_tokens
             if step.group.role == "user":
                 request = prefix
             if request and prefix.length - 1 == newest_request:
@@ -329,7 +329,7 @@ class Planner:
         asked = self._asked_about(request)
         if not (asked and base.draft.omits(asked[0])):
             return _Repeats([])
-        draft = RepeatDraft(History(_steps(self._prefixes, request.length - 1)))
+        draft = RepeatDraft(StepGraph(_steps(self._prefixes, request.length - 1)))
         room = min(CACHED_ROOM, base.due.max_tokens - request.fixed_tokens)
         draft.fill([(p, "") for p in asked if base.draft.omits(p)], REPEATED_SHARE * room)
         return _Repeats(draft.entries, frozenset(form.group.start for form in draft.forms))

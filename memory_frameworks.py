@@ -35,7 +35,7 @@ from memory_messages_formats import with_own_reasoning
 from memory_user_ingest import (
     FORGET_TOOL,
 )
-from memory_user_runs import Exchange, MemorySource, Remembering
+from memory_user_runs import Exchange, MemoryAdapter, MemorySource
 
 __all__ = ["for_langchain", "for_litellm", "for_openai_agents", "for_pydantic_ai", "for_strands"]
 
@@ -89,7 +89,7 @@ class _Contexts:
         return self._context(key, None).recall(history, **valid)
 
 
-def _tool_declarations(contexts: _Contexts, user: Remembering) -> list[tuple[str, str, Any]]:
+def _tool_declarations(contexts: _Contexts, user: MemoryAdapter) -> list[tuple[str, str, Any]]:
     """The name, description and schema of the recall tool, and of the user memory's tools."""
     memory_tools = [(name, tool.description, tool.schema) for name, tool in user.tools.items()]
     return [(contexts.name, contexts.description, contexts.schema), *memory_tools]
@@ -145,7 +145,7 @@ def for_langchain(max_tokens: int, *, memory: MemorySource = None, **options: An
     from langchain_core.tools import StructuredTool
 
     contexts = _Contexts(max_tokens, options)
-    user = Remembering(memory, max_tokens, options)
+    user = MemoryAdapter(memory, max_tokens, options)
 
     def make_tool(name: str, description: str, schema: Any) -> Any:
         def answer(runtime: Any, **arguments: Any) -> str:  # LangChain requires the annotation
@@ -260,7 +260,7 @@ def _graph_of(config: Any) -> _Chain | None:
     return _CHAINS.get(node.parent) if node else None
 
 
-def _storing_middleware(user: Remembering) -> tuple[Any, Callable[[Any, Any], object]]:
+def _storing_middleware(user: MemoryAdapter) -> tuple[Any, Callable[[Any, Any], object]]:
     """A middleware base class that stores each run's exchange, and a hook for each model call."""
     from langchain.agents.middleware import AgentMiddleware, AgentState
     from langchain.agents.middleware.types import PrivateStateAttr
@@ -340,7 +340,7 @@ def for_pydantic_ai(max_tokens: int, *, memory: MemorySource = None, **options: 
     from pydantic_ai.messages import InstructionPart
 
     contexts = _Contexts(max_tokens, options)
-    user = Remembering(memory, max_tokens, options)
+    user = MemoryAdapter(memory, max_tokens, options)
 
     def make_tool(name: str, description: str, schema: Any) -> Any:
         def answer(run: Any, /, **arguments: Any) -> str:
@@ -414,7 +414,7 @@ def for_strands(max_tokens: int, *, memory: MemorySource = None, **options: Any)
     from strands.tools.tools import PythonAgentTool
 
     contexts = _Contexts(max_tokens, options)
-    user = Remembering(memory, max_tokens, options)
+    user = MemoryAdapter(memory, max_tokens, options)
     runs = _StrandsRuns(user)
 
     def answer(use: Any, /, **state: Any) -> Any:
@@ -458,7 +458,7 @@ def for_strands(max_tokens: int, *, memory: MemorySource = None, **options: Any)
 class _StrandsRuns:
     """Tracks each agent's exchange. Other hooks may change the input until the first model call."""
 
-    def __init__(self, user: Remembering) -> None:
+    def __init__(self, user: MemoryAdapter) -> None:
         self._user = user
         self._exchanges = WeakKeyDictionary[Any, Exchange]()  # by agent
         self._resumed = WeakSet[Any]()  # the agents whose next input comes from a hook
@@ -522,7 +522,7 @@ _CALLING: ContextVar[list[_InputFilter]] = ContextVar("fading_memory_filter")
 
 
 class _InputFilter:
-    def __init__(self, contexts: _Contexts, user: Remembering, config: Any) -> None:
+    def __init__(self, contexts: _Contexts, user: MemoryAdapter, config: Any) -> None:
         self._contexts = contexts
         self.user = user
         self.config = config
@@ -761,7 +761,7 @@ def for_openai_agents(
     from agents import Agent, FunctionTool, RunConfig
 
     contexts = _Contexts(max_tokens, options)
-    user = Remembering(memory, max_tokens, options)
+    user = MemoryAdapter(memory, max_tokens, options)
     if not isinstance(agent, Agent):
         raise TypeError(f"agent must be an Agent, not {type(agent).__name__}")
     if run_config is not None and not isinstance(run_config, RunConfig):

@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from memory_fit_choice import Draft, History
+from memory_fit_choice import Draft, StepGraph
 from memory_fit_notes import Form, Settings, indented
 from memory_fit_pieces import CHANGES, Step
 from memory_hooks_recall import Injection, concatenate, pinned
 from memory_hooks_store import Conversation, conversation_of, secrets_at
 from memory_logs_agents import read_stretch
-from memory_logs_files import Chat
+from memory_logs_files import LoggedChat
 from memory_messages import edited
 from memory_messages_formats import read
 from memory_messages_groups import Group, Meter, regroup
@@ -57,7 +57,7 @@ def after_compaction(db: Database, user: str, project: str, session: Session) ->
     )
 
 
-def _newest_chat(transcript: str) -> Chat:
+def _newest_chat(transcript: str) -> LoggedChat:
     if not os.path.isfile(transcript):
         return []
     start = max(0, os.path.getsize(transcript) - _NEWEST_BYTES)
@@ -83,7 +83,9 @@ def _not_to_repeat(tables: UserTables, conversation: Conversation) -> tuple[set[
     return hidden, skipped
 
 
-def _history(chat: Chat, turns: list[Turn], hidden: set[Turn], skipped: set[int]) -> list[Any]:
+def _history(
+    chat: LoggedChat, turns: list[Turn], hidden: set[Turn], skipped: set[int]
+) -> list[Any]:
     """The chat as messages, in which the user's have only what the person or their script said."""
     history = []
     of_message = defaultdict[int, list[Turn]](list)
@@ -113,7 +115,7 @@ def _words_and_changes(history: list[Any], secrets: set[str], most_bytes: int) -
     for message in messages:
         message.tokens = meter.weigh(message)
     regroup(groups, messages, 0, meter)
-    past = History([Step(group, Settings(meter)) for group in groups])
+    past = StepGraph([Step(group, Settings(meter)) for group in groups])
     faded = past.faded(most_bytes)
     said = {p for step in past.steps for p in step.runs if p.shape == "line" or step.group.words}
     wanted = [piece for piece in faded if piece in said or piece.kind in (*CHANGES, "command")]

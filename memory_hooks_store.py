@@ -17,7 +17,7 @@ from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
 from memory_logs_agents import Stretch, read_stretch
-from memory_logs_files import Chat, Dated, Lines, bytes_at, history_of
+from memory_logs_files import Lines, LoggedChat, LoggedMessage, bytes_at, history_of
 from memory_repository import checkout_at, is_switched_off, register
 from memory_store import MemoryStore
 from memory_user import UserMemory, project_view, store_turns, write_tables
@@ -48,7 +48,10 @@ class Conversation(NamedTuple):
 
 
 def conversation_of(
-    chat: Chat, fallback: datetime, folder: str | None = None, previous: Sequence[Dated] = ()
+    chat: LoggedChat,
+    fallback: datetime,
+    folder: str | None = None,
+    previous: Sequence[LoggedMessage] = (),
 ) -> Conversation:
     """Read a chat as turns. An undated message gets the time before it, or else the first one.
 
@@ -87,7 +90,7 @@ def conversation_of(
     return Conversation(turns, secrets, name, folder, is_dated, len(chat))
 
 
-def _with_log_speakers(said: Dated, index: int, turns: list[Turn]) -> list[Turn]:
+def _with_log_speakers(said: LoggedMessage, index: int, turns: list[Turn]) -> list[Turn]:
     """A message's turns, with the words and the speakers that the log's own markers give."""
     if said.words is None:
         return turns

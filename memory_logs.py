@@ -13,12 +13,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from memory_logs_agents import readable_session, rewound_in, session_layout, sessions_of
 from memory_logs_files import (
-    Chat,
     ChatBuilder,
     CutOff,
-    Dated,
     FilePath,
     History,
+    LoggedChat,
+    LoggedMessage,
     NotRecords,
     Records,
     dated,
@@ -56,7 +56,7 @@ Watch = Callable[[Records], Iterable[tuple[str, Any]]]  # yields the records, an
 
 class Log(NamedTuple):
     layout: str
-    chats: list[Chat]
+    chats: list[LoggedChat]
     samples: Records  # the raw records of LoCoMo, with its questions, or of a user's export
     rewound: Collection[str] = ()  # the ids of messages that a rewind undid
 
@@ -113,7 +113,7 @@ def _whole_records(path: FilePath) -> Records:
         return error.records
 
 
-def _chats(name: str, records: Records, watch: Watch) -> tuple[str, list[Chat]]:
+def _chats(name: str, records: Records, watch: Watch) -> tuple[str, list[LoggedChat]]:
     if is_locomo(lower_keys(records[0][1])):
         return LOCOMO, [locomo_chat(*record) for record in records]
     layout = session_layout(records)
@@ -135,8 +135,8 @@ def _chats(name: str, records: Records, watch: Watch) -> tuple[str, list[Chat]]:
 
 
 def _export_chats(
-    records: Iterable[tuple[str, Any]], convert: Callable[[str, Any], Chat]
-) -> list[Chat]:
+    records: Iterable[tuple[str, Any]], convert: Callable[[str, Any], LoggedChat]
+) -> list[LoggedChat]:
     """An export's conversations. Damaged ones are skipped, unless no other is left."""
     chats = []
     errors = []
@@ -152,7 +152,7 @@ def _export_chats(
     return chats
 
 
-def _validated(place: str, chat: Chat, places: Sequence[str] = ()) -> Chat:
+def _validated(place: str, chat: LoggedChat, places: Sequence[str] = ()) -> LoggedChat:
     """Validate a chat by running `fit` on it. An error gives the location in the file."""
     from memory_context import MemoryContext  # slow to import, and most commands do not need it
 
@@ -208,7 +208,7 @@ def _chatgpt_content(place: str, content: dict[str, Any]) -> str | list[dict[str
     return [{"type": "text", "text": text}, *images] if text else images
 
 
-def chatgpt_chat(place: str, conversation: Any) -> Chat:
+def chatgpt_chat(place: str, conversation: Any) -> LoggedChat:
     log = ChatBuilder()
     for message in _chatgpt_branch(place, conversation):
         author = required(place, message, "author", dict)
@@ -231,9 +231,9 @@ def chatgpt_chat(place: str, conversation: Any) -> Chat:
     ]
 
 
-def claude_ai_chat(place: str, conversation: Any) -> Chat:
+def claude_ai_chat(place: str, conversation: Any) -> LoggedChat:
     """Read only the text blocks, since a message's own `text` field may include thinking."""
-    chat = Chat()
+    chat = LoggedChat()
     for k, message in enumerate(required(place, conversation, "chat_messages", list)):
         where = f"{place}, message {k}"
         sender = required(where, message, "sender", str).strip().lower()
@@ -243,11 +243,13 @@ def claude_ai_chat(place: str, conversation: Any) -> Chat:
         text = "\n\n".join(texts) if blocks else optional(where, message, "text", str)
         if text.strip():
             said = {"role": _SHAREGPT_ROLES.get(sender, sender), "content": text}
-            chat.append(Dated(said, message.get("created_at") or conversation.get("created_at")))
+            chat.append(
+                LoggedMessage(said, message.get("created_at") or conversation.get("created_at"))
+            )
     return chat
 
 
-def sharegpt_chat(place: str, conversation: Any) -> Chat:
+def sharegpt_chat(place: str, conversation: Any) -> LoggedChat:
     log = ChatBuilder(optional(place, conversation, "system", str))
     for i, turn in enumerate(required(place, conversation, "conversations", list)):
         where = f"{place}, turn {i}"
@@ -300,12 +302,12 @@ def utterances(place: str, sample: Any) -> Iterator[Utterance]:
             yield Utterance(turn_id, speaker, text, time)
 
 
-def locomo_chat(place: str, sample: Any) -> Chat:
+def locomo_chat(place: str, sample: Any) -> LoggedChat:
     """Whoever speaks first is the user, and the other the assistant."""
     said = list(utterances(place, lower_keys(sample)))
     roles = {first.speaker: "user" for first in said[:1]}
     return [
-        Dated({"role": roles.get(name, "assistant"), "name": name, "content": text}, time)
+        LoggedMessage({"role": roles.get(name, "assistant"), "name": name, "content": text}, time)
         for _, name, text, time in said
     ]
 

@@ -19,11 +19,11 @@ from typing import Any, NamedTuple
 
 from memory_logs_files import (
     MAX_BYTES,
-    Chat,
     ChatBuilder,
-    Dated,
     FilePath,
     Lines,
+    LoggedChat,
+    LoggedMessage,
     NotRecords,
     Records,
     Words,
@@ -60,7 +60,7 @@ def session_layout(records: Records) -> str:
     return _CODEX if has_items and not has_keys(records[:1], "role") else ""
 
 
-def sessions_of(layout: str, name: str, records: Records) -> list[Chat]:
+def sessions_of(layout: str, name: str, records: Records) -> list[LoggedChat]:
     if layout == _GEMINI:
         return [_gemini_session(name, records)]
     return _codex_sessions(records) if layout == _CODEX else _claude_sessions(records)
@@ -118,10 +118,10 @@ class Stretch(NamedTuple):
     """A range of a transcript's lines, parsed."""
 
     lines: Lines
-    chats: list[Chat]  # the messages that its lines add or change
+    chats: list[LoggedChat]  # the messages that its lines add or change
     rewound: set[str]  # the ids of undone messages, in this range or before it
     last_id: str  # the uuid of its last line
-    previous: Chat  # the message before it, if there is one
+    previous: LoggedChat  # the message before it, if there is one
 
 
 def read_stretch(path: FilePath, start: int, most_bytes: int, last_id: str = "") -> Stretch:
@@ -150,7 +150,7 @@ def read_stretch(path: FilePath, start: int, most_bytes: int, last_id: str = "")
     if reach is not None:
         rewound = rewound_in(layout, with_header(_records_before(path, start, reach)) + records)
     earlier = _messages_in(layout, path, before)
-    known = defaultdict[str, Chat](list)
+    known = defaultdict[str, LoggedChat](list)
     for said in earlier:
         known[said.id].append(said)
     chats = []
@@ -167,7 +167,7 @@ def _records_before(path: FilePath, end: int, most_bytes: int) -> Records:
     return lines_from(path, end - reach, reach).records if reach else []
 
 
-def _messages_in(layout: str, path: FilePath, records: Records) -> Chat:
+def _messages_in(layout: str, path: FilePath, records: Records) -> LoggedChat:
     chats = sessions_of(layout, name_of(path), records) if records else []
     return [said for chat in chats for said in chat]
 
@@ -294,9 +294,9 @@ class _Line(NamedTuple):
         is_users = self.record["type"] == "user" and is_typed and not has_result
         return is_users and bool(_claude_words(self))
 
-    def dated(self, role: str, content: Any, words: list[Words] | None = None) -> Dated:
+    def dated(self, role: str, content: Any, words: list[Words] | None = None) -> LoggedMessage:
         branch = self.record.get("gitBranch")
-        return Dated(
+        return LoggedMessage(
             {"role": role, "content": content},
             self.record.get("timestamp"),
             folder=_folder(self.record.get("cwd")),
@@ -378,7 +378,7 @@ def _claude_rewound(records: Records) -> set[str]:
     return rewound
 
 
-def _claude_sessions(records: Records) -> list[Chat]:
+def _claude_sessions(records: Records) -> list[LoggedChat]:
     lines, is_subagent = _claude_lines(records)
     queued = _queued_prompts(records)
     chats = []
@@ -390,7 +390,9 @@ def _claude_sessions(records: Records) -> list[Chat]:
     return list(reversed(chats))
 
 
-def _claude_chat(lines: dict[str, _Line], chain: list[_Line], queued: dict[str, Chat]) -> Chat:
+def _claude_chat(
+    lines: dict[str, _Line], chain: list[_Line], queued: dict[str, LoggedChat]
+) -> LoggedChat:
     """Parallel calls fork the chain, so a response and its results are gathered by their ids."""
     steps: defaultdict[str, list[Any]] = defaultdict(list)
     results: dict[str, tuple[Any, _Line]] = {}
@@ -400,7 +402,7 @@ def _claude_chat(lines: dict[str, _Line], chain: list[_Line], queued: dict[str, 
         for block in line.blocks:
             if block["type"] == "tool_result":
                 results[str(block.get("tool_use_id"))] = block, line
-    chat: Chat = []
+    chat: LoggedChat = []
     commands = _answered_commands(chain)
     for line in chain:
         if line.record["uuid"] in commands:
@@ -432,7 +434,9 @@ def _answered_commands(chain: list[_Line]) -> set[str]:
     }
 
 
-def _claude_step(line: _Line, blocks: list[Any], results: dict[str, tuple[Any, _Line]]) -> Chat:
+def _claude_step(
+    line: _Line, blocks: list[Any], results: dict[str, tuple[Any, _Line]]
+) -> LoggedChat:
     calls = [b for b in blocks if b["type"] == "tool_use" and str(b.get("id")) in results]
     answers = []
     words: list[Words] = []
@@ -444,12 +448,12 @@ def _claude_step(line: _Line, blocks: list[Any], results: dict[str, tuple[Any, _
     return [*step, line.dated("user", answers, words)] if answers else step
 
 
-def _queued_prompts(records: Records) -> dict[str, Chat]:
+def _queued_prompts(records: Records) -> dict[str, LoggedChat]:
     """Prompts typed while the model worked, keyed by the line after which it received them.
 
     Older versions of Claude Code record only that a prompt was queued, and then removed.
     """
-    found: defaultdict[str, Chat] = defaultdict(list)
+    found: defaultdict[str, LoggedChat] = defaultdict(list)
     waiting: deque[dict[str, Any]] = deque()
     last = ""
     attached = [record.get("attachment") for _, record in _records_with_uuid(records)]
@@ -472,7 +476,9 @@ def _queued_prompts(records: Records) -> dict[str, Chat]:
                 continue
             if not (_IS_NOT_A_PROMPT(text) or _FROM_AN_AGENT(text)):
                 message = {"role": "user", "content": text}
-                found[last].append(Dated(message, entry.get("timestamp"), words=_typed_words(text)))
+                found[last].append(
+                    LoggedMessage(message, entry.get("timestamp"), words=_typed_words(text))
+                )
     return found
 
 
@@ -579,15 +585,15 @@ def _codex_answers(arguments: Any, output: Any) -> list[Words]:
     return words
 
 
-def _starts_turn(item: Dated) -> bool:
+def _starts_turn(item: LoggedMessage) -> bool:
     if item.message.get("role") != "user":
         return False
     return bool(item.words) or not _text_of(item.message.get("content"))
 
 
-def _as_developer_message(item: Dated) -> Dated:
+def _as_developer_message(item: LoggedMessage) -> LoggedMessage:
     is_users = item.message.get("role") == "user"
-    return Dated(item.message | {"role": "developer"}) if is_users else item
+    return LoggedMessage(item.message | {"role": "developer"}) if is_users else item
 
 
 def _rollouts(records: Records) -> Iterator[tuple[dict[str, Any], Records]]:
@@ -601,7 +607,7 @@ def _rollouts(records: Records) -> Iterator[tuple[dict[str, Any], Records]]:
         yield optional(*session[0], "payload", dict), session
 
 
-def _codex_sessions(records: Records) -> list[Chat]:
+def _codex_sessions(records: Records) -> list[LoggedChat]:
     """User-role context before a session's first prompt becomes developer messages, so it stays."""
     chats = []
     for meta, session in _rollouts(records):
@@ -632,13 +638,13 @@ def _codex_rewound(records: Records) -> set[str]:
     return rewound
 
 
-def _rollout(records: Records, session: str) -> tuple[Chat, Chat, set[str]]:
+def _rollout(records: Records, session: str) -> tuple[LoggedChat, LoggedChat, set[str]]:
     """The instructions, the items, and the ids of those that were rolled back.
 
     Events only repeat the items. A compaction is read only if the items it replaced are missing.
     """
-    system: Chat = []
-    chat: Chat = []
+    system: LoggedChat = []
+    chat: LoggedChat = []
     undone: set[str] = set()
     dialogs: dict[str, Any] = {}  # the arguments of each `request_user_input`, by call id
     for place, record in records:
@@ -672,7 +678,7 @@ def _rollout(records: Records, session: str) -> tuple[Chat, Chat, set[str]]:
     return system, chat, undone
 
 
-def _codex_item(place: str, item: Any, time: Any, session: str) -> Dated:
+def _codex_item(place: str, item: Any, time: Any, session: str) -> LoggedMessage:
     """An item has no id in the log, so it gets one from its session, time and text."""
     message = message_of(place, item)
     if isinstance(message.get("type"), str):
@@ -683,7 +689,7 @@ def _codex_item(place: str, item: Any, time: Any, session: str) -> Dated:
         raise ValueError(f"{place}: {error}") from None
     words = _codex_words(message) if message.get("role") == "user" else None
     checksum = zlib.crc32(text.encode(errors="replace"))
-    return Dated(message, time, id=f"{session} {time} {checksum}", words=words)
+    return LoggedMessage(message, time, id=f"{session} {time} {checksum}", words=words)
 
 
 # ---- Gemini CLI: messages by id, and records that patch or rewind them --------------------------
@@ -732,7 +738,7 @@ def _pop_from(messages: dict[str, Any], first: str | None) -> list[str]:
     return gone
 
 
-def _gemini_chat(name: str, messages: list[dict[str, Any]]) -> Chat:
+def _gemini_chat(name: str, messages: list[dict[str, Any]]) -> LoggedChat:
     log = ChatBuilder()
     for message in messages:
         start = len(log.chat)
@@ -790,7 +796,7 @@ def _gemini_step(name: str, log: ChatBuilder, text: str, calls: list[Any]) -> No
         log.say("tool", dump(call.get("result") or call.get("status") or ""))
 
 
-def _gemini_session(name: str, records: Records) -> Chat:
+def _gemini_session(name: str, records: Records) -> LoggedChat:
     """Gemini CLI names the project's folder in a file beside the folder of logs."""
     header = records[0][1] if records else {}
     root = Path(name).absolute().parent.parent / ".project_root"

@@ -40,7 +40,7 @@ class Words(NamedTuple):
     is_answer: bool = False  # it answers the question before it, in a dialog
 
 
-class Dated(NamedTuple):
+class LoggedMessage(NamedTuple):
     """A message, with what the log records about it."""
 
     message: dict[str, Any]
@@ -57,10 +57,10 @@ class Dated(NamedTuple):
     is_added: bool = False  # absent from stores that releases up to 0.4.0 wrote
 
 
-Chat = list[Dated]
+LoggedChat = list[LoggedMessage]
 
 
-def history_of(chat: Chat) -> History:
+def history_of(chat: LoggedChat) -> History:
     return [dated.message for dated in chat]
 
 
@@ -278,15 +278,15 @@ def message_of(place: str, record: Any) -> dict[str, Any]:
     return {**message, "role": role.strip().lower()}
 
 
-def dated(message: dict[str, Any]) -> Dated:
-    return Dated(message, next(filter(None, map(message.get, _TIME_KEYS)), None))
+def dated(message: dict[str, Any]) -> LoggedMessage:
+    return LoggedMessage(message, next(filter(None, map(message.get, _TIME_KEYS)), None))
 
 
-def system_of(prompt: Any) -> Chat:
+def system_of(prompt: Any) -> LoggedChat:
     """A separate system prompt, as a chat of one system message."""
     if isinstance(prompt, dict):  # as Gemini and Codex have it
         prompt = prompt.get("parts") or prompt.get("text")
-    return [Dated({"role": "system", "content": prompt})] if prompt else []
+    return [LoggedMessage({"role": "system", "content": prompt})] if prompt else []
 
 
 class ChatBuilder:
@@ -303,7 +303,9 @@ class ChatBuilder:
         if self.waiting and self.chat[-1].message["role"] == "assistant":  # parallel calls
             self.chat[-1].message["tool_calls"] += made
         else:
-            self.chat.append(Dated({"role": "assistant", "content": None, "tool_calls": made}))
+            self.chat.append(
+                LoggedMessage({"role": "assistant", "content": None, "tool_calls": made})
+            )
             self.waiting = []
         self.waiting += [call["id"] for call in made]
 
@@ -313,7 +315,7 @@ class ChatBuilder:
             self.waiting = []
         elif self.waiting:
             message["tool_call_id"] = self.waiting.pop(0)
-        self.chat.append(Dated(message, self.time))
+        self.chat.append(LoggedMessage(message, self.time))
 
 
 def _request(record: Any) -> Any:
@@ -331,7 +333,7 @@ def _messages_in(request: Any) -> Any:
     return next((request[key] for key in _BODY_KEYS if isinstance(request.get(key), list)), None)
 
 
-def request_in(place: str, record: Any) -> Chat:
+def request_in(place: str, record: Any) -> LoggedChat:
     """A list of messages, or a request that holds one."""
     request = _request(record)
     entries = _messages_in(request)

@@ -349,7 +349,7 @@ class Number(str):
 _decode = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=Number).decode
 
 
-def parsed(text: str, limit: float = _MAX_JSON_CHARS) -> Any:
+def parse_json(text: str, limit: float = _MAX_JSON_CHARS) -> Any:
     """Parse a JSON object or list. None for other text, or if it is too long or too deep."""
     if len(text) > limit or text[:40].lstrip()[:1] not in ("{", "["):
         return None
@@ -567,7 +567,7 @@ def signature_parts(data: Any) -> list[Part]:
 # ---- Sent outside the history: the system prompt and the tool declarations ----------------------
 
 
-def declared(
+def tool_declaration(
     format: str, name: str, description: str, schema: dict[str, Any], strict: bool = False
 ) -> dict[str, Any]:
     """A tool's declaration in a provider's format."""
@@ -617,12 +617,12 @@ def _declaration_of(tool: Any) -> Any:
     """A tool's declaration, approximated for a function or a framework's tool object."""
     if inspect.isroutine(tool):
         schema = {name: str(kind) for name, kind in inspect.signature(tool).parameters.items()}
-        return declared("ollama", tool.__name__, inspect.getdoc(tool) or "", schema)
+        return tool_declaration("ollama", tool.__name__, inspect.getdoc(tool) or "", schema)
     if isinstance(tool, type) and hasattr(tool, "model_json_schema"):
-        return declared("ollama", tool.__name__, "", tool.model_json_schema())
+        return tool_declaration("ollama", tool.__name__, "", tool.model_json_schema())
     for key in ("params_json_schema", "parameters_json_schema", "args"):  # of the frameworks
         if isinstance(getattr(tool, key, None), dict):
-            return declared("ollama", tool.name, tool.description, getattr(tool, key))
+            return tool_declaration("ollama", tool.name, tool.description, getattr(tool, key))
     declaration = plain(tool.to_dict() if hasattr(tool, "to_dict") else tool)
     if not isinstance(declaration, dict):
         raise TypeError(f"tools must hold declarations, not {type(tool).__name__}")

@@ -1,7 +1,7 @@
 """Keep a history valid while it is trimmed: calls stay with their results, and roles alternate.
 
 `regroup` splits a history into groups that are kept or dropped together. `NoteWriter` adds the
-notes that stand for omitted messages, and `stored_in` finds them again if the caller stored them.
+notes that stand for omitted messages, and `extract_notes` finds those that the caller stored.
 """
 
 from __future__ import annotations
@@ -174,7 +174,7 @@ def split_thinking(text: str) -> tuple[str, str]:
     return text[: len(text) - len(words)], words
 
 
-def stored_in(message: Message) -> StoredNotes:
+def extract_notes(message: Message) -> StoredNotes:
     """Separate a message's notes from its own text."""
     before = after = ""
     rest = {}
@@ -231,7 +231,7 @@ _FORMAT_COMPLAINT = re.compile(
 ).search
 
 
-def judged(message: Message, amid_output: bool) -> Message:
+def mark_tool_output(message: Message, amid_output: bool) -> Message:
     """A user-role message, with any text that no person wrote marked as a result."""
 
     def is_observed(part: Part) -> bool:
@@ -273,7 +273,7 @@ class Group:
     interrupted: bool = False  # the conversation went on without some of its results
     before_user: bool = False  # it was interrupted by a user message
     stays: bool = False  # the provider requires it, so it may be shortened but not dropped
-    passing_tokens: int = 0  # in its transient reminders, which the next compaction drops
+    reminder_tokens: int = 0  # in its transient reminders, which the next compaction drops
     stored: str = ""  # the text, if the group is a stored note
 
     @property
@@ -377,7 +377,7 @@ class _Grouper:
         before = after = ""
         may_hold_notes = message.is_output if group else message.role == "model"
         if may_hold_notes and not message.is_superseded:
-            before, after, rest = stored_in(message)
+            before, after, rest = extract_notes(message)
             if rest:
                 entry = self._without_notes(entry, rest)
         if group is None:
@@ -404,7 +404,9 @@ class _Grouper:
             return replace(message, format=BEDROCK)
         if message.format is PYDANTIC_AI and message.is_output and message.run == before.run:
             message = replace(message, observed=True)  # a `ToolReturn`'s content is a prompt part
-        return judged(message, self._follows_output()) if message.role == "user" else message
+        return (
+            mark_tool_output(message, self._follows_output()) if message.role == "user" else message
+        )
 
     def _follows_output(self) -> bool:
         """Whether the last user-role message was tool output."""
@@ -490,7 +492,7 @@ class _Grouper:
         group.entries.append(entry)
         group.stop = index + 1
         if message.transient_text is not None:
-            group.passing_tokens += MESSAGE_TOKENS + self._meter.count(message.transient_text)
+            group.reminder_tokens += MESSAGE_TOKENS + self._meter.count(message.transient_text)
         if message.lasting or (message.role == "system" and not message.is_aside):
             group.stays = True
         for link, call in enumerate(message.calls):
@@ -536,7 +538,7 @@ class _Grouper:
 # ---- The order of roles -------------------------------------------------------------------------
 
 
-def repaired(group: Group, entries: list[Entry], meter: Meter) -> list[Entry]:
+def with_missing_results(group: Group, entries: list[Entry], meter: Meter) -> list[Entry]:
     """The group's entries, with a result for each call that was interrupted."""
     if not group.interrupted:
         return entries
@@ -581,7 +583,7 @@ def between_turns(groups: Sequence[Group]) -> set[int]:
     return found.union(run)
 
 
-def reseated(entries: list[Entry], movable: Container[int | None]) -> list[Entry]:
+def place_system_messages(entries: list[Entry], movable: Container[int | None]) -> list[Entry]:
     """Move each `movable` system message to between a user turn and a model turn.
 
     Anthropic allows one nowhere else. If its own position was trimmed away, it takes the next.

@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 
 from memory_engine import sentences
 from memory_search import SPEAKER_BOOST, add_bm25_scores, bm25, rarity, terms_of
-from memory_text import SCAN_LIMIT, Span, line_at, stretches
+from memory_text import SCAN_LIMIT, Span, line_at, split_span
 
 __all__: list[str] = []  # for the library's own use
 
@@ -70,7 +70,7 @@ def passages(
     text: str, voice: Speaker, speaker: str | None = None, span: Span | None = None
 ) -> Iterator[Passage]:
     """Split a text, or a span of it, into passages."""
-    spans = stretches(text, span or (0, min(len(text), SCAN_LIMIT)), _PASSAGE_CHARS)
+    spans = split_span(text, span or (0, min(len(text), SCAN_LIMIT)), _PASSAGE_CHARS)
     return (Passage(text, each, voice, speaker) for each in spans)
 
 

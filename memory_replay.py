@@ -32,9 +32,9 @@ from typing import Any, NamedTuple
 
 from memory_context import MemoryContext
 from memory_engine import estimate_tokens
-from memory_fit_calls import Action, actions_in
+from memory_fit_calls import ToolCall, tool_calls_in
 from memory_logs_files import History, tool_call
-from memory_messages import MESSAGE_TOKENS, Message, children_of, common_length, edited, parsed
+from memory_messages import MESSAGE_TOKENS, Message, children_of, common_length, edited, parse_json
 from memory_messages import size as tokens_in
 from memory_messages_formats import read
 from memory_messages_groups import Group, Meter, regroup
@@ -123,7 +123,7 @@ def leaves(value: Any) -> Iterator[str]:
 def _arguments(message: Message) -> Iterator[str]:
     for part in message.parts:
         if part.kind == "arguments":
-            data = parsed(part.text)
+            data = parse_json(part.text)
             yield from leaves(part.text if data is None else data)
 
 
@@ -311,7 +311,7 @@ _PROSE_WORDS = 8  # an argument of more words than this, on one line, is the mod
 _MIN_PARAGRAPH_CHARS = 100  # characters
 
 
-def _used_values(calls: Iterable[Action]) -> Iterator[str]:
+def _used_values(calls: Iterable[ToolCall]) -> Iterator[str]:
     """The values that calls use: short arguments whole, and identifiers in commands and code."""
     for argument in leaves([call.arguments for call in calls]):
         words = argument.split()
@@ -322,7 +322,7 @@ def _used_values(calls: Iterable[Action]) -> Iterator[str]:
             yield from (name for name in names if re.search(r"[\d_/.]|[a-z][A-Z]", name))
 
 
-def _changes(call: Action, answer: Message) -> Iterator[Change]:
+def _changes(call: ToolCall, answer: Message) -> Iterator[Change]:
     """What a call changed. The rules are independent of `fit`'s, so that they can measure it."""
     arguments = call.arguments
     if _IS_READ(call.tool.rpartition("__")[2]) or _IS_READ(str(arguments.get("command"))):
@@ -336,7 +336,7 @@ def _changes(call: Action, answer: Message) -> Iterator[Change]:
         yield Change(call.tool, tuple(name.rpartition("/")[2] for name in names), failed, call.ref)
 
 
-def _replaced_texts(call: Action) -> list[str]:
+def _replaced_texts(call: ToolCall) -> list[str]:
     """The texts that an edit replaces: its `old*` arguments, and each hunk of its patch."""
     edits = [call.arguments]
     for value in call.arguments.values():
@@ -398,8 +398,8 @@ class Replay:
                 )
 
     @cached_property
-    def _actions(self) -> list[list[Action]]:
-        return [list(actions_in(group, {})) for group in self._groups]
+    def _actions(self) -> list[list[ToolCall]]:
+        return [list(tool_calls_in(group, {})) for group in self._groups]
 
     @cached_property
     def _texts(self) -> list[tuple[str, list[int]]]:
@@ -417,7 +417,7 @@ class Replay:
 
     def _needs_at(self, k: int) -> tuple[list[str], list[str]]:
         """The earlier values that the response at group `k` uses, and the text that it replaces."""
-        actions: list[Action] = []
+        actions: list[ToolCall] = []
         for j in range(k, len(self._groups)):  # its text and its calls may be separate messages
             if self._groups[j].role != "model":
                 break

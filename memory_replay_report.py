@@ -35,16 +35,16 @@ from memory_replay import (
     text_of,
 )
 from memory_report import (
-    Beside,
     Block,
     Cell,
-    Passage,
+    MessageView,
+    SideBySide,
     Table,
     Timeline,
     as_html,
     as_text,
     check_writable,
-    clip,
+    one_line,
     printable,
     progress,
     write,
@@ -102,28 +102,28 @@ class Prompt:
             "in a note. Reasons are as of the last compaction."
         )
 
-    def _passage(self, position: int) -> Passage:
+    def _passage(self, position: int) -> MessageView:
         raw = self.sent[position]
         entry = self._sources.get(position)
         role, text = prompt_text(raw)
         if entry and raw is self._history[entry["index"]]:
-            return Passage(f"#{entry['index']} {role}", text)
+            return MessageView(f"#{entry['index']} {role}", text)
         heading = f"{role}, written by fit"
         if entry:
             change = "shortened" if entry["action"] == "shortened" else "with a note"
             heading = f"#{entry['index']} {role}, {change}"
-        return Passage(heading, text, [mark.span() for mark in _GENERATED_TEXT.finditer(text)])
+        return MessageView(heading, text, [mark.span() for mark in _GENERATED_TEXT.finditer(text)])
 
     def as_text(self) -> str:
         passages = map(self._passage, range(len(self.sent)))
         messages = (f"--- {passage.heading}\n{passage.text}" for passage in passages)
         return printable("\n\n".join([f"== {self.title}\n{self._note()}", *messages]))
 
-    def beside(self) -> Beside:
+    def beside(self) -> SideBySide:
         note = f"{self._note()} The words that fit wrote are highlighted."
-        return Beside(self.title, list(self._rows()), note)
+        return SideBySide(self.title, list(self._rows()), note)
 
-    def _rows(self) -> Iterator[tuple[list[Passage], Passage | None, Passage]]:
+    def _rows(self) -> Iterator[tuple[list[MessageView], MessageView | None, MessageView]]:
         left_out = [entry["index"] for entry in self._report if entry["position"] is None]
         chars = _MAX_PAGE_CHARS // max(1, len(left_out))
         for position in range(len(self.sent)):
@@ -135,7 +135,7 @@ class Prompt:
             original = None if is_generated else self._original(index, _MAX_PAGE_CHARS)
             yield gap, original, self._passage(position)
 
-    def _original(self, index: int, chars: int) -> Passage:
+    def _original(self, index: int, chars: int) -> MessageView:
         role, text = prompt_text(self._history[index])
         entry = self._report[index]
         heading = (
@@ -143,11 +143,11 @@ class Prompt:
         )
         if len(text) > chars:
             text = f"{text[:chars]}\n(and {len(text) - chars:,} more characters)"
-        return Passage(heading, text)
+        return MessageView(heading, text)
 
     def _fate(self, entry: dict[str, Any]) -> list[Cell]:
         raw = self._history[entry["index"]]
-        text = clip(text_of(raw, tool_names=True), 44)
+        text = one_line(text_of(raw, tool_names=True), 44)
         return [str(entry["index"]), prompt_text(raw)[0], entry["action"], entry["reason"], text]
 
     def fates(self, is_whole: bool) -> Table:
@@ -340,7 +340,7 @@ _MAX_LOG_TOKENS = 5_000_000  # of one conversation
 _USUAL_ROOM = 2000  # beyond the system prompt
 
 
-def check_page(args: Namespace) -> None:
+def check_html_path(args: Namespace) -> None:
     """Refuse to overwrite a file that is not HTML, as when `--html` is mistaken for a flag."""
     check_writable(args.html, inputs=[args.log])
     if args.html and Path(args.html).is_file():
@@ -349,16 +349,16 @@ def check_page(args: Namespace) -> None:
                 raise ValueError(f"--html would write over {args.html}, which is not a page")
 
 
-def opened(path: str) -> Log:
+def open_log(path: str) -> Log:
     gc.set_threshold(100_000)  # a log is many objects and little garbage
     return read_log(path, partial(progress, label="checking"))
 
 
-def usual_room(largest: int) -> int:
+def fixed_budget(largest: int) -> int:
     return _USUAL_ROOM
 
 
-def telling_room(largest: int) -> int:
+def default_budget(largest: int) -> int:
     """A round quarter of the largest prompt, so that there is something to trim in any log."""
     return min(100_000, max(300, int(float(f"{largest / 4:.1g}"))))
 
@@ -384,7 +384,7 @@ def show(layout: str, logs: list[History], args: Namespace, room: Callable[[int]
     tables = [] if is_prompt_only else summary(layout, replays, prompt, traits.token_factor, args)
     if len(logs) > 1:
         request = next((text for who, text in map(prompt_text, replay.log) if who == "user"), "")
-        prompt.title += f' In conversation {logs.index(chosen) + 1}: "{clip(request, 40)}"'
+        prompt.title += f' In conversation {logs.index(chosen) + 1}: "{one_line(request, 40)}"'
     if args.html:
         blocks = [*tables, prompt.beside(), prompt.timeline()]
         write(args.html, as_html("fading-memory replay", blocks))

@@ -64,7 +64,7 @@ class Timeline:
 
 
 @dataclass(frozen=True)
-class Passage:
+class MessageView:
     """A message, under a heading. The spans of `marked` are highlighted."""
 
     heading: str
@@ -73,18 +73,18 @@ class Passage:
 
 
 @dataclass(frozen=True)
-class Beside:
+class SideBySide:
     """A history beside its prompt. A row is (messages omitted before, original, as sent)."""
 
     title: str
-    rows: Sequence[tuple[Sequence[Passage], Passage | None, Passage]]
+    rows: Sequence[tuple[Sequence[MessageView], MessageView | None, MessageView]]
     note: str = ""
 
 
-Block = Table | Chart | Timeline | Beside
+Block = Table | Chart | Timeline | SideBySide
 
 
-def clip(text: str, width: int) -> str:
+def one_line(text: str, width: int) -> str:
     """One printable line of at most `width` characters, so a log cannot drive the terminal."""
     line = " ".join("".join(c if c.isprintable() else " " for c in text[: 20 * width]).split())
     return line if len(line) <= width else line[: width - 3] + "..."
@@ -237,7 +237,7 @@ def _timeline(timeline: Timeline) -> str:
     for i, (label, strengths) in enumerate(timeline.rows):
         top = frame.top + 3 + 18 * i
         wide = sum(c >= "\u2e80" for c in label[:46])  # CJK takes twice the room
-        marks.append(_label(8, top + 11, clip(label, 46 - wide // 2)))
+        marks.append(_label(8, top + 11, one_line(label, 46 - wide // 2)))
         marks += [
             f'<rect x="{frame.x(a):.1f}" y="{top}" width="{frame.x(b) - frame.x(a):.1f}" '
             f'height="13" fill="#2b8cd1" opacity="{shade}" shape-rendering="crispEdges"/>'
@@ -257,7 +257,7 @@ def _table(table: Table) -> str:
     return "<table>" + "\n".join(f"<tr>{''.join(row)}</tr>" for row in rows) + "</table>"
 
 
-def _passage(passage: Passage) -> str:
+def _passage(passage: MessageView) -> str:
     pieces = []
     at = 0
     for start, end in passage.marked:
@@ -270,7 +270,7 @@ def _passage(passage: Passage) -> str:
     return f"<b>{printable(escape(passage.heading))}</b><pre>{text}</pre>"
 
 
-def _beside(block: Beside) -> str:
+def _beside(block: SideBySide) -> str:
     rows = ["<th>The history</th><th>What the model is sent</th>"]
     for folded, original, sent in block.rows:
         left = _passage(original) if original else ""
@@ -297,7 +297,7 @@ def as_html(title: str, blocks: Iterable[Block]) -> str:
         note = "".join(f"<p>{escape(line)}</p>" for line in block.note.splitlines())
         if isinstance(block, Table):
             parts.append(f"<h2>{escape(block.title)}</h2><div>{_table(block)}</div>{note}")
-        elif isinstance(block, Beside):
+        elif isinstance(block, SideBySide):
             parts.append(f"<h2>{escape(block.title)}</h2>{note}{_beside(block)}")
         else:
             picture = _chart(block) if isinstance(block, Chart) else _timeline(block)
@@ -375,7 +375,7 @@ def _log_progress(items: Sequence[T], label: str) -> Generator[T, None, None]:
         yield item
 
 
-def complain(cause: str) -> None:
+def print_error(cause: str) -> None:
     print(f"error: {printable(' '.join(cause.splitlines()))}", file=sys.stderr)
 
 
@@ -392,9 +392,9 @@ def run(main: Callable[[], int | None], on_error: int = 1) -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 141
     except OSError as error:
-        complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        print_error(f"{error.filename}: {error.strerror}" if error.filename else str(error))
         status = on_error
     except ValueError as error:
-        complain(str(error))
+        print_error(str(error))
         status = on_error
     sys.exit(status)

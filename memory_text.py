@@ -49,10 +49,10 @@ def _introduces(text: str, lead: Span, following: Span) -> bool:
     if is_code(text, following) and following[1] - following[0] > LONG_LINE:
         return False
     is_short = lead[1] - lead[0] < _SHORT_PARAGRAPH  # such as "Done!"
-    return is_short or leads_in(text[slice(*lead)])
+    return is_short or is_lead_in(text[slice(*lead)])
 
 
-def leads_in(text: str) -> bool:
+def is_lead_in(text: str) -> bool:
     """Return whether the text ends with a colon or a heading, and so needs what follows it."""
     last_line = text.rpartition("\n")[2]
     return last_line.rstrip("*").endswith((":", "：")) or bool(_IS_HEADING(last_line))
@@ -90,7 +90,7 @@ def _split_block(text: str, block: Span) -> list[Span]:
     return [*pieces, (start, end)]
 
 
-def stretches(text: str, span: Span, chars: int) -> Iterator[Span]:
+def split_span(text: str, span: Span, chars: int) -> Iterator[Span]:
     """Split a span into spans of at most `chars` characters, at the best breaks available."""
     start, end = span
     while start < end:
@@ -262,7 +262,7 @@ def without_private(text: str) -> str:
     return _PRIVATE.sub("", text)
 
 
-def pastes_apart(text: str) -> Iterator[tuple[str, bool]]:
+def split_pastes(text: str) -> Iterator[tuple[str, bool]]:
     """Yield (part, is pasted) for each part of the text, going by its `pasted_content` tags."""
     return ((part, i % 2 == 1) for i, part in enumerate(_PASTE.split(text)) if part.strip())
 

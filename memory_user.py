@@ -27,7 +27,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from memory_engine import check_function, check_integer, check_text, checked_count, estimate_tokens
-from memory_messages import declared
+from memory_messages import tool_declaration
 from memory_secrets import is_hard_to_guess
 from memory_store import MemoryStore, database_of
 from memory_text import clip
@@ -286,7 +286,8 @@ class UserMemory:
     def tools(self, format: str, *, strict: bool = False) -> list[dict[str, Any]]:
         """The declarations of the tools to remember, search and forget, for a provider's list."""
         return [
-            declared(format, name, t.description, t.schema, strict) for name, t in TOOLS.items()
+            tool_declaration(format, name, t.description, t.schema, strict)
+            for name, t in TOOLS.items()
         ]
 
     def answer(self, name: str, arguments: Any) -> str:

@@ -12,10 +12,10 @@ from itertools import chain, pairwise
 from operator import attrgetter
 from typing import Any
 
-from memory_engine import has_question, is_question, rule_strength, sentences, tells_of_change
+from memory_engine import has_question, is_question, reports_change, rule_strength, sentences
 from memory_messages import Message, MessageError, check_known
 from memory_messages_formats import read, snapshot
-from memory_messages_groups import judged, split_thinking, stored_in
+from memory_messages_groups import extract_notes, mark_tool_output, split_thinking
 from memory_secrets import is_hard_to_guess, is_secret_name, masked, secrets_in
 from memory_text import (
     SCAN_LIMIT,
@@ -26,9 +26,9 @@ from memory_text import (
     opens_as_rule,
     own_words,
     paragraphs,
-    pastes_apart,
     private_in,
-    stretches,
+    split_pastes,
+    split_span,
     without_private,
 )
 from memory_user_records import (
@@ -133,7 +133,7 @@ def _request(message: Message, index: int) -> Turn | None:
         return None
     said = [part for part in message.parts if part.kind == "said" and not is_command(part.text)]
     own = "\n".join(filter(None, (own_words(part.text) for part in said)))
-    text = judged(replace(message, parts=said), amid_output=False).text("said").strip()
+    text = mark_tool_output(replace(message, parts=said), amid_output=False).text("said").strip()
     if not (text or own):
         return None
     return Turn(text or own, "person", message.speaker or "", index, own=own, is_added=not text)
@@ -143,7 +143,7 @@ def _reply(message: Message, index: int) -> Turn | None:
     """The model's turn, without its reasoning or the notes that `fit` wrote."""
     if message.role != "model":
         return None
-    rest = stored_in(message).rest
+    rest = extract_notes(message).rest
     texts = [rest.get(part.path, part.text) for part in message.parts if part.kind == "said"]
     text = split_thinking(("" if message.format.has_chunks else "\n\n").join(texts))[1]
     text = re.sub(r"(?s)\A\s*<thinking>.*?</thinking>", "", text)
@@ -214,7 +214,7 @@ def records_of(
     if turn.is_remark and text.rstrip().endswith(":") and len(sentences(text)) == 1:
         return []  # it only introduces its call, which is not stored
     records = []
-    for part, is_pasted in pastes_apart(text):
+    for part, is_pasted in split_pastes(text):
         voice = "pasted" if is_pasted else turn.voice
         pieces = _of_reply(part) if turn.voice == "reply" else _of_request(part, voice)
         if project:
@@ -243,7 +243,7 @@ def _of_reply(text: str) -> Iterator[_Piece]:
         if before:
             spans[-1:] = [(before[0][0], before[-1][1]), question]
     for span in spans:
-        yield from ((piece, "reply") for piece in stretches(text, span, _PARAGRAPH_CHARS))
+        yield from ((piece, "reply") for piece in split_span(text, span, _PARAGRAPH_CHARS))
 
 
 def _of_request(text: str, voice: Voice) -> Iterator[_Piece]:
@@ -254,7 +254,7 @@ def _of_request(text: str, voice: Voice) -> Iterator[_Piece]:
         for span in spans:
             line = text.rfind("\n", block[0], span[0] + 1) + 1 or block[0]
             is_quoted = 0 <= fence < span[1] or text.startswith(">", line)
-            for piece in stretches(text, span, _SENTENCE_CHARS):
+            for piece in split_span(text, span, _SENTENCE_CHARS):
                 yield piece, "pasted" if is_quoted and voice == "person" else voice
 
 
@@ -322,7 +322,7 @@ def _kind_of(text: str) -> RecordKind:
         return "question"
     if _IS_TASTE(text.lower()):
         return "taste"
-    if tells_of_change(text, plainly=True) and len(text) < _CHANGE_CHARS:
+    if reports_change(text, plainly=True) and len(text) < _CHANGE_CHARS:
         return "fact"
     return "fact" if _SPEAKS_OF_SELF(text) or not text.isascii() else ""
 

@@ -45,7 +45,7 @@ def _logging_errors(what: str) -> Iterator[None]:
         ADAPTER_LOG.warning("the memory could not %s, and the run goes on", what, exc_info=True)
 
 
-class Remembering:
+class MemoryAdapter:
     """The adapters' access to a user's memory. A failure is logged, and never stops the run.
 
     `run` is always the application's own object, so the user's id never comes from the model.

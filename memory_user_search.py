@@ -18,9 +18,9 @@ from functools import cached_property
 from operator import attrgetter
 from typing import NamedTuple
 
-from memory_engine import is_correction, retention, tells_of_change
+from memory_engine import has_revision_cue, reports_change, retention
 from memory_ranking import SENTENCE_TERMS, asks_about_reply, sentence_score
-from memory_search import bm25, rarity
+from memory_search import add_bm25_scores, bm25, rarity
 from memory_user_records import (
     NO_PASSAGE,
     Record,
@@ -133,7 +133,7 @@ def strength(record: Record, now: datetime) -> float:
     information = min(1, len(record.terms) / INFORMATIVE_TERMS)
     if record.opens_session:
         information /= 2
-    if record.is_lasting and tells_of_change(record.text, plainly=True):
+    if record.is_lasting and reports_change(record.text, plainly=True):
         information = 1  # it may revise a statement with which it shares no word
     if record.kind == "question" or not record.is_statement:
         information *= LOW_WEIGHT
@@ -213,10 +213,11 @@ class Relevance:
         hits: dict[int, Posting] = {}  # any one posting of each passage
         for term, weight in self.weights.items():
             counts = Counter[int]()
-            for posting in self._index.newest(self._postings[term], MOST_POSTINGS + depth):
+            postings = self._index.newest(self._postings[term], MOST_POSTINGS + depth)
+            documents = ((each.passage_id, each.frequency, abs(each.length)) for each in postings)
+            add_bm25_scores(passages, weight, documents, mean_length)
+            for posting in postings:
                 hits[posting.passage_id] = posting
-                relative_length = abs(posting.length) / mean_length
-                passages[posting.passage_id] += weight * bm25(posting.frequency, relative_length)
                 counts[posting.session] += posting.frequency if self._is_project else 1
             for session, score in self._session_scores(counts, weight):
                 sessions[session] += score
@@ -418,7 +419,7 @@ def _likeness(index: CachedIndex, record: Record, later: Record) -> float:
     """The share of a statement's weight that a later one has. Each sign of an update doubles it."""
     weights = index.weights(_topic(record))
     shared = index.postings([term for term in weights if term in later.terms])
-    is_change = is_correction(later.text) or tells_of_change(later.text)
+    is_change = has_revision_cue(later.text)
     has_name = any(found.total <= RARE_POSTINGS for found in shared.values())
     is_to_the_point = len(later.terms) < INFORMATIVE_TERMS and (has_name or is_change)
     likeness = sum(weights[term] for term in shared) / sum(weights.values())

@@ -18,16 +18,16 @@ from data_loader import load_labelled, load_locomo, load_locomo_dataset, load_lo
 from memory_engine import RecencyOnlyBaseline, recommended_engine
 from memory_replay import TRIMMERS, Replay, measure, sample, size, text_of
 from memory_report import (
-    Beside,
     Chart,
-    Passage,
+    MessageView,
     Series,
+    SideBySide,
     Table,
     Timeline,
     as_html,
     as_svg,
     as_text,
-    clip,
+    one_line,
 )
 from scenarios import SCENARIOS
 from session_generator import Event, Session, SessionConfig, generate_session
@@ -277,13 +277,17 @@ class TestReport(unittest.TestCase):
             [
                 Table(evil, [evil], [[evil]], evil),
                 chart,
-                Beside(evil, [([Passage(evil, evil)], None, Passage(evil, evil, [(0, 9)]))], evil),
+                SideBySide(
+                    evil,
+                    [([MessageView(evil, evil)], None, MessageView(evil, evil, [(0, 9)]))],
+                    evil,
+                ),
                 Timeline(evil, evil, [(evil, {1: 1})], evil),
             ],
         )
         self.assertNotIn("<script", page)
         self.assertIn(evil, ElementTree.fromstring(as_svg(chart)).itertext())
-        self.assertEqual(clip("a\x1b[2J\nb" + "c" * 20, 12), "a [2J bcc...")
+        self.assertEqual(one_line("a\x1b[2J\nb" + "c" * 20, 12), "a [2J bcc...")
 
     def test_a_text_table(self):
         table = Table("T", ["name", "x"], [["a", 0.5], ["bb", None], ["c", (0.25, 0.1)]], "Note.")

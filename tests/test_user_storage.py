@@ -21,7 +21,7 @@ from memory_cli_import import store_conversation
 from memory_engine import MemoryEngine
 from memory_hooks_store import conversation_of
 from memory_logs import read_log
-from memory_logs_files import Dated
+from memory_logs_files import LoggedMessage
 from memory_store import Database, MemoryStore, StoreError, database_of
 from memory_user import UserMemory, users
 from tests.histories import assistant, user
@@ -188,7 +188,7 @@ class Suite:
             self.assertEqual(memory.add(messages, conversation="chat"), [])
         for log in was["logs"]:
             talk = conversation_of(
-                [Dated(m, m.get("timestamp")) for m in log], datetime.now(timezone.utc)
+                [LoggedMessage(m, m.get("timestamp")) for m in log], datetime.now(timezone.utc)
             )
             self.assertEqual(store_conversation(memory, talk), 0)
         found = [[m.mem_id, m.text, m.speaker, m.time.isoformat(), m.pinned] for m in memory.all()]
