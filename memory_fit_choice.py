@@ -1,6 +1,7 @@
 """Choose the pieces that a compaction shows.
 
-Every piece gets a `fading` score, to which each of three policies contributes one input:
+Every piece gets a score, age * sqrt(tokens) / stability, and lower is better. Each of three
+policies contributes an input:
 
     admission     stability: how long this kind of piece lasts, from the table below
     Ebbinghaus    age: the number of steps since it was said or last used
@@ -38,7 +39,7 @@ class Stability(NamedTuple):
     reason: str  # what `explain` reports for a message that is shown for such a piece
 
 
-STABILITY = {
+STABILITY = {  # docs/fit.md says what each kind is
     "rule": Stability(10_000_000, "a standing rule"),
     "asked": Stability(500_000, "asked about"),
     "user": Stability(64_000, "the user's words"),
@@ -60,21 +61,25 @@ STABILITY = {
     "step": Stability(14, "recent"),
     "paste": Stability(14, "part of a long message"),
 }
-FADED = 14.0  # a result or a paste with a higher score is omitted, even if there is room
-NEWEST = 5  # unless it is in one of this many newest steps
-LATER = 0.25  # added to a piece's rate of fading for each earlier piece of the same text
-COVERED = 20.0  # added to its rate for each later piece that supersedes it
-USED = 4.0  # multiplies the stability of a record that has been used
+MAX_OUTPUT_SCORE = 14.0  # a result or a paste with a higher score is omitted, even if there is room
+RECENT_STEPS = 5  # unless it is in one of this many newest steps
+POSITION_PENALTY = 0.25  # added to a piece's rate of fading for each earlier piece of the same text
+SUPERSEDED_PENALTY = 20.0  # added to its rate for each later piece that supersedes it
+MENTION_BOOST = 4.0  # multiplies the stability of a record that has been used
 
 
 def fading(kind: str, age: float, tokens: float, place: int = 0, layers: int = 0) -> float:
     """A piece's score, by which the lowest are shown. `place` is its ordinal within its text."""
-    stability = STABILITY[kind].stability / (1 + LATER * place) / (1 + COVERED * layers)
+    stability = (
+        STABILITY[kind].stability
+        / (1 + POSITION_PENALTY * place)
+        / (1 + SUPERSEDED_PENALTY * layers)
+    )
     return age * math.sqrt(tokens) / stability
 
 
-WHOLE = 0.7  # a new tool result that takes more than this share of the room
-CUT = 0.35  # is cut to this share
+CUT_ABOVE_SHARE = 0.7  # a new tool result that takes more than this share of the room
+CUT_TO_SHARE = 0.35  # is cut to this share
 ANSWER_CHARS = 160  # a longer user message can be read without the question before it
 LIKENESS = 0.3  # the IDF-weighted share of a statement's terms that a revision of it must have
 COVERAGE = 0.2  # the IDF-weighted share of a question's terms that some passage must match
@@ -119,7 +124,10 @@ class StepGraph:
         return next((j for j in reversed(range(k)) if self.steps[j].group.role != "system"), -1)
 
     def faded(self, room: int) -> dict[Piece, float]:
-        """Score every piece. It goes newest first, so that only later uses and versions count."""
+        """Score every piece, and record the latest versions that `needs` then reads.
+
+        It goes newest first, so that only later uses and versions count.
+        """
         scores: dict[Piece, float] = {}
         mention_ages: dict[str, int] = {}  # identifier -> the age of its latest mention
         writers: defaultdict[Hashable, list[Piece]] = defaultdict(list)  # by slot, newest first
@@ -145,7 +153,7 @@ class StepGraph:
         return scores
 
     def _pieces(self, room: float) -> Iterator[tuple[int, list[Piece]]]:
-        """Each step's pieces, newest first. Records are extracted only until they fill `room`."""
+        """Each step's pieces, newest first. Records stop at `room`, or at a minimum if more."""
         room = max(room, _MIN_RECORD_TOKENS)
         for k in range(self.last, -1, -1):
             if self.turn_starts[k] < 0:
@@ -191,7 +199,7 @@ class StepGraph:
         return step.user_pieces[0] if step.user_pieces else step.frame
 
     def _note_carrier(self, first: int, k: int) -> Iterator[Piece]:
-        """The turn's `first` call, in formats where a note before call `k` must go in a result."""
+        """Some formats allow a note only in a tool result, so the turn's first call must stay."""
         carrier = self.steps[first]
         entries = self.steps[k].group.entries
         if k == first or not (entries and entries[0].message.calls and carrier.group.answers):
@@ -296,7 +304,7 @@ def _effective_age(piece: Piece, age: int, mention_ages: dict[str, int]) -> floa
         return age
     if piece.shape == "whole":  # naming a file uses only part of a step, so the reset is partial
         return math.sqrt(age * min(uses))
-    return min(uses) / USED
+    return min(uses) / MENTION_BOOST
 
 
 def _is_same_path(one: str, other: str) -> bool:
@@ -499,6 +507,7 @@ def compact(history: StepGraph, max_tokens: int, limit: int, asked: list[Piece])
     ranks = {p: (score, STABILITY[p.kind].reason) for p, score in history.faded(limit).items()}
     request_age = history.last - history.turn_starts[history.last] + 1
     for hit_number, piece in enumerate(asked, 1):
+        # A hit in tool output or an aside lasts only as a report does.
         kind = "report" if piece.kind in ("step", "read", "record", "aside") else "asked"
         score = fading(kind, hit_number * request_age, _rough_tokens(piece))
         rank = (score, STABILITY["asked"].reason)
@@ -518,7 +527,11 @@ def compact(history: StepGraph, max_tokens: int, limit: int, asked: list[Piece])
 def _has_expired(history: StepGraph, piece: Piece, score: float) -> bool:
     """An old result or paste would cost tokens on every call, and rarely be used."""
     is_output = piece.kind in ("step", "paste")
-    return is_output and score > FADED and history.last - history.index_of[piece.step] >= NEWEST
+    return (
+        is_output
+        and score > MAX_OUTPUT_SCORE
+        and history.last - history.index_of[piece.step] >= RECENT_STEPS
+    )
 
 
 class RepeatDraft(Draft):
@@ -557,9 +570,14 @@ class RepeatDraft(Draft):
 def arrival_tokens(step: Step, room: int) -> int:
     """The most tokens that a step may take while it is the newest. Only tool steps are capped."""
     group = step.group
-    if step.tokens <= WHOLE * room or group.role == "user" or group.is_fixed or group.is_reply:
+    if (
+        step.tokens <= CUT_ABOVE_SHARE * room
+        or group.role == "user"
+        or group.is_fixed
+        or group.is_reply
+    ):
         return step.tokens
-    share = int(CUT * room) + step.cutter.capped_size(0)
+    share = int(CUT_TO_SHARE * room) + step.cutter.capped_size(0)
     floor = step.cutter.capped_size(min(2 * RUN_CHARS // _CHARS_PER_TOKEN, room // 10))
     return min(step.tokens, max(share, floor, 100))
 
@@ -607,7 +625,7 @@ def _shrink_to_fit(draft: Draft, required: Collection[int], room: int, max_token
         has_other_steps = len(required) < draft.history.last
         if backoff == 1 and has_other_steps and tokens - excess > room / 2:
             # It must be cut anyway, so cut it enough to leave room for the other steps.
-            excess = max(excess, tokens - int(WHOLE * room))
+            excess = max(excess, tokens - int(CUT_ABOVE_SHARE * room))
         reduction = max(min(excess, tokens * 3 // 4), backoff)
         sizes[largest] = max(0, tokens - reduction)
         backoff *= 2
@@ -619,7 +637,7 @@ def _initial_size(history: StepGraph, k: int, room: int) -> int:
     if k == history.last:
         return arrival_tokens(step, room)
     if k == history.turn_starts[history.last]:
-        return min(step.tokens, int(CUT * room))
+        return min(step.tokens, int(CUT_TO_SHARE * room))
     return min(step.tokens, step.cutter.capped_size(0) + RUN_CHARS // _CHARS_PER_TOKEN)
 
 

@@ -795,7 +795,7 @@ def for_litellm(max_tokens: int | Mapping[str, int], *, watch: bool = False, **o
 
     With `watch`, it changes no request, and logs what each would have cost.
     """
-    from litellm.integrations.custom_logger import CustomLogger
+    from litellm.integrations.custom_logger import CustomLogger  # type: ignore[import-not-found, unused-ignore]
 
     gateway = Gateway(max_tokens, watch, options)
 

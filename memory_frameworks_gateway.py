@@ -152,7 +152,7 @@ def _has_whole_history(request: Mapping[str, Any], route: _Route) -> bool:
 
 def _models_behind(alias: str, team: str | None) -> list[str]:
     """The models that an alias routes to. An Azure deployment names its own in `base_model`."""
-    from litellm.proxy.proxy_server import llm_router
+    from litellm.proxy.proxy_server import llm_router  # type: ignore[import-not-found, unused-ignore]
 
     deployments = llm_router.get_model_list(alias, team) if llm_router else None
     models = [

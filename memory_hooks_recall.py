@@ -47,7 +47,7 @@ class Injection(NamedTuple):
     text: str = ""
     records: Sequence[Record] = ()  # those that it shows, whole or in part
     about: str = ""  # a few words for the notice to the person
-    ids: Sequence[str] = ()  # of the records that it shows whole
+    ids: Sequence[str] = ()  # of the records that are not to be offered again
 
 
 def concatenate(first: Injection, second: Injection, between: str = "\n\n") -> Injection:
@@ -207,7 +207,7 @@ PASSAGE_COVERAGE = 0.5  # the share of the prompt's weight that a passage must h
 REPORT_COVERAGE = 0.3  # the same for a turn's closing reply, at a session's first prompt
 LEAST_SHARED = 3.0  # the least shared weight, in units of a word that only one passage has
 USED_WORD = 0.5  # the weight of a word that this session has used, which is about its own work
-RECURRING = 2  # a prompt that this many earlier sessions had gets nothing
+RECURRING = 2  # a prompt that this many conversations have had gets nothing
 
 _PSEUDO_PASSAGES = 20  # added to the count for IDF, since among only a few no word is rare
 _TYPED_CHARS = 600  # of a prompt. What comes later is mostly pasted
@@ -226,7 +226,7 @@ def at_prompt(
     branch: str | None,
     now: datetime,
 ) -> Injection:
-    """One earlier exchange, if it shares a rare name or most of its words with the prompt."""
+    """One earlier exchange, if it shares a rare name or enough IDF weight with the prompt."""
     index = CachedIndex(tables)
     request = re.sub(r"\A/\S+", "", request).strip()  # a command's name says nothing of its subject
     found = _by_name(index, request, session, now) or _by_match(index, request, session, now)
@@ -270,26 +270,26 @@ def _by_match(
     among = index.tables.user.passages + _PSEUDO_PASSAGES
     weights = {term: rarity(found.total, among) for term, found in postings.items() if found.total}
     # A word that no passage has counts as much as the rarest one that some passage has.
-    unknown = (len(postings) - len(weights)) * max(weights.values(), default=0)
-    whole = sum(weights.values()) + unknown
-    own = index.tables.passage_ids_of(session)
+    unknown_weight = (len(postings) - len(weights)) * max(weights.values(), default=0)
+    total_weight = sum(weights.values()) + unknown_weight
+    current = index.tables.passage_ids_of(session)
     for term in weights:
-        if any(posting.passage_id in own for posting in postings[term].newest(MOST_PASSAGES)):
+        if any(posting.passage_id in current for posting in postings[term].newest(MOST_PASSAGES)):
             weights[term] *= USED_WORD
-    least = max(
-        LEAST_SHARED * rarity(1, among), (PASSAGE_COVERAGE if own else REPORT_COVERAGE) * whole
-    )
+    is_first_prompt = not current
+    coverage = REPORT_COVERAGE if is_first_prompt else PASSAGE_COVERAGE
+    least = max(LEAST_SHARED * rarity(1, among), coverage * total_weight)
     if sum(weights.values()) < least:
         return None
     candidates = [
         Scored(sum(weight for term, weight in weights.items() if term in record.terms), record)
         for _, record in ranking.ranked(_CANDIDATES)[: 2 * _CANDIDATES]
-        if record.passage_id not in own and not _is_mere_request(record)
+        if record.passage_id not in current and not _is_mere_request(record)
     ]
     for shared, record in best_first(candidates):
         if shared < least:
             break
-        if shared >= PASSAGE_COVERAGE * whole or _is_in_report(index.tables, record):
+        if shared >= PASSAGE_COVERAGE * total_weight or _is_in_report(index.tables, record):
             return record
     return None
 

@@ -215,7 +215,7 @@ class UserMemory:
         since: Time = None,
         until: Time = None,
     ) -> list[Memory]:
-        """Oldest first, with those that have expired, and without the lower layers.
+        """Oldest first, with those that have expired. A replaced text appears only for `about`.
 
         `about` gives the whole of each exchange that speaks of it, replies too. The times run from
         `since` up to `until`.

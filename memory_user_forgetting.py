@@ -32,6 +32,8 @@ TermWeights = dict[str, float]  # for one erased or private text, how much each 
 
 ERASED = "[…]"
 _LEAST_QUOTE_CHARS = 12
+_NAMES_AND_NUMBERS = re.compile(r"\b(?:[A-Z][a-z]{2,}|\d[\d,.]{2,}\d)\b").findall
+_NEARLY_ALL = 0.65  # of a forgotten text's weight
 _FEW_TERMS = 4
 _IN_QUOTES = re.compile(r"""["“«「][^"“”«»「」\n]{8,}["”»」]""")
 
@@ -117,7 +119,7 @@ def drop_forgotten(
     if options.source == "messages" and not (delta.conversation or options.is_timed):
         undated = [record for turn in chain(*earlier) for record in messages.get(turn, ())]
         dropped |= tombstoned(tables, undated, None)
-    if options.source != "text" and just_forgotten:
+    if options.source != "text" and just_forgotten and not options.pinned:
         for turn in newest:
             for record in messages.get(turn, ()):
                 record.rewrite(without_forgotten(record, just_forgotten))
@@ -202,15 +204,35 @@ def rare_words(tables: UserTables, records: Iterable[Record]) -> list[TermWeight
     return found
 
 
-def reveals(record: Record, weights: TermWeights) -> bool:
-    """Whether the record has at least half of a text's weight."""
+def _shared_weight(record: Record, weights: TermWeights) -> float:
+    """The share of a text's weight that the record has."""
     shared = sum(weight for term, weight in weights.items() if term in record.terms)
-    return 2 * shared >= sum(weights.values())
+    return shared / sum(weights.values())
+
+
+def reveals(record: Record, weights: TermWeights) -> bool:
+    return 2 * _shared_weight(record, weights) >= 1
+
+
+def _is_replacement(record: Record, weights: TermWeights) -> bool:
+    """Whether the user says another value, as "allergic to penicillin" for "allergic to nuts".
+
+    It lacks a part of the forgotten text, and its clause goes on in new words. A request to forget
+    quotes nearly all of the text, after words of its own.
+    """
+    if not record.is_statement or weights.keys() <= record.terms.keys():
+        return False
+    clauses = [without_prefix_terms(terms_in(each)) for each in re.split(", |; ", record.text)]
+    sharing = [terms for terms in clauses if not weights.keys().isdisjoint(terms)]
+    if not sharing or sharing[-1][-1] in weights:
+        return False
+    return sharing[0][0] in weights or _shared_weight(record, weights) < _NEARLY_ALL
 
 
 def without_forgotten(record: Record, forgotten: Collection[TermWeights]) -> str:
     """The text to store: none if it reveals a forgotten one, unless one word can be cut instead."""
     revealed = [weights for weights in forgotten if reveals(record, weights)]
+    revealed = [weights for weights in revealed if not _is_replacement(record, weights)]
     if not revealed:
         return record.text
     shared = {term for weights in revealed for term in weights if term in record.terms}
@@ -220,7 +242,7 @@ def without_forgotten(record: Record, forgotten: Collection[TermWeights]) -> str
 
 
 def without_private_echoes(records: list[Record], secrets: Iterable[str]) -> list[Record]:
-    """Drop the parts of a reply that paraphrase a private text, which masking would miss."""
+    """Drop the parts of a reply that paraphrase a private text, or have its names or numbers."""
     if not any(record.voice == "reply" for record in records):
         return records
     texts = [secret[slice(*span)] for secret in secrets for span in sentences(secret)]
@@ -228,7 +250,9 @@ def without_private_echoes(records: list[Record], secrets: Iterable[str]) -> lis
         terms = without_prefix_terms(terms_in(text))
         if " " in text and len(terms) > 1:
             weights = {term: float(len(term) ** 2) for term in terms}
+            names = set(filter(terms_in, _NAMES_AND_NUMBERS(text)))  # "The" has no term
             records = [record for record in records if not reveals(record, weights)]
+            records = [r for r in records if names.isdisjoint(_NAMES_AND_NUMBERS(r.text))]
     return records
 
 

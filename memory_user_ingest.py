@@ -48,6 +48,7 @@ __all__: list[str] = []  # for the library's own use
 
 FORGET_TOOL = "forget_memory"
 
+_ANSWER_WORDS = 6
 _IS_ONE_CODE = re.compile(r"(?=.*\d)\S{4,80}").fullmatch
 
 
@@ -185,14 +186,23 @@ def secrets_of(turns: Sequence[Turn], messages: Iterable[Message] = ()) -> set[s
         if turn.voice != "reply":
             found |= secrets_in(turn.words) | private_in(turn.words)
     for asked, turn in pairwise(turns):
-        is_asked_for = has_question(asked.text) and is_secret_name(asked.text[-80:])
-        if is_asked_for and _IS_ONE_CODE(turn.words):
-            found.add(turn.words)
+        if turn.voice != "reply" and is_secret_name(asked.text[-80:]):
+            found.update(_codes_in_answer(turn.words, has_question(asked.text)))
     for message in messages:
         for part in message.parts:
             if part.kind in ("result", "arguments"):
                 found.update(filter(is_hard_to_guess, secrets_in(part.text[:SCAN_LIMIT])))
     return found
+
+
+def _codes_in_answer(text: str, is_asked: bool) -> list[str]:
+    """After a message that ends on a secret's name: a bare code, or one in a short answer."""
+    if _IS_ONE_CODE(text):
+        return [text]
+    first = next((text[slice(*span)] for span in sentences(text)), "")
+    words = [word.strip(".,\"'`") for word in first.split()]
+    is_short = len(words) <= _ANSWER_WORDS
+    return list(filter(_IS_ONE_CODE, words)) if is_asked and is_short else []
 
 
 # ---- Splitting a turn into records --------------------------------------------------------------

@@ -298,7 +298,10 @@ def _matches(relevance: Relevance, now: datetime) -> dict[Address, Scored]:
     for score, record in ranked:
         if record.voice != "reply" or score >= WEAK_REPLY * best:
             fading = FADED_MATCH + (1 - FADED_MATCH) * retained(record, now)
-            values[record.address] = Scored(score / best * math.sqrt(confidence) * fading, record)
+            value = score / best * math.sqrt(confidence) * fading
+            if record is ranked[0].record:  # nothing unasked may crowd out the best match
+                value = score / best
+            values[record.address] = Scored(value, record)
     return values
 
 

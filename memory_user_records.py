@@ -2,7 +2,8 @@
 
 The words that the memory_user modules share:
 
-record   one stored text: a sentence of the user's, or a paragraph of a reply
+record   one stored text: a sentence of the user's, or a paragraph of a reply. In a project,
+         short ones are joined
 passage  the records of one message, or of one stretch of a long message. It is the unit of the
          inverted index, and passage ids count up in the order of storing
 session  a run of consecutive passages of one conversation, known by its first passage id

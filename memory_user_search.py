@@ -1,8 +1,9 @@
 """Rank a user's records for a request, find a statement's revisions, and filter by subject or date.
 
-A record's score is BM25 over itself, its passage, the neighbouring passages and its session. Its
-strength does not depend on the request, and follows the forgetting curve. Only the rows that the
-index points to are read.
+A record's score is its speaker's prior times the sum of its word, semantic and date scores. The
+word score is BM25 over the record, its passage, the neighbouring passages and its session, and
+reads only the rows that the index points to. A record's strength does not depend on the request,
+and follows the forgetting curve.
 """
 
 from __future__ import annotations
@@ -42,6 +43,7 @@ PROJECT_RECORD_TERMS = 30  # the usual length of a project's record
 SAME_MESSAGE_DISCOUNT = 0.8  # in a project, a factor for each better hit in the same message
 STATEMENT_PRIOR = 1.5  # outside a project
 REPLY_PRIOR = 0.35  # outside a project, unless the request asks about a reply
+FILLER_PRIOR = REPLY_PRIOR  # of the user's question or single word that only stands near a match
 REQUEST_DAYS = 30  # the stability of a one-off request or a question
 STATEMENT_DAYS = 365  # the stability of everything else
 INFORMATIVE_TERMS = 10  # a statement with fewer terms has less strength
@@ -57,7 +59,7 @@ NEAR_BEST = 0.7  # its share of the best result's cosine or coverage
 MOST_TERMS = 40
 MOST_POSTINGS = 400
 MOST_PASSAGES = 70
-FEW = 6
+FEW = 6  # of top hits, replies, sessions, rare terms and possible revisions
 
 _SHORT_WORD = 4  # characters
 _VAGUE_TERMS = frozenset(
@@ -224,18 +226,19 @@ class Relevance:
 
         def estimate(passage_id: int) -> tuple[float, int]:
             hit = hits[passage_id]
-            prior = self._reply_prior if hit.length < 0 else 1
+            prior = self._reply_prior if hit.is_reply else 1
             score = (
                 _with_neighbour_scores(passages, passage_id, hit.session) + sessions[hit.session]
             )
             return prior * score, passage_id
 
         ranked = sorted(hits, key=estimate, reverse=True)
-        replies = [each for each in ranked if hits[each].length < 0]
+        replies = [each for each in ranked if hits[each].is_reply]
         skipped = set[int]()
         if self._reply_prior < 1:  # few replies can rank high, so read only the best
             skipped.update(replies[max(FEW, depth - MOST_PASSAGES) :])
         best = [each for each in ranked if each not in skipped][:depth]
+        # Also read the passage after each top hit, and the best sessions to just past their hits.
         answers = [each + 1 for each in (*best[:FEW], *replies[:FEW])]
         for session in heapq.nlargest(FEW, sessions, key=lambda each: (sessions[each], each)):
             last = max(hit.passage_id for hit in hits.values() if hit.session == session)
@@ -303,7 +306,7 @@ class Relevance:
         has_words = not self.weights.keys().isdisjoint(record.terms)
         is_filler = record.kind == "question" or len(record.terms) < 2
         if is_filler and not has_words and record.answers is None:
-            return REPLY_PRIOR
+            return FILLER_PRIOR
         return 1 if self._is_project else STATEMENT_PRIOR
 
     def confidence(self, record: Record) -> float:
@@ -373,6 +376,7 @@ def _diversified(scored: list[Scored]) -> list[Scored]:
 
 
 def _with_neighbour_scores(scores: dict[int, float], passage_id: int, session: int) -> float:
+    """A session's start is known and its end is not, so the next passage always counts."""
     before = scores.get(passage_id - 1, 0) if passage_id > session else 0
     return scores.get(passage_id, 0) + NEIGHBOUR_WEIGHT * (before + scores.get(passage_id + 1, 0))
 
@@ -526,7 +530,7 @@ _LAST = re.compile(rf"\b(?:last|past) (weekend|week|month|{'|'.join(_WEEKDAYS)})
 
 
 def period_in(request: str, today: date) -> Period | None:
-    """The days that an English request names."""
+    """A generous window for the time that an English request names. "Last week" runs to today."""
     text = request.lower()
     with suppress(ValueError, OverflowError):  # such as 31 June
         for search in _DATES:

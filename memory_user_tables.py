@@ -55,6 +55,10 @@ class Posting(NamedTuple):
     offset: int  # of the passage from the start of its session
 
     @property
+    def is_reply(self) -> bool:
+        return self.length < 0
+
+    @property
     def session(self) -> int:
         return self.passage_id - self.offset
 

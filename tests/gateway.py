@@ -99,6 +99,7 @@ def running_gateway(provider, arguments, workers=1):
         env |= {"PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": "1"}
         command = ["litellm", "--config", "config.yaml", "--host", "127.0.0.1"]
         command += ["--port", str(port), "--num_workers", str(workers)]
+        command += ["--timeout_worker_healthcheck", "120"]  # or a busy machine's worker is killed
         gateway = Gateway(port, Path(home, "log"))
         with gateway.log.open("wb") as log:
             server = subprocess.Popen(command, cwd=home, env=env, stdout=log, stderr=log)

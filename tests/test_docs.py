@@ -1,7 +1,6 @@
 """The manual's code runs, and its links and names exist."""
 
 import importlib
-import os
 import re
 import tempfile
 import unittest
@@ -14,7 +13,6 @@ from tests.histories import TASK, assistant, user
 from tests.support import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-POSTGRES = os.environ.get("FADING_MEMORY_POSTGRES")
 
 
 class TestDocs(unittest.TestCase):
@@ -22,9 +20,8 @@ class TestDocs(unittest.TestCase):
         ran = 0
         for page in PAGES:
             blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-            blocks = [block for block in blocks if POSTGRES or "psycopg" not in block]
             with self.subTest(page.name), tempfile.TemporaryDirectory() as folder:
-                env = {"PYTHONPATH": str(ROOT), "DATABASE_URL": POSTGRES or ""}
+                env = {"PYTHONPATH": str(ROOT)}
                 result = python("-c", "\n".join(blocks), cwd=folder, env=env)
                 self.assertEqual((result.returncode, result.stderr), (0, ""))
             ran += len(blocks)

@@ -346,6 +346,14 @@ class TestWhatGoesFirst(unittest.TestCase):
         prompt = memory.prompt("a way to reach York on Saturday morning", 150, time="2026-09-01")
         self.assertIn("by train", prompt)
 
+    def test_an_old_best_match_goes_before_newer_tastes(self):
+        memory = UserMemory("ana")
+        memory.add("My cousin Odile cannot stand coriander.", time="2025-02-01")
+        for n in range(30):
+            memory.add(f"I really love the novels of author number {n}.", time="2026-08-01")
+        prompt = memory.prompt("Should I put coriander in the salad?", 100, time="2026-09-01")
+        self.assertIn("Odile", prompt)
+
 
 class TestCap(unittest.TestCase):
     def test_it_holds_and_a_rule_does_not_outlast_its_withdrawal(self):

@@ -244,6 +244,41 @@ class TestEchoes(unittest.TestCase):
         expected = ["My sister works in […] and is allergic to nuts.", "OK."]
         self.assertEqual(texts(memory.all()), expected)
 
+    def test_another_value_for_what_was_just_forgotten_is_kept_and_a_request_is_not(self):
+        for old, new, is_kept in (
+            ("I am allergic to peanuts.", "I am allergic to penicillin.", True),
+            ("I am allergic to peanuts.", "Sorry, wrong, I am allergic to shellfish.", True),
+            ("My dentist is Dr Silva.", "My dentist is Dr Meyer.", True),
+            ("My appointment is on Monday at 4.", "My appointment is on Monday at 5.", True),
+            ("I am allergic to peanuts.", "Forget that I am allergic to peanuts, please.", False),
+            (DRUG, "Forget that I take warfarin, it is private.", False),
+            ("Ich nehme Warfarin.", "Bitte vergiss, dass ich Warfarin nehme.", False),
+        ):
+            memory = UserMemory("ana")
+            memory.forget(memory.add(old)[0].mem_id)
+            memory.add(talk(new, "OK."))
+            self.assertEqual(new in texts(memory.all()), is_kept, new)
+
+    def test_a_secret_that_is_given_as_an_answer_is_masked(self):
+        for asked, answer, stored in (
+            ("What is your password?", "It's Tulip2024!", "It's ***"),
+            ("What is your PIN?", "Sure, it is 4821.", "Sure, it is ***."),
+            ("Please enter your PIN.", "4821", "***"),
+            ("I have reset your password.", "Now order 48213.", "Now order 48213."),
+            ("What is your order number?", "It is 48213.", "It is 48213."),
+        ):
+            memory = UserMemory("ana")
+            memory.add([assistant(asked), user(answer)])
+            self.assertEqual(texts(memory.all())[-1], stored)
+
+    def test_a_reply_with_a_private_name_or_number_is_not_stored(self):
+        memory = UserMemory("ana")
+        asked = "<private>The client is Globex and the fee is 91,500 euros.</private> Bill them."
+        memory.add(
+            talk(asked, "I drafted it for Globex.\n\nIt totals 91,500.\n\nThe post is at six.")
+        )
+        self.assertEqual(texts(memory.all()), ["Bill them.", "The post is at six."])
+
     def test_a_reply_that_repeats_a_private_text_in_other_words_is_not_stored(self):
         memory = UserMemory("ana")
         asked = "<private>I have cancer of the liver.</private> Plan a quiet week."

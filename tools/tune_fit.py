@@ -24,7 +24,8 @@ from memory_replay import TRIMMERS, Fit, Trimmer
 from memory_report import as_text, make_parser, positive, run
 
 MODULES = (memory_fit_choice, memory_fit_pieces, memory_fit_planner, memory_fit_calls)
-NAMES = """FADED NEWEST LATER COVERED USED WHOLE CUT ANSWER_CHARS LIKENESS COVERAGE MATCHES
+NAMES = """MAX_OUTPUT_SCORE RECENT_STEPS POSITION_PENALTY SUPERSEDED_PENALTY
+MENTION_BOOST CUT_ABOVE_SHARE CUT_TO_SHARE ANSWER_CHARS LIKENESS COVERAGE MATCHES
 RUN_CHARS TYPED_CHARS RECORD_CHARS ASIDE_CHARS HEADROOM CACHED_ROOM REPEATED_SHARE""".split()
 NUMBERS = {name: kind.stability for name, kind in STABILITY.items()} | {
     name: value for module in MODULES for name, value in vars(module).items() if name in NAMES
