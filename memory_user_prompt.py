@@ -33,6 +33,7 @@ TASTE_WEIGHT = 0.6  # a taste, when the request seeks advice
 FADED_MATCH = 0.3  # a match that has faded completely
 WEAK_REPLY = 0.15  # a reply that scores less is left out
 
+SURE_HITS = 3  # the best matches are not discounted, so that nothing unasked crowds them out
 RULE_SHARES = ((0.85, 0.3), (0.65, 0.15))  # a least rule strength, and its share of the budget
 MOST_RULES = 20
 TOP_HITS = 10  # this many are checked for revisions, and show whether the request matches at all
@@ -295,11 +296,11 @@ def _matches(relevance: Relevance, now: datetime) -> dict[Address, Scored]:
     best = max(1, ranked[0].score)
     confidence = max(relevance.confidence(record) for _, record in ranked[:TOP_HITS])
     values = {}
-    for score, record in ranked:
+    for position, (score, record) in enumerate(ranked):
         if record.voice != "reply" or score >= WEAK_REPLY * best:
             fading = FADED_MATCH + (1 - FADED_MATCH) * retained(record, now)
             value = score / best * math.sqrt(confidence) * fading
-            if record is ranked[0].record:  # nothing unasked may crowd out the best match
+            if position < SURE_HITS:
                 value = score / best
             values[record.address] = Scored(value, record)
     return values
