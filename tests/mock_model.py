@@ -69,7 +69,7 @@ def chat_events(text):
 
 def whole_reply(api, text):
     """When it is not streamed."""
-    message = {"id": "m1", "type": "message", "role": "assistant"}
+    message = {"id": "m1", "type": "message", "role": "assistant", "model": "mock"}
     if api == "completions":
         choice = {"index": 0, "message": message | {"content": text}, "finish_reason": "stop"}
         return {"id": "c1", "object": "chat.completion", "choices": [choice]}
