@@ -111,7 +111,7 @@ def pins_and_rules(tables: UserTables, now: datetime, branch: str | None) -> Inj
     pins = pinned(tables, now)
     index = CachedIndex(tables)
     rules = [rule for rule in rules_of(tables, len(pins.records)) if _is_rule(index, rule)]
-    rules = [_as_answer(tables, rule) for rule in rules]
+    rules = [_as_answer(index, rule) for rule in rules]
     heading = "Their rules:" if pins.records else _RULES_HEADING
     draft = PromptDraft(
         index, RULE_TOKENS, estimate_tokens, now, heading, branch, adds_context=False
@@ -132,11 +132,11 @@ def _is_rule(index: CachedIndex, record: Record) -> bool:
     return opens_as_rule(record.text) and is_short
 
 
-def _as_answer(tables: UserTables, rule: Record) -> Record:
+def _as_answer(index: CachedIndex, rule: Record) -> Record:
     """Link a rule to the question before it, since its "always" may be about that alone."""
     if rule.opens_message and rule.conversation is not None:
         earlier = [
-            each for each in tables.of_thread(rule.thread) if each.passage_id < rule.passage_id
+            each for each in index.of_thread(rule.thread) if each.passage_id < rule.passage_id
         ]
         if earlier and earlier[-1].voice == "reply" and has_question(earlier[-1].text):
             return replace(rule, answers=earlier[-1].passage_id)
@@ -232,7 +232,7 @@ def at_prompt(
     found = _by_name(index, request, session, now) or _by_match(index, request, session, now)
     if found is None or _recurs(tables, request):
         return Injection()
-    passages = list(filter(is_unseen, _passages_for(tables, found)))
+    passages = list(filter(is_unseen, _passages_for(index, found)))
     if not any(record.address == found.address or record.voice == "reply" for record in passages):
         return Injection()
     draft = PromptDraft(index, PROMPT_TOKENS, estimate_tokens, now, _PASSAGE_HEADING, branch, False)
@@ -289,7 +289,7 @@ def _by_match(
     for shared, record in best_first(candidates):
         if shared < least:
             break
-        if shared >= PASSAGE_COVERAGE * total_weight or _is_in_report(index.tables, record):
+        if shared >= PASSAGE_COVERAGE * total_weight or _is_in_report(index, record):
             return record
     return None
 
@@ -300,8 +300,8 @@ def _is_mere_request(record: Record) -> bool:
     return is_asked and record.answers is None and not record.rule_strength
 
 
-def _exchange_of(tables: UserTables, record: Record) -> list[Record]:
-    exchanges = exchanges_in(tables.of_thread(record.thread))
+def _exchange_of(index: CachedIndex, record: Record) -> list[Record]:
+    exchanges = exchanges_in(index.of_thread(record.thread))
     return next(each for each in exchanges if any(r.address == record.address for r in each))
 
 
@@ -311,13 +311,13 @@ def _report_of(exchange: list[Record]) -> list[Record]:
     return [record for record in replies if record.first_passage_id == replies[-1].first_passage_id]
 
 
-def _is_in_report(tables: UserTables, record: Record) -> bool:
-    return any(each.address == record.address for each in _report_of(_exchange_of(tables, record)))
+def _is_in_report(index: CachedIndex, record: Record) -> bool:
+    return any(each.address == record.address for each in _report_of(_exchange_of(index, record)))
 
 
-def _passages_for(tables: UserTables, found: Record) -> list[Record]:
+def _passages_for(index: CachedIndex, found: Record) -> list[Record]:
     """What was asked, the passage itself, and the report."""
-    exchange = _exchange_of(tables, found)
+    exchange = _exchange_of(index, found)
     rest = [_clipped(record, _PASSAGE_CHARS) for record in (found, *_report_of(exchange))]
     return [_clipped(exchange[0], _ASKED_CHARS), *rest]
 

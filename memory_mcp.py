@@ -40,6 +40,7 @@ _INSTRUCTIONS = (
 )
 _INSTRUCTION_TOKENS = 400  # clients truncate long instructions
 _RECENT_TOOL = "recent_sessions"
+READING_TOOLS = (SEARCH_TOOL, _RECENT_TOOL)  # they change nothing, so setup allows them unasked
 _MOST_RECENT = 20
 
 
@@ -171,7 +172,7 @@ def _server(memory: _ServedMemory) -> Server[Any]:
                 description=tool.description,
                 input_schema=tool.schema,
                 annotations=types.ToolAnnotations(
-                    read_only_hint=name in (SEARCH_TOOL, _RECENT_TOOL),
+                    read_only_hint=name in READING_TOOLS,
                     destructive_hint=name == FORGET_TOOL,
                     open_world_hint=False,
                 ),

@@ -147,24 +147,24 @@ def setup(args: Namespace) -> None:
     command = _shell_line(own_command(args, "hook"), args.agent)
     after = _without_ours(before) if args.remove else _with_ours(before, agent, command, file)
     if args.agent == "claude":
-        after = with_permissions(after, are_given=not args.remove)
+        after = _with_permissions(after, are_given=not args.remove)
     if not args.remove:  # a store that cannot be used is refused now, and not in every session
         with opened(args, creates=True):
             pass
     is_changed = after != before
     if is_changed:
-        write_file(file, (json.dumps(after, indent=2, ensure_ascii=False) + "\n").encode())
+        _write_file(file, (json.dumps(after, indent=2, ensure_ascii=False) + "\n").encode())
     if args.remove:
         lines = [
             f"Removed our hooks from {file}." if is_changed else f"{file} has no hook of ours.",
-            remove_server(args.agent, agent.home),
+            _remove_server(args.agent, agent.home),
             "What is stored stays, until you forget or erase it.",
         ]
     else:
         hooks = f"hooks for {', '.join(agent.events)}"
         lines = [
             f"Added {hooks} to {file}." if is_changed else f"{file} already has our {hooks}.",
-            add_server(args, agent.home),
+            _add_server(args, agent.home),
             agent.todo,
             f"To see what a repository holds, run: {shlex.join(own_command(args, 'status'))}",
             f"To switch them off in a repository, put a file named {OFF_SWITCH} there.",
@@ -177,7 +177,6 @@ def setup(args: Namespace) -> None:
 # ---- Registering the MCP server, and permitting its searches ------------------------------------
 
 _SERVER = "fading-memory"
-_READING_TOOLS = ("search_memory", "recent_sessions")  # those that change the memory still ask
 
 # By default, Codex starts without a server that is as slow to start as ours.
 _CODEX_KEY = b"mcp_optional_startup_grace_ms"
@@ -190,7 +189,7 @@ priority = 1
 """
 
 
-def write_file(file: Path, data: bytes) -> None:
+def _write_file(file: Path, data: bytes) -> None:
     """Replace a file atomically, keeping its mode and any symbolic link to it."""
     file = file.resolve()
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -201,9 +200,11 @@ def write_file(file: Path, data: bytes) -> None:
     new.replace(file)
 
 
-def with_permissions(settings: dict[str, Any], are_given: bool) -> dict[str, Any]:
+def _with_permissions(settings: dict[str, Any], are_given: bool) -> dict[str, Any]:
     """Allow or disallow our reading tools. Claude Code refuses them otherwise, if it cannot ask."""
-    ours = [f"mcp__{_SERVER}__{tool}" for tool in _READING_TOOLS]
+    from memory_mcp import READING_TOOLS
+
+    ours = [f"mcp__{_SERVER}__{tool}" for tool in READING_TOOLS]
     permissions = settings.get("permissions", {})
     allowed = permissions.get("allow", []) if isinstance(permissions, dict) else None
     if not isinstance(allowed, list):
@@ -231,14 +232,16 @@ def _let_codex_wait(config: Path, is_wanted: bool) -> None:
     if is_wanted and _CODEX_KEY not in after:
         after = _CODEX_LINE + after.removeprefix(b"\xef\xbb\xbf")
     if after != before:
-        write_file(config, after)
+        _write_file(config, after)
 
 
 def _let_gemini_search(policy: Path, is_wanted: bool) -> None:
     """When headless, Gemini CLI hides from the model each tool that it would have to ask about."""
+    from memory_mcp import READING_TOOLS
+
     if is_wanted:
-        rules = (_GEMINI_RULE.format(json.dumps(_SERVER), json.dumps(t)) for t in _READING_TOOLS)
-        write_file(policy, "\n".join(rules).encode())
+        rules = (_GEMINI_RULE.format(json.dumps(_SERVER), json.dumps(t)) for t in READING_TOOLS)
+        _write_file(policy, "\n".join(rules).encode())
     else:
         policy.unlink(missing_ok=True)
 
@@ -263,7 +266,7 @@ def _succeeds(command: list[str]) -> bool:
     return done.returncode == 0
 
 
-def remove_server(agent: str, home: Path) -> str:
+def _remove_server(agent: str, home: Path) -> str:
     _let_through(agent, home, is_wanted=False)
     command = _mcp_command(agent, "remove")
     if _succeeds(command):
@@ -271,7 +274,7 @@ def remove_server(agent: str, home: Path) -> str:
     return f"If the MCP server was registered, remove it with: {shlex.join(command)}"
 
 
-def add_server(args: Namespace, home: Path) -> str:
+def _add_server(args: Namespace, home: Path) -> str:
     """Register the server through the agent's own command, and return a line for the person."""
     from memory_mcp import sdk_version
 

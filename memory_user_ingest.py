@@ -199,10 +199,11 @@ def _codes_in_answer(text: str, is_asked: bool) -> list[str]:
     """After a message that ends on a secret's name: a bare code, or one in a short answer."""
     if _IS_ONE_CODE(text):
         return [text]
+    if not is_asked:
+        return []
     first = next((text[slice(*span)] for span in sentences(text)), "")
     words = [word.strip(".,\"'`") for word in first.split()]
-    is_short = len(words) <= _ANSWER_WORDS
-    return list(filter(_IS_ONE_CODE, words)) if is_asked and is_short else []
+    return list(filter(_IS_ONE_CODE, words)) if len(words) <= _ANSWER_WORDS else []
 
 
 # ---- Splitting a turn into records --------------------------------------------------------------

@@ -298,10 +298,10 @@ def _matches(relevance: Relevance, now: datetime) -> dict[Address, Scored]:
     values = {}
     for position, (score, record) in enumerate(ranked):
         if record.voice != "reply" or score >= WEAK_REPLY * best:
-            fading = FADED_MATCH + (1 - FADED_MATCH) * retained(record, now)
-            value = score / best * math.sqrt(confidence) * fading
-            if position < SURE_HITS:
-                value = score / best
+            value = score / best
+            if position >= SURE_HITS:
+                fading = FADED_MATCH + (1 - FADED_MATCH) * retained(record, now)
+                value = value * math.sqrt(confidence) * fading
             values[record.address] = Scored(value, record)
     return values
 

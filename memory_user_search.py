@@ -72,12 +72,13 @@ _ASKING = frozenset(  # words that say how a request is put, and nothing of its 
 
 
 class CachedIndex:
-    """Reads each posting list and each passage at most once."""
+    """Reads each posting list, passage and thread at most once."""
 
     def __init__(self, tables: UserTables) -> None:
         self.tables = tables
         self._postings: dict[str, PostingList] = {}
         self._passages: dict[int, list[Record]] = {}
+        self._threads: dict[Thread, list[Record]] = {}
 
     @cached_property
     def _hidden(self) -> set[int]:
@@ -110,6 +111,11 @@ class CachedIndex:
             for record in self.tables.in_passages(missing):
                 self._passages[record.passage_id].append(record)
         return [record for each in passage_ids for record in self._passages[each]]
+
+    def of_thread(self, thread: Thread) -> list[Record]:
+        if thread not in self._threads:
+            self._threads[thread] = self.tables.of_thread(thread)
+        return self._threads[thread]
 
     def known_form(self, term: str) -> str:
         """The stems of "allergy" and "allergic" differ. If only the other is indexed, use that."""
